@@ -1,0 +1,182 @@
+"""Encoded deltas, and the checked entry points to the kernels that read and write them.
+
+A fragment is a whole number of blocks of 64 values. `fp32` and `bf16` hold each value, little
+endian. `int8` and `int4` hold one bfloat16 scale for each block, then the codes: a signed byte
+for each value, or one byte for values i and i + 32 of a block (low and high nibble, code + 8).
+A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import kernels
+from .errors import MalformedError
+from .kernels import Bytes, Floats
+from .layout import BLOCK, padded
+from .recipe import Codec
+
+_IDS = {"int4": kernels.INT4, "int8": kernels.INT8, "bf16": kernels.BF16, "fp32": kernels.FP32}
+_BLOCK_BYTES = {"int4": 2 + BLOCK // 2, "int8": 2 + BLOCK, "bf16": 2 * BLOCK, "fp32": 4 * BLOCK}
+
+
+def encoded_size(codec: str, values: int) -> int:
+    if codec not in _BLOCK_BYTES:
+        raise MalformedError(f"the codec {codec[:20]!r} is unknown")
+    return values // BLOCK * _BLOCK_BYTES[codec]
+
+
+def finer(codec: Codec) -> Codec:
+    """The codec for last pushes and broadcasts, whose error nothing feeds back."""
+    return "int8" if codec == "int4" else codec
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """One fragment's values in one codec."""
+
+    codec: str
+    values: int
+    data: Bytes
+
+    def __post_init__(self) -> None:
+        expected = encoded_size(self.codec, self.values)
+        if self.values % BLOCK or self.data.shape != (expected,) or self.data.dtype != np.uint8:
+            raise MalformedError(
+                f"{self.values} values take {expected} bytes in {self.codec}, not {self.data.size}"
+            )
+
+    @classmethod
+    def blank(cls, codec: str, values: int) -> "Payload":
+        return cls(codec, values, np.empty(encoded_size(codec, values), np.uint8))
+
+    @classmethod
+    def exact(cls, values: Floats) -> "Payload":
+        """A view of `values` as an fp32 payload."""
+        return cls("fp32", len(values), values.view(np.uint8))
+
+    @property
+    def raw(self) -> kernels.Raw:
+        return _IDS[self.codec], self.data.ctypes.data, self.values
+
+
+@dataclass(frozen=True, eq=False)
+class FragmentState:
+    """What the syncer holds for one fragment."""
+
+    master: Floats
+    momentum: Floats
+    published: Floats
+
+    @classmethod
+    def starting_at(cls, weights: Floats) -> "FragmentState":
+        return cls(weights, np.zeros_like(weights), weights.copy())
+
+
+def _address(array: Floats, size: int) -> int:
+    if array.dtype != np.float32 or array.shape != (size,) or not array.flags.c_contiguous:
+        raise ValueError(f"expected {size} contiguous float32 values, not {array.shape}")
+    return array.ctypes.data
+
+
+def _check_span(payload: Payload, offset: int, size: int) -> None:
+    if offset % BLOCK or offset < 0 or offset + size > payload.values:
+        raise ValueError(f"{size} values at {offset} do not fit a payload of {payload.values}")
+
+
+def _scratch() -> Floats:
+    return np.zeros(kernels.TILE, np.float32)
+
+
+def encode_difference(weights: Floats, anchor: Floats, into: Payload, offset: int = 0) -> None:
+    """Encode one piece's `weights - anchor`. `anchor` is padded to whole blocks."""
+    size, scratch = len(weights), _scratch()
+    _check_span(into, offset, size)
+    kernels.encode_difference(
+        _address(weights, size),
+        _address(anchor, padded(size)),
+        size,
+        into.raw,
+        offset,
+        scratch.ctypes.data,
+    )
+
+
+def rebase(
+    weights: Floats,
+    anchor: Floats,
+    update: Payload,
+    merged: Payload | None,
+    offset: int = 0,
+    whole: bool = False,
+) -> None:
+    """`r = (w - A) - merged; A += update; w = A + r` for one piece, in that order.
+
+    The shorter `w += update - merged` would leave rounding noise in a learner that never moved.
+    """
+    size, scratch = len(weights), _scratch()
+    _check_span(update, offset, size)
+    _check_span(merged or update, offset, size)
+    kernels.rebase(
+        _address(weights, size),
+        _address(anchor, padded(size)),
+        size,
+        update.raw,
+        whole,
+        merged.raw if merged else (0, 0, 0),
+        offset,
+        scratch.ctypes.data,
+    )
+
+
+def accumulate(payload: Payload, target: Floats) -> None:
+    kernels.accumulate(payload.raw, _address(target, payload.values))
+
+
+def decode(payload: Payload) -> Floats:
+    values = np.zeros(payload.values, np.float32)
+    accumulate(payload, values)
+    return values
+
+
+def root_mean_square(payload: Payload) -> float:
+    """Not finite if any value is not."""
+    scratch = _scratch()
+    return math.sqrt(kernels.sum_of_squares(payload.raw, scratch.ctypes.data) / payload.values)
+
+
+def outer_step(
+    state: FragmentState,
+    pushes: Sequence[tuple[float, Payload]],
+    lr: float,
+    momentum: float,
+    broadcast: Payload,
+) -> None:
+    """Merge weighted pushes into `state` by a Nesterov step, and fill `broadcast`."""
+    size, scratch = broadcast.values, _scratch()
+    if any(push.values != size for _, push in pushes):
+        raise ValueError("the pushes of one round differ in size")
+    kernels.outer_step(
+        np.array([push.raw[:2] for _, push in pushes], np.int64).reshape(-1, 2),
+        np.array([share for share, _ in pushes], np.float32),
+        (
+            _address(state.master, size),
+            _address(state.momentum, size),
+            _address(state.published, size),
+        ),
+        (np.float32(lr), np.float32(momentum)),
+        broadcast.raw,
+        (0, size),
+        scratch.ctypes.data,
+    )
+
+
+def warm_up() -> None:
+    """Compile or load the syncer's kernels now, so that the first round does not."""
+    state = FragmentState.starting_at(np.zeros(BLOCK, np.float32))
+    broadcast = Payload.blank("int4", BLOCK)
+    outer_step(state, [(1.0, Payload.exact(state.master))], 1.0, 0.0, broadcast)
+    root_mean_square(broadcast)
+    decode(broadcast)

@@ -1,0 +1,29 @@
+"""Failures that a user can act on. Commands print them as one message, with no traceback."""
+
+EXIT_MISCONFIGURED = 2
+"""Starting the same command again would fail in the same way."""
+
+EXIT_RETRYABLE = 75
+"""Starting the same command again may work (EX_TEMPFAIL of sysexits.h)."""
+
+
+class SkerryError(Exception):
+    """Something is wrong with the input. The message says what, where, and what to do."""
+
+    exit_code = EXIT_MISCONFIGURED
+
+
+class RetryableError(SkerryError):
+    """The input is fine, and the world is not: an unreachable syncer, a full disk."""
+
+    exit_code = EXIT_RETRYABLE
+
+
+class MalformedError(SkerryError):
+    """Bytes from the wire or the disk do not hold what they must."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,263 @@
+"""Fused CPU kernels. Each is one call without the GIL, and is compiled once into a disk cache.
+
+They walk a fragment in tiles that fit the L1 cache, so each array crosses the memory bus once.
+No result that is stored depends on fast-math, so it has the same bits on every machine.
+
+Buffers are passed as addresses: array views would cost a reference count in each tile, and a
+list of payloads would compile once for each length. Bounds are the caller's duty, and
+`codec.py` is the only caller. A payload is a `(codec, address, values)` tuple.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba import njit, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from .layout import BLOCK
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Raw = tuple[int, int, int]
+
+INT4, INT8, BF16, FP32 = range(4)
+HALF = BLOCK // 2
+TILE = 2048
+
+# A block below this is sent as zeros, so that the reciprocal of a scale is always finite.
+SMALLEST = np.float32(1e-30)
+ZERO, ONE = np.float32(0), np.float32(1)
+# Adding this to a float of small magnitude rounds it to an integer, held in the low bits.
+ROUNDER = np.float32(1.5 * 2**23)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _kernel(function: _Function) -> _Function:
+    return cast(_Function, njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def _pointer_to(element: Any) -> Any:
+    pointer = types.CPointer(element)
+
+    def typer(_context: Any, _address: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+        return pointer(types.int64), generate
+
+    return intrinsic(typer)
+
+
+_f32, _u32, _u16 = (_pointer_to(t) for t in (types.float32, types.uint32, types.uint16))
+_i8, _u8 = _pointer_to(types.int8), _pointer_to(types.uint8)
+
+
+@_kernel
+def _widen(half: int) -> np.float32:
+    """The float32 with the value of these bfloat16 bits."""
+    return np.uint32(np.uint32(half) << np.uint32(16)).view(np.float32)
+
+
+@_kernel
+def _round(value: np.float32) -> np.uint32:
+    """The nearest integer, ties to even, modulo 256 in the low byte."""
+    return np.float32(value + ROUNDER).view(np.uint32)
+
+
+@_kernel
+def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) -> None:
+    """target[:count] += weight * payload[start:]. `start` and `count` are whole blocks."""
+    codec, address, total = payload
+    out = _f32(target)
+    if codec == FP32:
+        floats = _f32(address + 4 * start)
+        for i in range(count):
+            out[i] += weight * floats[i]
+        return
+    if codec == BF16:
+        halves = _u16(address + 2 * start)
+        for i in range(count):
+            out[i] += weight * _widen(halves[i])
+        return
+    scales = _u16(address + 2 * (start // BLOCK))
+    codes_address = address + 2 * (total // BLOCK)
+    for block in range(count // BLOCK):
+        scale = weight * _widen(scales[block])
+        row = _f32(target + 4 * BLOCK * block)
+        if codec == INT8:
+            codes = _i8(codes_address + start + BLOCK * block)
+            for i in range(BLOCK):
+                row[i] += np.float32(codes[i]) * scale
+        else:
+            pairs = _u8(codes_address + start // 2 + HALF * block)
+            for i in range(HALF):
+                pair = pairs[i]
+                row[i] += np.float32(np.int32((pair & 15) - 8)) * scale
+                row[HALF + i] += np.float32(np.int32((pair >> 4) - 8)) * scale
+
+
+@_kernel
+def _encode(source: int, payload: Raw, start: int, count: int) -> None:
+    """payload[start:] = Q(source[:count]). `start` and `count` are whole blocks."""
+    codec, address, total = payload
+    if codec == FP32:
+        values, floats = _f32(source), _f32(address + 4 * start)
+        for i in range(count):
+            floats[i] = values[i]
+        return
+    if codec == BF16:
+        bits, halves = _u32(source), _u16(address + 2 * start)
+        for i in range(count):
+            word = bits[i]
+            is_nan = (word & 0x7FFFFFFF) > 0x7F800000
+            halves[i] = 0x7FC0 if is_nan else (word + 0x7FFF + ((word >> 16) & 1)) >> 16
+        return
+    scales = _u16(address + 2 * (start // BLOCK))
+    codes_address = address + 2 * (total // BLOCK)
+    step = np.float32(1 / 127 if codec == INT8 else 1 / 7)
+    for block in range(count // BLOCK):
+        # Magnitudes order as their bits do, and a NaN is larger than all of them.
+        bits = _u32(source + 4 * BLOCK * block)
+        top = np.uint32(0)
+        for i in range(BLOCK):
+            top = max(top, np.uint32(bits[i] & 0x7FFFFFFF))
+        largest = np.uint32(min(top, np.uint32(0x7F800000))).view(np.float32)
+        # The scale rounds up to bfloat16: nothing clips, and code * scale is exact in float32.
+        rounded_up = (np.float32(largest * step).view(np.uint32) + 0xFFFF) >> 16
+        scales[block] = 0 if largest < SMALLEST else rounded_up
+    for block in range(count // BLOCK):
+        inverse = ONE / _widen(scales[block]) if scales[block] else ZERO
+        row = _f32(source + 4 * BLOCK * block)
+        if codec == INT8:
+            codes = _u8(codes_address + start + BLOCK * block)
+            for i in range(BLOCK):
+                codes[i] = _round(row[i] * inverse)
+        else:
+            pairs = _u8(codes_address + start // 2 + HALF * block)
+            for i in range(HALF):
+                low, high = _round(row[i] * inverse), _round(row[HALF + i] * inverse)
+                pairs[i] = ((low + 8) & 15) | ((high + 8) << 4)
+
+
+@_kernel
+def _whole_blocks(count: int) -> int:
+    return (count + BLOCK - 1) // BLOCK * BLOCK
+
+
+@_kernel
+def encode_difference(
+    weights: int, anchor: int, size: int, payload: Raw, offset: int, scratch: int
+) -> None:
+    """payload[offset:] = Q(weights - anchor), with zeros up to the end of the last block."""
+    tile = _f32(scratch)
+    for start in range(0, size, TILE):
+        count = min(TILE, size - start)
+        w, a = _f32(weights + 4 * start), _f32(anchor + 4 * start)
+        for i in range(count):
+            tile[i] = w[i] - a[i]
+        for i in range(count, _whole_blocks(count)):
+            tile[i] = ZERO
+        _encode(scratch, payload, offset + start, _whole_blocks(count))
+
+
+@_kernel
+def accumulate(payload: Raw, target: int) -> None:
+    _add(payload, 0, payload[2], ONE, target)
+
+
+@_kernel
+def rebase(
+    weights: int,
+    anchor: int,
+    size: int,
+    update: Raw,
+    whole: bool,
+    merged: Raw,
+    offset: int,
+    scratch: int,
+) -> None:
+    """Move the anchor by `update`, and keep on top of it the work that `merged` does not hold.
+
+    A `whole` update replaces the anchor. `merged` has no values when the round took nothing of
+    this learner's.
+    """
+    residue = _f32(scratch)
+    for start in range(0, size, TILE):
+        count = min(TILE, size - start)
+        w, a = _f32(weights + 4 * start), _f32(anchor + 4 * start)
+        for i in range(count):
+            residue[i] = w[i] - a[i]
+        if merged[2]:
+            _add(merged, offset + start, _whole_blocks(count), -ONE, scratch)
+        if whole:
+            for i in range(_whole_blocks(count)):
+                a[i] = -ZERO  # -0 + x has the bits of x, even where x is a zero.
+        _add(update, offset + start, _whole_blocks(count), ONE, anchor + 4 * start)
+        for i in range(count):
+            w[i] = a[i] + residue[i]
+
+
+@_kernel
+def outer_step(
+    pushes: NDArray[np.int64],
+    shares: Floats,
+    state: tuple[int, int, int],
+    rates: tuple[np.float32, np.float32],
+    broadcast: Raw,
+    span: tuple[int, int],
+    scratch: int,
+) -> None:
+    """Merge pushes (rows of codec and address), take a Nesterov step, and publish it.
+
+    `state` is the master weights, the momentum and the published weights.
+    """
+    lr, momentum = rates
+    tile = _f32(scratch)
+    for start in range(span[0], span[1], TILE):
+        count = min(TILE, span[1] - start)
+        for i in range(count):
+            tile[i] = ZERO
+        for m in range(len(shares)):
+            _add((pushes[m, 0], pushes[m, 1], broadcast[2]), start, count, shares[m], scratch)
+        master, velocity = _f32(state[0] + 4 * start), _f32(state[1] + 4 * start)
+        published = _f32(state[2] + 4 * start)
+        for i in range(count):
+            delta = tile[i]
+            speed = momentum * velocity[i] + delta
+            moved = master[i] + lr * (delta + momentum * speed)
+            velocity[i], master[i], tile[i] = speed, moved, moved - published[i]
+        _encode(scratch, broadcast, start, count)
+        _add(broadcast, start, count, ONE, state[2] + 4 * start)
+
+
+def _sum_of_squares(payload: Raw, scratch: int) -> float:
+    codec, address, total = payload
+    result = 0.0
+    if codec == INT4:
+        scales = _u16(address)
+        for block in range(total // BLOCK):
+            pairs = _u8(address + 2 * (total // BLOCK) + HALF * block)
+            squares = np.int32(0)
+            for i in range(HALF):
+                low, high = np.int16((pairs[i] & 15) - 8), np.int16((pairs[i] >> 4) - 8)
+                squares = np.int32(squares + np.int16(low * low + high * high))
+            result += float(_widen(scales[block])) ** 2 * float(squares)
+        return result
+    tile = _f32(scratch)
+    for start in range(0, total, TILE):
+        count = min(TILE, total - start)
+        for i in range(count):
+            tile[i] = ZERO
+        _add(payload, start, count, ONE, scratch)
+        for i in range(count):
+            result += float(tile[i]) * float(tile[i])
+    return result
+
+
+# Reordering lets the sum use vectors. NaN and infinity still reach the result.
+sum_of_squares: Callable[[Raw, int], float] = njit(
+    nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"}
+)(_sum_of_squares)

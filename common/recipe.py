@@ -1,0 +1,209 @@
+"""The recipe: every option of a run, defined and documented once."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from .layout import MAX_FRAGMENTS
+
+Codec = Literal["int4", "int8", "bf16", "fp32"]
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Accept `1e9`, which YAML reads as text."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
+Count = Annotated[Whole, Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Model(Section):
+    """The model to start from."""
+
+    name: Text
+    """A Hub id, or a folder (relative to the recipe)."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` takes only the config and the tokenizer from `name`, and trains from scratch."""
+    revision: Text | None = None
+    """A Hub branch, tag or commit. The run pins the commit that its first learner finds."""
+
+
+class Tuning(Section):
+    """Which weights train."""
+
+    method: Literal["lora", "full"] = "lora"
+    """Train a LoRA adapter, or every weight."""
+    rank: Count = 16
+    """The LoRA rank."""
+    alpha: Positive | None = None
+    """The LoRA scale is `alpha / rank`. Unset, it is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    targets: tuple[Text, ...] | None = None
+    """Names of the modules to adapt. Unset, it is every linear layer but the output head."""
+
+
+class Columns(Section):
+    """The data's own column names, where they are not the standard ones."""
+
+    messages: Text | None = None
+    """The column with a list of chat turns."""
+    prompt: Text | None = None
+    """The column with the question."""
+    completion: Text | None = None
+    """The column with the answer."""
+    text: Text | None = None
+    """The column with plain text."""
+
+
+class Data(Section):
+    """What to train on."""
+
+    path: Text
+    """The training rows (relative to the recipe)."""
+    eval_path: Text | None = None
+    """The held-out rows."""
+    columns: Columns = Columns()
+    max_length: Annotated[Count, Field(ge=2)] = 2048
+    """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
+
+
+class Train(Section):
+    """The budget, and each learner's AdamW. The first budget that is reached ends the run."""
+
+    epochs: Positive | None = None
+    """Passes over the data, by the whole fleet together. With no budget set, it is 1."""
+    max_tokens: Count | None = None
+    """End once the fleet has trained on this many tokens."""
+    max_rounds: Count | None = None
+    """End at this global step. One round merges one fragment."""
+    batch_size: Count = 8
+    """Rows in one optimizer step of one learner, whatever its rank count."""
+    micro_batch_size: Count | Literal["auto"] = "auto"
+    """Rows in one forward pass of one rank. It changes memory use, never the gradient."""
+    shard: Literal["auto", "ddp"] = "auto"
+    """How a learner's ranks share the model."""
+    lr: Number | None = None
+    """The peak learning rate. Unset, it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up, over the fleet's progress."""
+    warmup: Fraction = 0.03
+    """The share of the run over which the rate rises."""
+    weight_decay: Number = 0.0
+    """AdamW's weight decay, on matrices only."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's betas."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are clipped to this norm. `null` turns clipping off."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    """Seeds the initial weights and the order of the rows."""
+
+
+class Sync(Section):
+    """When and how learners trade deltas with the syncer."""
+
+    interval_steps: Count = 24
+    """Steps of the slowest learner between two merges of a fragment. A short run uses fewer."""
+    fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
+    """The trainable weights are cut into this many parts, which merge in turn."""
+    codec: Codec = "int4"
+    """The encoding of deltas, in both directions."""
+    quorum: Count | Literal["all"] = 1
+    """Pushes that a round needs. With fewer learners than this in the run, training waits."""
+    pipeline: Count = 2
+    """Rounds, on distinct fragments, that may be in flight together."""
+    min_round_interval: Number = 0.0
+    """Seconds that must pass between the starts of two rounds."""
+    lease_seconds: Positive = 60.0
+    """A learner that is silent this long loses its rows and its unmerged work."""
+    outage_seconds: Positive = 600.0
+    """How long learners train on without the syncer, and how long a step may hang."""
+    max_staleness: Count = 32
+    """A learner whose work misses this many merges of a fragment is reset."""
+    max_learners: Annotated[Count, Field(le=4096)] = 256
+    """Learners beyond this number are refused."""
+
+
+class Outer(Section):
+    """The syncer's Nesterov step."""
+
+    lr: Positive = 0.7
+    """The outer learning rate."""
+    momentum: Fraction = 0.6
+    """The outer momentum."""
+
+
+class Snapshots(Section):
+    """Copies of the syncer's whole state, which bound the log and serve for rollback."""
+
+    every_rounds: Count = 64
+    """Rounds between snapshots. A large log brings one sooner."""
+    keep: Annotated[Count, Field(ge=2)] = 3
+    """How many snapshots stay on disk."""
+
+
+class Recipe(Section):
+    """Everything that defines a run. The syncer owns it and hands it to learners."""
+
+    task: Literal["causal_lm", "custom"] = "causal_lm"
+    """`custom` is your own loop around `connect`, and needs no model or data."""
+    model: Model | None = None
+    tuning: Tuning = Tuning()
+    data: Data | None = None
+    train: Train = Train()
+    sync: Sync = Sync()
+    outer: Outer = Outer()
+    snapshots: Snapshots = Snapshots()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.task == "custom":
+            if self.train.max_tokens is None and self.train.max_rounds is None:
+                raise ValueError("task: custom needs train.max_tokens or train.max_rounds")
+        elif self.model is None:
+            raise ValueError("model.name is required")
+        elif self.data is None:
+            raise ValueError("data.path is required")
+        elif self.model.init == "random" and self.tuning.method != "full":
+            raise ValueError("model.init: random needs tuning.method: full")
+        if self.sync.quorum != "all" and self.sync.quorum > self.sync.max_learners:
+            raise ValueError("sync.quorum is above sync.max_learners")
+        return self
+
+    @property
+    def peak_lr(self) -> float:
+        if self.train.lr is not None:
+            return self.train.lr
+        if self.model and self.model.init == "random":
+            return 1e-3
+        return 2e-4 if self.tuning.method == "lora" else 2e-5
+
+    @property
+    def fragments(self) -> int:
+        """Each fragment must merge at least once."""
+        return min(self.sync.fragments, self.train.max_rounds or MAX_FRAGMENTS)
+
+    def total_rows(self, rows: int) -> int | None:
+        """Rows over all epochs, or None if the data repeats until another budget is spent."""
+        train = self.train
+        if not rows or (train.epochs is None and (train.max_tokens or train.max_rounds)):
+            return None
+        return max(1, round(rows * (train.epochs or 1)))

@@ -1,0 +1,1 @@
+"""The syncer: it holds the merged weights and paces rounds. It imports no torch."""
