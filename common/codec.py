@@ -6,6 +6,7 @@ for each value, or one byte for values i and i + 32 of a block (low and high nib
 A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
 """
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -139,6 +140,10 @@ def decode(payload: Payload) -> Floats:
     values = np.zeros(payload.values, np.float32)
     accumulate(payload, values)
     return values
+
+
+def digest(values: Floats) -> str:
+    return hashlib.sha256(values.data).hexdigest()[:32]
 
 
 def root_mean_square(payload: Payload) -> float:

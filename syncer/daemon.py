@@ -1,0 +1,132 @@
+"""Starting and stopping the syncer. A start that is refused changes nothing in the run."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from dataclasses import dataclass
+
+import grpc
+
+from ..common import skerry_pb2_grpc, wire
+from ..common.errors import SkerryError
+from ..common.join import load_join, split_address
+from ..common.recipe import Recipe
+from ..common.run import Run
+from ..common.rundir import RunDir
+from . import credentials, recovery, status, web
+from .credentials import Credentials, OwnCertificate
+from .disk import Disk
+from .host import Host
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: str | None = None
+    advertise: str | None = None
+    http: str | None = None
+    certificate: OwnCertificate | None = None
+    wait_for: int = 1
+
+
+def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    run = Run.new("fleet", recipe)
+    with directory.locked():
+        exists = _is_created(run, directory)
+        # Until a learner has created the run, there is nothing that a new recipe could misfit.
+        if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
+            run = directory.continuation(run)
+        secret = credentials.obtain(directory.credentials_file, options.certificate)
+        asyncio.run(_serve(run, directory, secret, options, exists))
+
+
+def _is_created(run: Run, directory: RunDir) -> bool:
+    found = recovery.recover(Disk(directory.path), tensors=False)
+    if found is None:
+        return False
+    ledger, total = found.state.ledger, run.recipe.total_rows(found.spec.rows)
+    if total is not None and total < ledger.next_row:
+        raise SkerryError(
+            f"The recipe no longer fits this run: train.epochs allows {total} rows, and "
+            f"{ledger.next_row} are leased already. Restore it, or use a new run directory."
+        )
+    return True
+
+
+async def _serve(
+    run: Run, directory: RunDir, secret: Credentials, options: Options, exists: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+    host = Host(run, directory, options.wait_for)
+    server = grpc.aio.server(options=wire.SERVER_OPTIONS)
+    skerry_pb2_grpc.add_SyncerServicer_to_server(Service(host, secret), server)
+    bound_host, port = _bind(server, directory, secret, options)
+    advertised = _advertised(options.advertise, bound_host, port)
+
+    async def current_status() -> status.Status:
+        return host.status()
+
+    if options.http:
+        pages = web.serve(
+            options.http,
+            secret.token,
+            lambda: asyncio.run_coroutine_threadsafe(current_status(), loop).result(),
+        )
+        log.info("Status is at http://%s:%s/status.json", *pages.server_address[:2])
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, host.end)
+    if exists:
+        await host.open()
+    try:
+        await server.start()
+        directory.write(run)
+        secret.write(directory.credentials_file)
+        local = f"{_LOOPBACK_OF.get(bound_host, bound_host)}:{port}"
+        secret.join(local, admin=True).write(directory.admin_file)
+        secret.join(advertised).write(directory.join_file)
+        log.info("Listening on %s:%d. Learners join with %s", bound_host, port, directory.join_file)
+        if web.is_loopback(bound_host) and not options.advertise:
+            log.info("Only this machine can connect. For others, pass --advertise HOST:PORT.")
+        await host.ended
+    finally:
+        await host.close()
+        await server.stop(grace=0.2)
+
+
+def _bind(
+    server: grpc.aio.Server, directory: RunDir, secret: Credentials, options: Options
+) -> tuple[str, int]:
+    if options.listen:
+        host, port = split_address(options.listen, "--listen")
+    elif options.advertise:
+        name, port = split_address(options.advertise, "--advertise")
+        host = name if web.is_loopback(name) else "[::]" if ":" in name else "0.0.0.0"
+    else:
+        host, port = "127.0.0.1", 0
+    # Running learners know only the old port, so a restart takes it again if it can.
+    candidates = [port]
+    if not port and directory.admin_file.exists():
+        candidates.insert(0, split_address(load_join(directory.admin_file).address, "admin.json")[1])
+    tls = grpc.ssl_server_credentials([(secret.key.encode(), secret.chain.encode())])
+    for candidate in candidates:
+        with contextlib.suppress(RuntimeError):
+            return host, server.add_secure_port(f"{host}:{candidate}", tls)
+    raise SkerryError(
+        f"Cannot listen on {host}:{port}: the port is in use, or the address is not this machine's."
+    )
+
+
+def _advertised(advertise: str | None, bound_host: str, port: int) -> str:
+    if advertise is None:
+        return f"{socket.gethostname() if bound_host in _LOOPBACK_OF else bound_host}:{port}"
+    if ":" not in advertise.rpartition("]")[2]:
+        advertise = f"{advertise}:{port}"
+    name, given = split_address(advertise, "--advertise")
+    return f"{name}:{given or port}"

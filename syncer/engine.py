@@ -1,0 +1,191 @@
+"""The shell that drives the coordinator: the clock, the disk, and threads for heavy work.
+
+Everything that touches the coordinator runs on the event loop, and nothing there blocks.
+"""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Iterable
+from weakref import WeakValueDictionary
+
+from ..common import skerry_pb2 as pb
+from ..common import wire
+from ..common.codec import Payload
+from ..common.messages import (
+    HEARTBEAT_SECONDS,
+    Directive,
+    Dismissal,
+    FetchRequest,
+    Next,
+    SyncerMessage,
+    Update,
+)
+from ..common.run import Run
+from ..common.rundir import RunDir
+from . import status
+from .coordinator import Coordinator, Proposal
+from .events import EventLog
+from .records import Entry, Merged
+from .spool import Spool
+from .store import Store
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = HEARTBEAT_SECONDS / 2
+_DISK_RETRY_SECONDS = 1.0
+
+
+class Outbox:
+    """What a connection has yet to be sent. A slow reader's old directive is replaced."""
+
+    def __init__(self) -> None:
+        self._messages: deque[SyncerMessage] = deque()
+        self._filled = asyncio.Event()
+        self._last: tuple[Directive | None, float] = None, 0.0
+
+    def put(self, message: SyncerMessage, now: float) -> None:
+        if isinstance(message, Directive):
+            if message == self._last[0] and now - self._last[1] < HEARTBEAT_SECONDS / 2:
+                return
+            self._last = message, now
+            if self._messages and isinstance(self._messages[-1], Directive):
+                self._messages.pop()
+        self._messages.append(message)
+        self._filled.set()
+
+    async def get(self) -> SyncerMessage:
+        while not self._messages:
+            self._filled.clear()
+            await self._filled.wait()
+        return self._messages.popleft()
+
+
+class Engine:
+    def __init__(self, run: Run, directory: RunDir, store: Store, wait_for: int) -> None:
+        self._run, self._directory, self._store = run, directory, store
+        self.spec = store.spec
+        timeline = secrets.randbits(52) + 1
+        self.core = Coordinator(
+            run, store.spec.rows, store.state, timeline, time.monotonic(), wait_for
+        )
+        self.traffic = copy.copy(store.state.traffic)
+        self._events = EventLog(directory.events_file, store.replayed)
+        self._outboxes: dict[int, Outbox] = {}
+        self._woken = asyncio.Event()
+        self._stopping = False
+        self._stall: str | None = None
+        # Held from a merge until its commit, when the tensors are ahead of the version.
+        self._merging = [asyncio.Lock() for _ in store.fragments]
+        self._newest: dict[int, tuple[str, list[pb.Chunk]]] = {}
+        self._spools: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """`run` returns once the writes under way have ended."""
+        self._stopping = True
+        self.wake()
+
+    def connect(self) -> tuple[int, Outbox]:
+        connection = secrets.randbits(63)
+        self._outboxes[connection] = Outbox()
+        return connection, self._outboxes[connection]
+
+    def disconnect(self, connection: int) -> None:
+        del self._outboxes[connection]
+        self.core.disconnected(connection)
+        self.wake()
+
+    def status(self) -> status.Status:
+        return status.of_fleet(self._run, self.spec, self.core, self.traffic, True, self._stall)
+
+    async def run(self) -> None:
+        commit: asyncio.Task[None] | None = None
+        async with asyncio.TaskGroup() as tasks:
+            while not self._stopping:
+                self._woken.clear()
+                now = time.monotonic()
+                self.core.advance(now)
+                if commit is None or commit.done():
+                    if self._store.snapshot_is_due():
+                        self._store.begin_snapshot()
+                        tasks.create_task(self._write_snapshot())
+                    if proposal := self.core.propose():
+                        commit = tasks.create_task(self._commit(proposal))
+                        commit.add_done_callback(lambda _: self.wake())
+                for connection, outbox in self._outboxes.items():
+                    if message := self.core.message_for(connection):
+                        outbox.put(message, now)
+                # A pass costs more with more learners, and may take a quarter of a core at most.
+                await asyncio.sleep(min(3 * (time.monotonic() - now), _TICK_SECONDS))
+                wait = min(_TICK_SECONDS, self.core.next_deadline() - time.monotonic())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        await self._woken.wait()
+        for outbox in self._outboxes.values():
+            outbox.put(Dismissal(Next.RECONNECT, "the syncer is stopping"), 0.0)
+
+    async def _write_snapshot(self) -> None:
+        while await asyncio.to_thread(self._store.continue_snapshot):
+            pass
+
+    async def _commit(self, proposal: Proposal) -> None:
+        record = proposal.record
+        entry = Entry(self.core.state.revision + 1, time.time(), copy.copy(self.traffic), record)
+        if not isinstance(record, Merged):
+            await self._log(entry, ())
+            return
+        async with self._merging[record.fragment]:
+            broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
+            chunks, _ = await asyncio.gather(
+                asyncio.to_thread(list, wire.to_chunks(broadcast.data)),
+                self._log(entry, (*proposal.pushes, broadcast)),
+            )
+            self._newest[record.fragment] = broadcast.codec, chunks
+
+    async def _log(self, entry: Entry, payloads: tuple[Payload, ...]) -> None:
+        while not self._stopping:
+            try:
+                await asyncio.to_thread(self._store.append, entry, payloads)
+            except OSError as error:
+                if self._stall is None:
+                    log.error("Rounds are paused: cannot write the log: %s.", error.strerror)
+                self._stall = f"the disk of {self._directory.path}: {error.strerror}"
+                await asyncio.sleep(_DISK_RETRY_SECONDS)
+                continue
+            if self._stall:
+                log.info("The log can be written again.")
+            self._stall = None
+            self.core.committed(entry, time.monotonic())
+            self._events.write(entry)
+            return
+
+    async def update(self, request: FetchRequest) -> tuple[Update, Iterable[pb.Chunk]] | None:
+        """The next thing that a learner needs of a fragment, if there is any."""
+        fragment, held, core = request.fragment, request.version, self.core
+        chunks: Iterable[pb.Chunk]
+        async with self._merging[fragment]:
+            newest = core.state.versions[fragment]
+            if self._stopping or (held is not None and held >= newest):
+                return None
+            version, whole = (held or 0) + 1, False
+            if held == newest - 1 and fragment in self._newest:
+                codec, chunks = self._newest[fragment]
+            elif logged := await asyncio.to_thread(self._store.broadcast_after, fragment, held):
+                codec, chunks = logged.codec, wire.to_chunks(logged.data)
+            else:
+                version, whole, codec = newest, True, "fp32"
+                spool = self._spools.get((fragment, newest))
+                if spool is None:
+                    published = self._store.fragments[fragment].published
+                    spool = await asyncio.to_thread(Spool, published, self._directory.path)
+                    self._spools[fragment, newest] = spool
+                chunks = spool
+            header = core.update_for(request.connection, fragment, version, whole, codec)
+        return (header, chunks) if header else None

@@ -1,0 +1,110 @@
+"""The decisions that change a run for good. Each is in the log before any learner hears of it.
+
+These classes are a stored format: add fields with defaults, and never change a meaning.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+Cause = Literal["left", "finished", "lost", "replaced", "reset", "evicted"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """A syncer has opened the run. What it logs from here on is a new timeline."""
+
+    timeline: int
+    finished: bool
+    event: Literal["start"] = "start"
+
+
+@dataclass(frozen=True)
+class Joined:
+    name: str
+    instance: str
+    event: Literal["join"] = "join"
+
+
+@dataclass(frozen=True)
+class Ended:
+    """An incarnation is over. Its rows that any fragment lacks will be leased again."""
+
+    name: str
+    cause: Cause
+    reason: str
+    steps: int
+    cursor: int
+    event: Literal["leave"] = "leave"
+
+
+@dataclass(frozen=True)
+class Leased:
+    releases: tuple[tuple[str, int, int], ...] = ()
+    """A learner's name, and the span of its queue that it gave back."""
+    grants: tuple[tuple[str, int, int], ...] = ()
+    """A learner's name, and the span of rows that it gets."""
+    event: Literal["lease"] = "lease"
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One push in a round. `steps`, `tokens` and `cursor` run from the incarnation's start."""
+
+    name: str
+    sequence: int
+    weight: float
+    codec: str
+    steps: int
+    tokens: int
+    cursor: int
+    final: bool
+    new_steps: int
+    rms: float
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A round. In the log it is followed by its pushes, in order, and then by its broadcast."""
+
+    fragment: int
+    global_step: int
+    pushes: tuple[Contribution, ...]
+    lr: float
+    momentum: float
+    codec: str
+    target_steps: float
+    realized_steps: float | None
+    """The slowest learner's steps. None for first and last pushes, which are short by design."""
+    progress: float
+    event: Literal["round"] = "round"
+
+
+@dataclass(frozen=True)
+class Finished:
+    event: Literal["finish"] = "finish"
+
+
+Record = Started | Joined | Ended | Leased | Merged | Finished
+
+
+@dataclass
+class Traffic:
+    """Bytes of chunks, as they cross the wire. `join_` counts whole weights, the others deltas."""
+
+    up: int = 0
+    down: int = 0
+    join_up: int = 0
+    join_down: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record as it is logged. Revisions count entries."""
+
+    revision: int
+    time: float
+    traffic: Traffic
+    record: Annotated[Record, Field(discriminator="event")]

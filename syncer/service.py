@@ -1,0 +1,257 @@
+"""The gRPC methods: who may call them, the limits on what they take, and protobuf's last stop."""
+
+import asyncio
+import hmac
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, NoReturn
+
+import grpc
+import numpy as np
+import psutil
+
+from ..common import codec, documents, messages, wire
+from ..common import skerry_pb2 as pb
+from ..common.codec import Payload
+from ..common.errors import MalformedError, SkerryError
+from ..common.kernels import Floats
+from ..common.messages import Dismissal, FetchRequest, Hello, Push, Report
+from ..common.run import Spec
+from .credentials import Credentials
+from .engine import Engine
+from .host import Host
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Code = grpc.StatusCode
+
+BYTES_PER_PARAMETER = 12
+_STALLED_SECONDS = 120.0
+_MAX_ROWS = 2**48
+
+
+async def _refuse(context: Context, code: Code, reason: str) -> NoReturn:
+    await context.abort(code, reason)
+    raise AssertionError("abort always raises")
+
+
+async def _next(stream: AsyncIterator[Any]) -> Any:
+    """Raises EOFError if the stream ends or stalls."""
+    try:
+        async with asyncio.timeout(_STALLED_SECONDS):
+            return await anext(stream)
+    except (StopAsyncIteration, TimeoutError):
+        raise EOFError("the stream ended early") from None
+
+
+async def _receive(
+    stream: AsyncIterator[Any], limit: int, chunk_of: Callable[[Any], pb.Chunk] = lambda it: it
+) -> wire.Blob:
+    blob = wire.Blob(limit)
+    while not blob.complete:
+        blob.add(chunk_of(await _next(stream)))
+    return blob
+
+
+async def _send(context: Context, frames: Iterable[Any]) -> None:
+    for frame in frames:
+        await context.write(frame)
+
+
+class Service:
+    def __init__(self, host: Host, credentials: Credentials) -> None:
+        self._host, self._credentials = host, credentials
+        self._uploads: set[tuple[int, int]] = set()
+
+    async def _admit(self, context: Context, admin: bool = False) -> None:
+        given = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
+        tokens = self._credentials.token, self._credentials.admin_token
+        is_learner, is_admin = (
+            hmac.compare_digest(str(given).encode(), f"Bearer {token}".encode()) for token in tokens
+        )
+        if not is_learner and not is_admin:
+            problem = "wrong" if str(given).removeprefix("Bearer").strip() else "missing"
+            reason = f"the token is {problem}. Use the join.json of this syncer's run directory."
+            await _refuse(context, Code.UNAUTHENTICATED, reason)
+        if admin and not is_admin:
+            await _refuse(context, Code.PERMISSION_DENIED, "this needs the token in admin.json.")
+
+    async def _engine(self, context: Context) -> Engine:
+        await self._admit(context)
+        if self._host.engine is None:
+            await _refuse(context, Code.UNAVAILABLE, "the run is not open yet")
+        return self._host.engine
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> None:
+        await self._admit(context)
+        if request.protocol != messages.PROTOCOL:
+            reason = f"it speaks protocol {messages.PROTOCOL}, not {request.protocol}."
+            await _refuse(context, Code.FAILED_PRECONDITION, f"{reason} Install the same Skerry.")
+        await _send(context, wire.to_chunks(documents.dump(self._host.describe())))
+
+    async def Status(self, _request: pb.Empty, context: Context) -> None:
+        await self._admit(context)
+        await _send(context, wire.to_chunks(json.dumps(self._host.status()).encode()))
+
+    async def ReadFile(self, request: pb.FileRequest, context: Context) -> None:
+        await self._admit(context)
+        file = next((it for it in self._host.run.files if it.sha256 == request.sha256), None)
+        if file is None:
+            await _refuse(context, Code.NOT_FOUND, "that file is not one of this run's.")
+        try:
+            with open(file.path, "rb") as source:
+                while block := await asyncio.to_thread(source.read, wire.CHUNK_BYTES):
+                    chunk = next(wire.to_chunks(block))
+                    chunk.last = False
+                    await context.write(chunk)
+        except OSError as error:
+            await _refuse(context, Code.NOT_FOUND, f"it cannot read {file.path}: {error.strerror}.")
+        await context.write(pb.Chunk(last=True))
+
+    async def Create(self, chunks: AsyncIterator[pb.Chunk], context: Context) -> pb.Empty:
+        await self._admit(context)
+        host = self._host
+        if host.engine:
+            await _refuse(context, Code.ALREADY_EXISTS, "the run exists")
+        if host.changing.locked():
+            await _refuse(context, Code.ABORTED, "another learner is creating the run")
+        await host.changing.acquire()
+        try:
+            spec, weights, size = await self._receive_run(chunks)
+        except BaseException as error:
+            host.changing.release()
+            if isinstance(error, SkerryError | EOFError):
+                await _refuse(context, Code.INVALID_ARGUMENT, f"{error}.")
+            raise
+        # Once the first snapshot is being written, the sender's death must not stop it halfway.
+        creation = asyncio.create_task(host.create(spec, weights, size))
+        creation.add_done_callback(lambda _: host.changing.release())
+        try:
+            await asyncio.shield(creation)
+        except OSError as error:
+            await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
+        return pb.Empty()
+
+    async def _receive_run(self, chunks: AsyncIterator[pb.Chunk]) -> tuple[Spec, list[Floats], int]:
+        document = await _receive(chunks, wire.MAX_DOCUMENT_BYTES)
+        spec = documents.parse(Spec, document.data.tobytes(), "the layout")
+        spec.layout.check()
+        sizes, needs_rows = spec.layout.sizes, self._host.run.recipe.task != "custom"
+        if len(spec.digests) != len(sizes) or not int(needs_rows) <= spec.rows < _MAX_ROWS:
+            raise MalformedError(
+                "this learner did not bring the run's data. A loop of your own needs task: custom"
+            )
+        needed, memory = BYTES_PER_PARAMETER * sum(sizes), psutil.virtual_memory().total
+        if needed > memory:
+            raise SkerryError(
+                f"{spec.layout.parameters:,} trainable parameters need {needed / 1e9:,.1f} GB on "
+                f"the head, which has {memory / 1e9:.1f} GB. Use a larger head, or LoRA"
+            )
+        weights, total = [], 0
+        for size, digest in zip(sizes, spec.digests, strict=True):
+            blob = await _receive(chunks, 4 * size)
+            payload = Payload("fp32", size, blob.data)
+            weights.append(payload.data.view(np.float32))
+            total += blob.wire_bytes
+            if not math.isfinite(await asyncio.to_thread(codec.root_mean_square, payload)):
+                raise MalformedError("the initial weights hold NaN or infinity")
+            if await asyncio.to_thread(codec.digest, weights[-1]) != digest:
+                raise MalformedError("the initial weights do not match their digest")
+        return spec, weights, total
+
+    async def Session(self, incoming: AsyncIterator[pb.LearnerMessage], context: Context) -> None:
+        engine = await self._engine(context)
+        connection, outbox = engine.connect()
+
+        async def listen() -> None:
+            greeted = False
+            async for envelope in incoming:
+                message = wire.unwrap(envelope)
+                if isinstance(message, Hello) and not greeted:
+                    greeted = True
+                    engine.core.hello(connection, message)
+                elif isinstance(message, Report):
+                    engine.core.report(connection, message, time.monotonic())
+                engine.wake()
+
+        async def speak() -> None:
+            while True:
+                message = await outbox.get()
+                await context.write(wire.wrap(pb.SyncerMessage, message))
+                if isinstance(message, Dismissal):
+                    return
+
+        tasks = asyncio.create_task(listen()), asyncio.create_task(speak())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            engine.disconnect(connection)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def Upload(self, frames: AsyncIterator[pb.UploadFrame], context: Context) -> pb.Empty:
+        engine = await self._engine(context)
+        try:
+            first = await _next(frames)
+            await self._upload(engine, first.connection, wire.read(Push, first.push), frames)
+        except EOFError as error:
+            await _refuse(context, Code.ABORTED, str(error))
+        finally:
+            engine.wake()
+        return pb.Empty()
+
+    async def _upload(
+        self, engine: Engine, connection: int, push: Push, frames: AsyncIterator[pb.UploadFrame]
+    ) -> None:
+        def chunk_of(frame: pb.UploadFrame) -> pb.Chunk:
+            if not engine.core.heard(connection, time.monotonic()):
+                raise EOFError("the connection is over")
+            return frame.chunk
+
+        key, sizes = (connection, push.fragment), engine.spec.layout.sizes
+        if key in self._uploads or not engine.core.heard(connection, time.monotonic()):
+            raise EOFError("the connection is over, or is sending this fragment already")
+        self._uploads.add(key)
+        try:
+            if push.fragment >= len(sizes):
+                raise MalformedError("there is no such fragment")
+            values = sizes[push.fragment]
+            blob = await _receive(frames, codec.encoded_size(push.codec, values), chunk_of)
+            engine.traffic.up += blob.wire_bytes
+            payload = Payload(push.codec, values, blob.data)
+            rms = await asyncio.to_thread(codec.root_mean_square, payload)
+            engine.core.push(connection, push, payload, rms, time.monotonic())
+        except MalformedError as error:
+            engine.core.malformed(connection, push.fragment, str(error))
+        finally:
+            self._uploads.discard(key)
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
+        engine = await self._engine(context)
+        wanted, found = wire.read(FetchRequest, request), None
+        is_known = wanted.fragment < len(engine.spec.layout.sizes)
+        try:
+            if is_known and engine.core.heard(wanted.connection, time.monotonic()):
+                found = await engine.update(wanted)
+        except OSError as error:
+            await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
+        if found is None:
+            await _refuse(context, Code.ABORTED, "there is nothing newer for this connection")
+        update, chunks = found
+        await context.write(wire.wrap(pb.FetchFrame, update))
+        for chunk in chunks:
+            if update.whole:
+                engine.traffic.join_down += chunk.ByteSize()
+            else:
+                engine.traffic.down += chunk.ByteSize()
+            await context.write(pb.FetchFrame(chunk=chunk))
+
+    async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Empty:
+        await self._admit(context, admin=True)
+        try:
+            await asyncio.shield(self._host.roll_back(request.global_step))
+        except (SkerryError, OSError) as error:
+            await _refuse(context, Code.FAILED_PRECONDITION, str(error))
+        return pb.Empty()

@@ -1,0 +1,181 @@
+"""The durable state of a run, tensors aside. Only `apply` changes it, and only by a record."""
+
+from dataclasses import dataclass, field
+
+from ..common.messages import Lease
+from .ledger import Ledger
+from .records import Ended, Entry, Finished, Joined, Leased, Merged, Started, Traffic
+
+_TIMELINES_KEPT = 256
+_DEPARTED_KEPT = 256
+
+
+@dataclass
+class Share:
+    """A learner's last merged push of one fragment."""
+
+    sequence: int = 0
+    version: int = 0
+    """The version that this push went into."""
+    steps: int = 0
+    tokens: int = 0
+    cursor: int = 0
+    weight: float = 0.0
+    final: bool = False
+
+
+@dataclass
+class Member:
+    """One incarnation of a learner."""
+
+    name: str
+    instance: str
+    incarnation: int
+    shares: list[Share]
+    leases: list[Lease] = field(default_factory=list)
+    """Its rows that some fragment still lacks, in the order in which it trains them."""
+    queue_end: int = 0
+
+    @property
+    def merged_steps(self) -> int:
+        return min(share.steps for share in self.shares)
+
+    @property
+    def merged_tokens(self) -> int:
+        return min(share.tokens for share in self.shares)
+
+    def rows_between(self, low: int, high: int | None = None) -> int:
+        high = self.queue_end if high is None else high
+        return sum(max(0, min(high, it.end) - max(low, it.position)) for it in self.leases)
+
+    def remove(self, low: int, high: int) -> list[Lease]:
+        """Cut the positions `low:high` out of the queue, and return them."""
+        cut = [part for lease in self.leases if (part := lease.between(low, high))]
+        if cut:
+            parts = [p for it in self.leases for p in (it.between(0, low), it.between(high))]
+            self.leases = [part for part in parts if part]
+        return cut
+
+
+@dataclass
+class Career:
+    """What is known of a name, over all its incarnations that have ended."""
+
+    incarnations: int = 0
+    merged_steps: int = 0
+    wasted_steps: int = 0
+    cause: str = ""
+    reason: str = ""
+
+
+@dataclass
+class RunState:
+    versions: list[int]
+    largest_deltas: list[tuple[float, int]]
+    """For each fragment, the largest merged push: its root mean square and its steps."""
+    revision: int = 0
+    global_step: int = 0
+    finished: bool = False
+    timeline: int = 0
+    past_timelines: list[tuple[int, int]] = field(default_factory=list)
+    """Earlier timelines, each with the last of its revisions that this history includes."""
+    incarnations: int = 0
+    members: dict[str, Member] = field(default_factory=dict)
+    careers: dict[str, Career] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+    merged_tokens: int = 0
+    traffic: Traffic = field(default_factory=Traffic)
+    progress: float = 0.0
+    loss: float | None = None
+    target_steps: float | None = None
+    realized_sum: float = 0.0
+    realized_count: int = 0
+
+    @classmethod
+    def initial(cls, fragments: int) -> "RunState":
+        return cls([0] * fragments, [(0.0, 0)] * fragments)
+
+    def includes(self, timeline: int, revision: int) -> bool:
+        """Whether all that a learner has seen is part of this history. Timeline 0 is nothing."""
+        if timeline == self.timeline:
+            return revision <= self.revision
+        return timeline == 0 or revision <= dict(self.past_timelines).get(timeline, -1)
+
+    def apply(self, entry: Entry) -> None:
+        match record := entry.record:
+            case Started():
+                self.close_timeline()
+                self.timeline, self.finished = record.timeline, record.finished
+            case Joined():
+                self.incarnations += 1
+                shares = [Share() for _ in self.versions]
+                member = Member(record.name, record.instance, self.incarnations, shares)
+                self.members[record.name] = member
+            case Ended():
+                self.end(record)
+            case Leased():
+                self._lease(record)
+            case Merged():
+                self._merge(record)
+            case Finished():
+                self.finished, self.progress = True, 1.0
+        self.revision, self.traffic = entry.revision, entry.traffic
+
+    def close_timeline(self) -> None:
+        if self.timeline:
+            self.past_timelines.append((self.timeline, self.revision))
+            del self.past_timelines[:-_TIMELINES_KEPT]
+        self.timeline = 0
+
+    def end(self, record: Ended) -> None:
+        member = self.members.pop(record.name)
+        self.ledger.repeated += member.rows_between(0, record.cursor)
+        for lease in member.leases:
+            self.ledger.give_back(lease.start, lease.start + lease.count)
+        career = self.careers.pop(record.name, Career())
+        career.incarnations += 1
+        career.merged_steps += member.merged_steps
+        career.wasted_steps += record.steps - member.merged_steps
+        career.cause, career.reason = record.cause, record.reason
+        self.careers[record.name] = career
+        if len(self.careers) > _DEPARTED_KEPT:
+            del self.careers[next(iter(self.careers))]
+
+    def _lease(self, record: Leased) -> None:
+        for name, low, high in record.releases:
+            for lease in self.members[name].remove(low, high):
+                self.ledger.give_back(lease.start, lease.start + lease.count)
+        for name, start, stop in record.grants:
+            member = self.members[name]
+            self.ledger.take(start, stop)
+            member.leases.append(Lease(member.queue_end, start, stop - start))
+            member.queue_end += stop - start
+
+    def _merge(self, record: Merged) -> None:
+        fragment = record.fragment
+        self.versions[fragment] += 1
+        self.global_step, self.progress = record.global_step, record.progress
+        for push in record.pushes:
+            member = self.members[push.name]
+            self.merged_tokens -= member.merged_tokens
+            member.shares[fragment] = Share(
+                push.sequence,
+                self.versions[fragment],
+                push.steps,
+                push.tokens,
+                push.cursor,
+                push.weight,
+                push.final,
+            )
+            self.merged_tokens += member.merged_tokens
+            covered = member.remove(0, min(share.cursor for share in member.shares))
+            self.ledger.merged += sum(lease.count for lease in covered)
+            largest = max(self.largest_deltas[fragment], (push.rms, push.new_steps))
+            self.largest_deltas[fragment] = largest
+        if losses := [push.loss for push in record.pushes if push.loss is not None]:
+            self.loss = sum(losses) / len(losses)
+        if record.realized_steps is not None or self.target_steps is None:
+            self.target_steps = record.target_steps
+        if record.realized_steps is not None:
+            self.realized_sum += record.realized_steps
+            self.realized_count += 1

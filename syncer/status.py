@@ -1,0 +1,103 @@
+"""The document that `skerry status --json` prints."""
+
+from typing import Any
+
+from ..common.run import Run, Spec
+from .coordinator import Coordinator
+from .peer import Peer
+from .records import Traffic
+from .state import Career
+
+Status = dict[str, Any]
+
+NOT_RUNNING = "the syncer, which is not running"
+
+
+def before_creation(run: Run, live: bool) -> Status:
+    return {
+        "kind": run.kind,
+        "state": "waiting",
+        "live": live,
+        "waiting_for": "the first learner" if live else NOT_RUNNING,
+        "global_step": 0,
+        "progress": 0.0,
+        "loss": None,
+        "tokens": 0,
+        "trainable_params": 0,
+        "fragments": run.recipe.fragments,
+        "codec": run.recipe.sync.codec,
+        "interval_steps": {"target": run.recipe.sync.interval_steps, "mean": None},
+        "bytes": vars(Traffic()),
+        "rows": {"total": 0, "merged": 0, "repeated": 0},
+        "learners": [],
+    }
+
+
+def of_fleet(
+    run: Run, spec: Spec, core: Coordinator, traffic: Traffic, live: bool, stall: str | None = None
+) -> Status:
+    state, view, ledger = core.state, core.view, core.state.ledger
+    running = live and bool(view.active) and not view.hold and not stall
+    waiting_for = (stall or _waiting_for(core)) if live else NOT_RUNNING
+    # With no epoch budget, the total is that of the epochs begun.
+    begun = max(1, -(-ledger.merged // spec.rows)) * spec.rows if spec.rows else 0
+    in_force = view.interval if running and not view.spent else state.target_steps
+    return before_creation(run, live) | {
+        "state": "finished" if state.finished else "running" if running else "waiting",
+        "waiting_for": None if state.finished else waiting_for,
+        "global_step": state.global_step,
+        "progress": core.budget.progress(core.members.peers.values()),
+        "loss": state.loss,
+        "tokens": state.merged_tokens,
+        "trainable_params": spec.layout.parameters,
+        "fragments": len(state.versions),
+        "interval_steps": {
+            "target": round(in_force or view.interval),
+            "mean": state.realized_sum / state.realized_count if state.realized_count else None,
+        },
+        "bytes": dict(vars(traffic)),
+        "rows": {
+            "total": core.budget.total_rows or begun,
+            "merged": ledger.merged,
+            "repeated": ledger.repeated,
+        },
+        "learners": [
+            _learner(name, core, live) for name in sorted({*state.members, *state.careers})
+        ],
+    }
+
+
+def _waiting_for(core: Coordinator) -> str | None:
+    view = core.view
+    if reason := view.hold or core.rounds.waiting_for(view):
+        return reason
+    silent = [peer.name for peer in view.peers if peer not in view.active and peer.member.leases]
+    if view.spent and silent:
+        return "the return of, or the end of the lease of, " + ", ".join(silent)
+    return "the learners' next steps" if view.active else "a learner"
+
+
+def _learner(name: str, core: Coordinator, live: bool) -> Status:
+    peer, career = core.members.peers.get(name), core.state.careers.get(name, Career())
+    merged_steps = peer.member.merged_steps if peer else 0
+    return {
+        "name": name,
+        "state": _activity(peer, core, live) if peer else career.cause,
+        "reason": None if peer else career.reason,
+        "incarnations": career.incarnations + bool(peer),
+        "merged_steps": career.merged_steps + merged_steps,
+        "unmerged_steps": peer.steps - merged_steps if peer else 0,
+        "wasted_steps": career.wasted_steps,
+        "step_seconds": (peer.report.step_seconds or None) if peer else None,
+        "loss": peer.report.loss if peer else None,
+    }
+
+
+def _activity(peer: Peer, core: Coordinator, live: bool) -> str:
+    if core.state.finished:
+        return "finished"
+    if not live or not peer.is_live(core.view.now):
+        return "silent"
+    if not peer.report.ready:
+        return "joining"
+    return "leaving" if peer.report.leaving else "idle" if peer.report.idle else "training"
