@@ -59,6 +59,14 @@ class Payload:
         return cls("fp32", len(values), values.view(np.uint8))
 
     @property
+    def planes(self) -> list[Bytes]:
+        """Views with one row for each block: the scales, if there are any, and the codes."""
+        blocks = self.values // BLOCK
+        if self.codec in ("fp32", "bf16"):
+            return [self.data.reshape(blocks, -1)]
+        return [part.reshape(blocks, -1) for part in np.split(self.data, [2 * blocks])]
+
+    @property
     def raw(self) -> kernels.Raw:
         return _IDS[self.codec], self.data.ctypes.data, self.values
 

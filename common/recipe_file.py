@@ -44,7 +44,15 @@ def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[st
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to it, and those in `overrides` to the working directory."""
-    document = _parse(_read(path), str(path))
+    return _build(_parse(_read(path), str(path)), path, overrides)
+
+
+def amend(recipe: Recipe, source: Path, overrides: Sequence[str]) -> Recipe:
+    """A recipe that was stored in `source`, with `--set` flags on top."""
+    return _build(recipe.model_dump(mode="json"), source, overrides) if overrides else recipe
+
+
+def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
     if not isinstance(document, dict):
         raise SkerryError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
     document = {key: value for key, value in document.items() if value is not None}

@@ -65,6 +65,12 @@ class Run:
         train = self.recipe.train.model_dump_json(exclude={"epochs", "max_tokens", "max_rounds"})
         return hashlib.sha256(f"{self.id}{train}".encode()).hexdigest()[:16]
 
+    def scoring_on(self, recipe: Recipe) -> "Run":
+        """This run's model with another recipe's data."""
+        data = Recipe.model_construct(data=recipe.data)
+        files = tuple(file for file in self.files if file.role == "model") + _pin_files(data)
+        return Run(self.kind, self.id, self.recipe.model_copy(update={"data": recipe.data}), files)
+
     def require_fit(self, other: "Run") -> None:
         """Refuse to go on under `other`'s recipe if this run's state would not fit it."""
         for key, _ in keys():

@@ -84,7 +84,9 @@ def _from_files(own: OwnCertificate) -> Credentials:
     except (ValueError, TypeError):
         raise SkerryError(f"{own.key} is not a PEM private key without a password.") from None
     if key.public_key() != chain[0].public_key():
-        raise SkerryError(f"{own.key} is not the key of the first certificate in {own.certificate}.")
+        raise SkerryError(
+            f"{own.key} is not the key of the first certificate in {own.certificate}."
+        )
     if chain[0].not_valid_after_utc < datetime.datetime.now(datetime.UTC):
         raise SkerryError(f"{own.certificate} expired on {chain[0].not_valid_after_utc:%Y-%m-%d}.")
     # Certificates are written out again, so that a key in the same file stays out of join.json.
@@ -98,7 +100,10 @@ def _from_files(own: OwnCertificate) -> Credentials:
 def _name_in(certificate: x509.Certificate, own: OwnCertificate) -> str:
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        found = [*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress)]
+        found = [
+            *names.get_values_for_type(x509.DNSName),
+            *names.get_values_for_type(x509.IPAddress),
+        ]
     except x509.ExtensionNotFound:
         found = []
     common = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)

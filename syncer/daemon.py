@@ -39,12 +39,18 @@ def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     run = Run.new("fleet", recipe)
     with directory.locked():
-        exists = _is_created(run, directory)
-        # Until a learner has created the run, there is nothing that a new recipe could misfit.
-        if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
-            run = directory.continuation(run)
+        run, exists = resume(run, directory)
         secret = credentials.obtain(directory.credentials_file, options.certificate)
         asyncio.run(_serve(run, directory, secret, options, exists))
+
+
+def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
+    """The run to serve, and whether a learner has created it. Refuses a recipe that misfits."""
+    exists = _is_created(run, directory)
+    # Until then there is nothing that a new recipe could misfit.
+    if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
+        run = directory.continuation(run)
+    return run, exists
 
 
 def _is_created(run: Run, directory: RunDir) -> bool:
@@ -113,7 +119,9 @@ def _bind(
     # Running learners know only the old port, so a restart takes it again if it can.
     candidates = [port]
     if not port and directory.admin_file.exists():
-        candidates.insert(0, split_address(load_join(directory.admin_file).address, "admin.json")[1])
+        candidates.insert(
+            0, split_address(load_join(directory.admin_file).address, "admin.json")[1]
+        )
     tls = grpc.ssl_server_credentials([(secret.key.encode(), secret.chain.encode())])
     for candidate in candidates:
         with contextlib.suppress(RuntimeError):

@@ -100,7 +100,9 @@ class Membership:
         stuck = view.now - peer.moved_at
         if stuck > max(sync.outage_seconds, 20 * peer.report.step_seconds, lease):
             return "reset", f"its training thread has not moved for {stuck:.0f} s"
-        missed = max(v - since - 1 for v, since in zip(self._state.versions, peer.since, strict=True))
+        missed = max(
+            v - since - 1 for v, since in zip(self._state.versions, peer.since, strict=True)
+        )
         if missed > sync.max_staleness:
             cause: Cause = "reset" if peer.is_live(view.now) else "lost"
             return cause, f"its work missed {missed} merges (sync.max_staleness)"

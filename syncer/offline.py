@@ -1,9 +1,6 @@
 """Reading a fleet's run directory with no syncer's help, even while one writes to it."""
 
-from collections.abc import Iterator
-
 from ..common.errors import SkerryError
-from ..common.kernels import Floats
 from ..common.run import Run
 from ..common.rundir import RunDir
 from . import recovery, status
@@ -30,13 +27,28 @@ def read(directory: RunDir, tensors: bool) -> Recovered | None:
     return recovery.recover(disk, tensors)
 
 
-def master_weights(found: Recovered) -> Iterator[Floats]:
-    return (fragment.master for fragment in found.fragments)
-
-
 def stopped_status(run: Run, directory: RunDir) -> status.Status:
     found = read(directory, tensors=False)
     if found is None:
         return status.before_creation(run, live=False)
     core = Coordinator(run, found.spec.rows, found.state, found.state.timeline, now=0.0)
     return status.of_fleet(run, found.spec, core, found.state.traffic, live=False)
+
+
+def baseline_status(run: Run, directory: RunDir) -> status.Status:
+    result, live = directory.baseline_result(), directory.in_use()
+    known = status.before_creation(run, live) | {
+        "state": "running" if live else "waiting",
+        "waiting_for": None if live else "a new start of the baseline",
+    }
+    if result is None:
+        return known
+    return known | {
+        "state": "finished",
+        "waiting_for": None,
+        "global_step": result.steps,
+        "progress": 1.0,
+        "tokens": result.tokens,
+        "trainable_params": result.spec.layout.parameters,
+        "rows": {"total": result.rows, "merged": result.rows, "repeated": 0},
+    }

@@ -56,7 +56,9 @@ class Rounds:
         return [
             fragment
             for fragment in range(self._fragments)
-            if any(fragment in p.held or (p in view.active and p.new_steps(fragment)) for p in leavers)
+            if any(
+                fragment in p.held or (p in view.active and p.new_steps(fragment)) for p in leavers
+            )
         ]
 
     def _has_room(self) -> bool:

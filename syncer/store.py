@@ -234,7 +234,9 @@ def roll_back(disk: Disk, global_step: int) -> None:
     # One revision is skipped, so that the abandoned log does not lead into the new one.
     state.revision = max(newest.state.revision, *journal.segments(disk), 0) + 1
     stored = tuple(
-        snapshots.write_fragment(disk, state.revision, f, snapshots.read_fragment(disk, manifest, f))
+        snapshots.write_fragment(
+            disk, state.revision, f, snapshots.read_fragment(disk, manifest, f)
+        )
         for f in range(len(manifest.fragments))
     )
     snapshots.write_manifest(disk, snapshots.Manifest(manifest.spec, state, stored))

@@ -1,0 +1,89 @@
+"""One supervised process, with its log file and its restarts."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from ..common.errors import EXIT_MISCONFIGURED, SkerryError
+from ..common.exits import FAILURE_VARIABLE
+
+_PR_SET_PDEATHSIG = 1
+_CRASHES_IN_A_ROW = 3
+
+
+class Child:
+    def __init__(
+        self, name: str, command: list[str], environment: dict[str, str], logs: Path, scratch: Path
+    ) -> None:
+        self.name, self.log = name, logs / f"{name}.log"
+        self._command, self._failure_file = command, scratch / f"{name}.failure"
+        self._environment = os.environ | environment | {FAILURE_VARIABLE: str(self._failure_file)}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._workers: set[psutil.Process] = set()
+        self._crashes, self._crashed_at_step = 0, -1
+
+    def start(self) -> None:
+        self.kill()
+        self._failure_file.unlink(missing_ok=True)
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # Ctrl-C reaches only the supervisor, which stops learners before their syncer.
+                start_new_session=True,
+                preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
+            )
+
+    def poll(self) -> int | None:
+        """The exit code, once it has ended."""
+        if self._process is None:
+            return 0
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._workers.update(psutil.Process(self._process.pid).children(recursive=True))
+        return self._process.returncode
+
+    def check_restartable(self, global_step: int) -> None:
+        """Raise if it is misconfigured, or keeps failing by itself while the run stands still."""
+        failure = {}
+        with contextlib.suppress(OSError, ValueError):
+            failure = json.loads(self._failure_file.read_text())
+        if failure.get("exit_code") == EXIT_MISCONFIGURED:
+            raise SkerryError(failure["message"])
+        was_killed = (self.poll() or 0) < 0
+        is_stuck = global_step == self._crashed_at_step
+        self._crashes = (self._crashes if is_stuck else 0) + (not was_killed)
+        self._crashed_at_step = global_step
+        if self._crashes > _CRASHES_IN_A_ROW:
+            cause = failure.get("message", "")
+            raise SkerryError(f"{self.name} keeps failing. {cause} Its log is {self.log}")
+
+    def terminate(self) -> None:
+        if self._process and self.poll() is None:
+            self._process.terminate()
+
+    def wait(self, deadline: float) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(0.0, deadline - time.monotonic()))
+
+    def kill(self) -> None:
+        """With its workers, which torchrun starts in sessions of their own."""
+        if self._process and self.poll() is None:
+            self._process.kill()
+            self._process.wait()
+        while self._workers:
+            with contextlib.suppress(psutil.Error):
+                self._workers.pop().kill()

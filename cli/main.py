@@ -1,0 +1,167 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..common import exits
+from ..common.errors import SkerryError
+
+app = typer.Typer(
+    help="Fine-tune one model on GPUs that come and go, in any region or cloud.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, in YAML.")]
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+RunDirOption = Annotated[Path, typer.Option(help="Where the run lives. An existing run resumes.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")
+]
+Address = str | None
+
+
+@app.command()
+def demo(
+    run_dir: Annotated[
+        Path | None, typer.Option(help="An empty folder. Default: a new one in ./skerry-demo.")
+    ] = None,
+) -> None:
+    """Train a tiny model on two learners, kill one, and export. Downloads nothing."""
+    from .demo import run_demo
+
+    run_demo(run_dir)
+
+
+@app.command()
+def run(
+    recipe: RecipeFile,
+    run_dir: RunDirOption,
+    learners: Annotated[int, typer.Option(min=1, max=256, help="How many learners.")] = 2,
+    nproc: Annotated[int, typer.Option(min=1, help="Ranks in each learner.")] = 1,
+    overrides: Overrides = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Run a syncer and its learners on this machine, until the run is finished."""
+    from ..common.recipe_file import load_recipe
+    from ..common.rundir import RunDir
+    from .supervisor import Supervisor
+
+    loaded = load_recipe(recipe, overrides or ())
+    Supervisor(loaded, RunDir(run_dir), learners, nproc, trust_remote_code).run()
+
+
+@app.command()
+def syncer(
+    recipe: RecipeFile,
+    run_dir: RunDirOption,
+    listen: Annotated[
+        Address,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Default: the port of --advertise on all interfaces, or else loopback.",
+        ),
+    ] = None,
+    advertise: Annotated[
+        Address, typer.Option(metavar="HOST:PORT", help="The address to put in join.json.")
+    ] = None,
+    http: Annotated[
+        Address, typer.Option(metavar="HOST:PORT", help="Serve /status.json here.")
+    ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="Your own certificate chain (PEM).")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its private key (PEM).")] = None,
+    tls_ca: Annotated[Path | None, typer.Option(help="The authority that signed it (PEM).")] = None,
+    wait_for: Annotated[
+        int, typer.Option(min=1, help="A new run starts once this many learners are ready.")
+    ] = 1,
+    overrides: Overrides = None,
+) -> None:
+    """Hold the merged weights and serve learners. Writes DIR/join.json."""
+    from ..common.recipe_file import load_recipe
+    from ..common.rundir import RunDir
+    from ..syncer import daemon
+    from ..syncer.credentials import OwnCertificate
+
+    own = OwnCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
+    if own is None and (tls_cert or tls_key or tls_ca):
+        raise SkerryError("Your own certificate needs both --tls-cert and --tls-key.")
+    options = daemon.Options(listen, advertise, http, own, wait_for)
+    daemon.serve(load_recipe(recipe, overrides or ()), RunDir(run_dir), options)
+
+
+@app.command()
+def status(
+    directory: Directory,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until it is finished.")] = False,
+) -> None:
+    """Show how a run stands, live or stopped."""
+    from ..common.rundir import RunDir
+    from .status import show
+
+    show(RunDir(directory), as_json, watch)
+
+
+@app.command()
+def export(
+    directory: Directory,
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")
+    ] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write the merged weights as a folder that transformers or peft loads."""
+    from ..common.rundir import RunDir
+    from .results import export_run
+
+    export_run(RunDir(directory), out, merge, trust_remote_code)
+
+
+@app.command("eval")
+def evaluate(
+    target: Annotated[Path, typer.Argument(help="A run directory, or an exported model.")],
+    recipe: Annotated[
+        Path | None, typer.Option(help="Take the rows from this recipe, not from the run's.")
+    ] = None,
+    overrides: Overrides = None,
+    base: Annotated[bool, typer.Option("--base", help="Score the model before training.")] = False,
+    max_rows: Annotated[int | None, typer.Option(min=1, help="Score only this many rows.")] = None,
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Print the loss on the held-out rows."""
+    import json
+
+    from .results import Scoring, score
+
+    result = score(target, Scoring(recipe, overrides or (), base, max_rows, trust_remote_code))
+    summary = f"held-out loss {result.loss:.4f} ({result.rows} rows, {result.targets} targets)"
+    print(json.dumps(vars(result)) if as_json else summary)
+
+
+@app.command()
+def rollback(
+    directory: Directory,
+    to: Annotated[int, typer.Option(metavar="STEP", min=0, help="A kept snapshot's global step.")],
+) -> None:
+    """Return a run, live or stopped, to a kept snapshot."""
+    from ..common.rundir import RunDir
+    from .admin import roll_back
+
+    roll_back(RunDir(directory), to)
+    print(f"The run is back at global step {to}.")
+
+
+def main() -> None:
+    exits.log_to_stderr()
+    with exits.plain_errors():
+        app(prog_name="skerry")

@@ -1,0 +1,85 @@
+"""A learner: `torchrun -m skerry.learner`, or `python -m skerry.learner` for a world of one."""
+
+import argparse
+import logging
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+from ..common import exits
+from ..common.join import JOIN_VARIABLE, load_join
+from ..common.messages import check_name
+from ..common.recipe_file import load_recipe
+from ..common.rundir import RunDir
+from . import enrolment
+
+log = logging.getLogger("skerry.learner")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("torchrun -m skerry.learner", description=__doc__)
+    add = parser.add_argument_group("in a fleet").add_argument
+    add("--join", metavar="FILE", help=f"the syncer's join.json; or its content in {JOIN_VARIABLE}")
+    add("--name", help="a restart under the same name replaces the old process at once")
+    add("--syncer", metavar="HOST:PORT", help="in place of the join file's address")
+    add(
+        "--connect-timeout",
+        type=float,
+        default=enrolment.CONNECT_SECONDS,
+        metavar="SECONDS",
+        help="how long to try for the first contact (default: %(default).0f)",
+    )
+    add = parser.add_argument_group("alone, as the synchronous baseline").add_argument
+    add("--recipe", type=Path)
+    add("--run-dir", type=Path)
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="let the model run its own Python code"
+    )
+    args = parser.parse_args()
+    if args.recipe or args.run_dir or args.set:
+        if args.join or args.syncer:
+            parser.error(
+                "in a fleet the syncer owns the recipe: drop --recipe, --run-dir and --set"
+            )
+        if not (args.recipe and args.run_dir):
+            parser.error("the baseline needs both --recipe and --run-dir")
+    return args
+
+
+def _stop_when_orphaned(parent: int) -> None:
+    """torchrun cannot pass a SIGKILL on, and its workers would keep their GPUs."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    args = _arguments()
+    exits.log_to_stderr(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+    # torch takes seconds to import, so what can be refused without it is refused first.
+    if args.recipe:
+        recipe = load_recipe(args.recipe, args.set)
+        from .job import train_alone
+
+        train_alone(recipe, RunDir(args.run_dir), args.trust_remote_code)
+        return
+    if args.name is not None:
+        check_name(args.name)
+    join = load_join(args.join, args.syncer)
+    description = enrolment.describe(join, args.connect_timeout)
+    if description.finished:
+        log.info("The run is finished already.")
+        return
+    from .job import join_fleet
+
+    join_fleet(join, description, args.name, args.trust_remote_code)
+
+
+if __name__ == "__main__":
+    with exits.plain_errors():
+        main()

@@ -1,0 +1,97 @@
+"""A fragment's anchor, and the arithmetic between it and the weights, on the host or a device."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common import codec
+from ..common.codec import Payload
+from ..common.kernels import Floats
+from ..common.layout import padded
+from . import device_codec
+from .plan import Apply
+
+Segments = Sequence[tuple[Tensor, int]]
+"""Flat views of the weights, each with its offset in the anchor, in order."""
+
+WINDOW = 1 << 23
+"""Values that the device codec handles at once, which bounds the memory that it takes."""
+
+
+class Anchor:
+    """Works in torch, on the weights' device. The anchor itself may be on the host."""
+
+    def __init__(self, segments: Segments, size: int, device: torch.device, home: torch.device):
+        self._device = device
+        pinned = home.type == "cpu" and device.type == "cuda"
+        self.values = torch.zeros(size, dtype=torch.float32, device=home, pin_memory=pinned)
+        for weights, offset in segments:
+            self.values[offset : offset + len(weights)].copy_(weights)
+
+    def restart(self, segments: Segments) -> None:
+        for weights, offset in segments:
+            weights.copy_(self.values[offset : offset + len(weights)])
+
+    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+        payload = Payload.blank(codec_name, len(self.values))
+        for start, stored, parts in self._windows(segments):
+            difference = self._gather(parts, len(stored)).sub_(stored.to(self._device))
+            device_codec.encode(difference, payload, start)
+        return payload
+
+    def apply(self, segments: Segments, update: Apply) -> None:
+        for start, stored, parts in self._windows(segments):
+            size, anchor = len(stored), stored.to(self._device)
+            residue = self._gather(parts, size).sub_(anchor)
+            if update.merged:
+                residue.sub_(device_codec.decode(update.merged, start, size, self._device))
+            values = device_codec.decode(update.values, start, size, self._device)
+            anchor = values if update.whole else anchor + values
+            stored.copy_(anchor)
+            if update.rebase and parts:
+                residue.add_(anchor)
+                targets = [weights for weights, _ in parts]
+                torch._foreach_copy_(targets, [residue[at : at + len(w)] for w, at in parts])
+
+    def _windows(self, segments: Segments) -> Iterator[tuple[int, Tensor, Segments]]:
+        """Many small tensors share one window, and so one set of kernel launches."""
+        for start in range(0, len(self.values), WINDOW):
+            stop = start + WINDOW
+            parts = [
+                (weights[max(0, start - offset) : stop - offset], max(0, offset - start))
+                for weights, offset in segments
+                if offset < stop and offset + len(weights) > start
+            ]
+            yield start, self.values[start:stop], parts
+
+    def _gather(self, parts: Segments, size: int) -> Tensor:
+        flat = torch.zeros(size, dtype=torch.float32, device=self._device)
+        if parts:
+            torch._foreach_copy_([flat[at : at + len(w)] for w, at in parts], [w for w, _ in parts])
+        return flat
+
+
+class HostAnchor(Anchor):
+    """For whole tensors in host memory, where the fused kernels are several times faster."""
+
+    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+        payload = Payload.blank(codec_name, len(self.values))
+        for weights, anchor, offset in self._pieces(segments):
+            codec.encode_difference(weights, anchor, payload, offset)
+        return payload
+
+    def apply(self, segments: Segments, update: Apply) -> None:
+        if update.rebase:
+            for weights, anchor, offset in self._pieces(segments):
+                codec.rebase(weights, anchor, update.values, update.merged, offset, update.whole)
+        elif update.whole:
+            np.copyto(self.values.numpy(), update.values.data.view(np.float32))
+        else:
+            codec.accumulate(update.values, self.values.numpy())
+
+    def _pieces(self, segments: Segments) -> Iterator[tuple[Floats, Floats, int]]:
+        anchor = self.values.numpy()
+        for weights, offset in segments:
+            yield weights.numpy(), anchor[offset : offset + padded(len(weights))], offset

@@ -1,0 +1,142 @@
+"""Before a learner's session: learning what the run is, fetching its files, creating it."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+from filelock import FileLock
+
+from ..common import documents, messages, wire
+from ..common import skerry_pb2 as pb
+from ..common.channel import Channel
+from ..common.errors import RetryableError, SkerryError
+from ..common.join import Join
+from ..common.kernels import Floats
+from ..common.run import Description, File, Run, Spec, file_digest
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 20.0
+
+_Result = TypeVar("_Result")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
+    return Path(os.environ.get("SKERRY_CACHE") or default)
+
+
+def _patiently(join: Join, seconds: float, call: Callable[[Channel], _Result]) -> _Result:
+    """Try again for `seconds` after the first failure."""
+    deadline = None
+    while True:
+        with contextlib.closing(Channel(join)) as channel:
+            try:
+                with channel.explained():
+                    return call(channel)
+            except RetryableError as error:
+                if deadline is None:
+                    deadline = time.monotonic() + seconds
+                    log.warning("%s Trying for %.0f s more.", error, seconds)
+                if time.monotonic() >= deadline:
+                    advice = "Check that it runs, and that this machine can reach that port."
+                    raise RetryableError(f"{error} {advice}") from None
+        time.sleep(0.5)
+
+
+def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
+    request = pb.DescribeRequest(protocol=messages.PROTOCOL)
+    data = _patiently(join, seconds, lambda it: it.document(it.stub.Describe(request)))
+    description = documents.parse(Description, data, "The syncer's description of the run")
+    if description.spec:
+        description.spec.layout.check()
+    return description
+
+
+def create(join: Join, seconds: float, spec: Spec, fragment: Callable[[int], Floats]) -> None:
+    """Offer these initial weights, and return once the run exists, on them or on another's."""
+
+    def chunks() -> Iterator[pb.Chunk]:
+        yield from wire.to_chunks(documents.dump(spec))
+        for index in range(len(spec.layout.fragments)):
+            yield from wire.to_chunks(fragment(index))
+
+    def offer(channel: Channel) -> None:
+        while True:
+            try:
+                channel.stub.Create(chunks())
+                return
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+                    return
+                if error.code() != grpc.StatusCode.ABORTED:
+                    raise
+            time.sleep(0.3)
+
+    _patiently(join, seconds, offer)
+
+
+def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
+    """The run's files of one role: in place if this machine has them, or else in the cache."""
+    files = [file for file in run.files if file.role == role]
+    changed = next((file for file in files if not _is_at(Path(file.path), file)), None)
+    if changed is None:
+        return [Path(file.path) for file in files]
+    # A model's files must lie together, so the folder is named after all of them.
+    key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode())
+    paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
+    for file, path in zip(files, paths, strict=True):
+        if join:
+            _download(join, run.recipe.sync.outage_seconds, file, path)
+        elif not _is_at(path, file):
+            raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
+    return paths
+
+
+def _safe(name: str) -> str:
+    if (
+        not name
+        or any(part in ("", ".", "..") for part in re.split(r"[/\\]", name))
+        or "\0" in name
+    ):
+        raise SkerryError(f"The run lists a file under the unusable name {name!r}.")
+    return name
+
+
+def _is_at(path: Path, file: File) -> bool:
+    try:
+        same_size = path.is_file() and path.stat().st_size == file.size
+        return same_size and file_digest(path) == file.sha256
+    except OSError:
+        return False
+
+
+def _download(join: Join, seconds: float, file: File, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, request = path.with_name(f".{path.name}.partial"), pb.FileRequest(sha256=file.sha256)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if _is_at(path, file):
+            return
+        log.info("Fetching %s (%.1f MB) from the syncer.", file.name, file.size / 1e6)
+        try:
+            _patiently(join, seconds, lambda it: _save(it.stub.ReadFile(request), partial, file))
+            if not _is_at(partial, file):
+                raise SkerryError(f"{file.path} has changed on the head since the syncer started.")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _save(chunks: Iterable[pb.Chunk], path: Path, file: File) -> None:
+    with path.open("wb") as target:
+        for chunk in chunks:
+            target.write(wire.content(chunk))
+            if target.tell() > file.size:
+                return

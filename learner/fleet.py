@@ -1,0 +1,248 @@
+"""`connect`: a module's place in a fleet. The built-in tasks train through the same object."""
+
+import dataclasses
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..common import codec, layout
+from ..common.errors import EXIT_RETRYABLE, SkerryError
+from ..common.join import Join, load_join
+from ..common.messages import HEARTBEAT_SECONDS, Hello, check_name
+from ..common.run import Description, Spec
+from . import enrolment, weights
+from .link import Link
+from .notice import FLUSH_SECONDS, Notice
+from .plan import Plan
+from .ranks import Ranks
+from .replica import Replica
+from .rows import Spans
+from .weights import Weights
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Applicant:
+    """Who is joining which run, and what it has loaded."""
+
+    join: Join
+    description: Description
+    name: str | None = None
+    rows: int = 0
+    model_revision: str | None = None
+    signals: Sequence[signal.Signals] = (signal.SIGTERM,)
+
+
+class Fleet:
+    """A learner's membership of a run. `connect` makes one; use it in a `with` block."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, applicant: Applicant, ranks: Ranks
+    ) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self._plan = Plan()
+        self._is_open = True
+        self._leave_by: float | None = None
+        name = applicant.name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        check_name(name)
+        spec, self._weights, holds = _enrol(weights.trainable(model), applicant, ranks)
+        hello = Hello(name, secrets.token_hex(8), applicant.description.terms)
+        self._replica = Replica(hello, applicant.description.run.recipe, holds, applicant.rows > 0)
+        self._link = Link(applicant.join, spec.layout, self._replica) if ranks.rank == 0 else None
+        self._notice = Notice(applicant.signals)
+        try:
+            self._await_step(self._is_told_to_leave())
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run's budget is spent and merged. The module then holds the result."""
+        return self._plan.finished
+
+    @property
+    def progress(self) -> float:
+        """The whole fleet's progress from 0 to 1, at the step to come. Schedules follow it."""
+        return self._plan.progress
+
+    @property
+    def _rows(self) -> Spans:
+        return self._plan.rows
+
+    def step(self, tokens: int, loss: float | None = None) -> None:
+        """Call it after each optimizer step, on every rank, with the tokens that rank trained.
+
+        It applies the rounds that have arrived, takes the snapshots that are asked for, and
+        returns without waiting for the network. It waits only while there is nothing to train.
+        After SIGTERM it hands in the unmerged work and raises SystemExit.
+        """
+        if not self._is_open:
+            raise SkerryError("This learner has left the fleet. Call step() inside the with block.")
+        if not 0 <= tokens < 2**48:
+            raise SkerryError(f"tokens must be a count of this step's tokens, not {tokens!r}.")
+        if self.finished:
+            return
+        total, notices = self._ranks.total([int(tokens), self._notice.deadline is not None])
+        if self._link:
+            seconds = time.monotonic() - self._step_began
+            with self._link.changed:
+                self._replica.stepped(int(total), seconds, None if loss is None else float(loss))
+        self._await_step(notices > 0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        _error: BaseException | None,
+        _traceback: TracebackType | None,
+    ) -> None:
+        """After an exception the weights may be half updated, so nothing more is handed in."""
+        try:
+            if kind is None and self._is_open:
+                self._leave()
+        finally:
+            self._close()
+
+    def _is_told_to_leave(self) -> bool:
+        return self._ranks.total([self._notice.deadline is not None])[0] > 0
+
+    def _await_step(self, must_leave: bool) -> None:
+        self._step_began = time.monotonic()
+        wait = False
+        while not must_leave:
+            self._boundary(wait)
+            if self._plan.train or self._plan.finished:
+                # The step's time includes the boundary's work, and no time spent idle.
+                self._step_began = time.monotonic() if wait else self._step_began
+                return
+            wait, must_leave = True, self._is_told_to_leave()
+        log.info("Told to stop. Handing in the unmerged work.")
+        self._leave()
+        self._close()
+        raise SystemExit(EXIT_RETRYABLE)
+
+    def _leave(self) -> None:
+        seconds = _GOODBYE_SECONDS if self.finished else FLUSH_SECONDS
+        self._leave_by = self._notice.deadline or time.monotonic() + seconds
+        finished = self.finished
+        self._boundary(wait=False)
+        while not self._plan.finished:
+            self._boundary(wait=True)
+        self._plan = dataclasses.replace(self._plan, finished=finished)
+
+    def _boundary(self, wait: bool) -> None:
+        plan = self._ranks.plan(lambda: self._decide(wait))
+        payloads = list(self._weights.carry_out(plan))
+        if plan.restart and self._optimizer:
+            self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
+        if self._link and payloads:
+            with self._link.changed:
+                for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
+                    self._replica.encoded(snapshot, payload)
+                self._link.changed.notify_all()
+        self._plan = dataclasses.replace(plan, applies=())
+
+    def _decide(self, wait: bool) -> Plan:
+        """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
+        link, replica = self._link, self._replica
+        assert link is not None
+        with link.changed:
+            if wait and not link.failure and not link.has_left:
+                link.changed.wait_for(
+                    lambda: replica.has_news or link.has_left or link.failure, HEARTBEAT_SECONDS
+                )
+            if link.failure:
+                raise link.failure
+            now = time.monotonic()
+            if self._leave_by is not None:
+                replica.leave()
+            plan = replica.boundary(now)
+            link.changed.notify_all()
+            if self._leave_by is None:
+                return plan
+            is_done = link.has_left or now > self._leave_by or replica.incarnation == 0
+            return dataclasses.replace(plan, finished=is_done)
+
+    def _close(self) -> None:
+        self._is_open = False
+        self._notice.close()
+        if self._link:
+            self._link.close()
+
+
+def _enrol(
+    parameters: dict[str, nn.Parameter], applicant: Applicant, ranks: Ranks
+) -> tuple[Spec, Weights, list[bool]]:
+    """Create the run if nobody has, and check that this learner fits it."""
+    recipe, spec = applicant.description.run.recipe, applicant.description.spec
+    cut = spec.layout if spec else layout.split(weights.specs(parameters), recipe.fragments)
+    held = Weights(parameters, cut)
+    digests = tuple(codec.digest(held.anchor_values(f)) for f in range(len(cut.fragments)))
+    own = Spec(cut, digests, applicant.rows, applicant.model_revision)
+
+    def settle() -> Spec:
+        patience = recipe.sync.outage_seconds
+        while (found := enrolment.describe(applicant.join, patience).spec) is None:
+            enrolment.create(applicant.join, patience, own, held.anchor_values)
+        return found
+
+    spec = spec or ranks.decide(Spec, settle)
+    if spec.layout != cut:
+        held, digests = Weights(parameters, spec.layout), ("",) * len(spec.digests)
+    for what, ours, theirs in (
+        ("row count", own.rows, spec.rows),
+        ("base model's revision", own.model_revision, spec.model_revision),
+    ):
+        if ours != theirs:
+            raise SkerryError(
+                f"This learner does not match the run: its {what} is {ours}, not {theirs}."
+            )
+    differ = ranks.total(
+        [ours != theirs for ours, theirs in zip(digests, spec.digests, strict=True)]
+    )
+    return spec, held, [not count for count in differ]
+
+
+def connect(
+    model: nn.Module,
+    join: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    syncer: str | None = None,
+    optimizer: Optimizer | None = None,
+) -> Fleet:
+    """Join a run whose recipe has `task: custom`, and return when `model` holds its weights.
+
+    Args:
+        model: Its trainable parameters, which must be float32, are what the fleet merges.
+        join: The syncer's join.json. Without it, SKERRY_JOIN holds that file's content.
+        name: A restarted learner that keeps its name replaces its old self at once.
+        syncer: HOST:PORT, in place of the join file's address.
+        optimizer: Its state is cleared whenever the syncer resets this learner.
+
+    Raises:
+        SkerryError: The join file, the model or the recipe does not fit.
+        RetryableError: The syncer cannot be reached.
+    """
+    weights.trainable(model)
+    ranks, where = Ranks(), load_join(join, syncer)
+    description = ranks.decide(Description, lambda: enrolment.describe(where))
+    if (task := description.run.recipe.task) != "custom":
+        raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
+    return Fleet(model, optimizer, Applicant(where, description, name), ranks)

@@ -1,0 +1,67 @@
+"""The training loop. It is the same with a fleet or alone, and on one rank or many."""
+
+import logging
+import math
+import time
+
+import torch
+from torch import nn
+
+from ..common.errors import SkerryError
+from ..common.recipe import Recipe
+from . import schedule
+from .causal_lm import CausalLM
+from .fleet import Fleet
+from .gradients import Gradients
+from .order import RowOrder
+from .solo import Solo
+
+log = logging.getLogger(__name__)
+
+_LOG_SECONDS = 10.0
+
+
+def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.AdamW:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {
+            "params": [p for p in parameters if p.ndim > 1],
+            "weight_decay": recipe.train.weight_decay,
+        },
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    used = [group for group in groups if group["params"]]
+    return torch.optim.AdamW(used, lr=recipe.peak_lr, betas=recipe.train.betas, fused=True)
+
+
+def train(
+    recipe: Recipe,
+    task: CausalLM,
+    gradients: Gradients,
+    optimizer: torch.optim.Optimizer,
+    fleet: Fleet | Solo,
+) -> None:
+    order = RowOrder(task.rows, recipe.train.seed)
+    logged_at, began_at, steps = -math.inf, 0.0, 0
+    while not fleet.finished:
+        if not optimizer.state:
+            began_at, steps = (fleet.progress if isinstance(fleet, Fleet) else 0.0), 0
+        rate = schedule.learning_rate(recipe, fleet.progress)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * schedule.cold_start_factor(recipe, began_at, steps)
+
+        loss, tokens = gradients.compute(order.indexes(fleet._rows))
+        if loss is not None:
+            if recipe.train.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(task.model.parameters(), recipe.train.max_grad_norm)
+            optimizer.step()
+            steps += 1
+            # In a fleet the syncer refuses such work, and restarts this learner from good weights.
+            if not math.isfinite(loss) and isinstance(fleet, Solo):
+                raise SkerryError(f"The loss is {loss} at step {steps}. Try a lower train.lr.")
+            if time.monotonic() - logged_at > _LOG_SECONDS:
+                logged_at = time.monotonic()
+                log.info(
+                    "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * fleet.progress, loss, rate
+                )
+        fleet.step(tokens, loss)

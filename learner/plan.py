@@ -1,0 +1,41 @@
+"""What the training thread does at one step boundary, in order. Every rank gets the same plan."""
+
+from dataclasses import dataclass
+
+from ..common.codec import Payload
+from .rows import Spans
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Move a fragment's anchor to its next version."""
+
+    fragment: int
+    values: Payload
+    whole: bool
+    merged: Payload | None
+    """This learner's own push, if that version holds it."""
+    rebase: bool
+    """Off during a join, which leaves the weights alone until every fragment has arrived."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Encode a fragment's unmerged work."""
+
+    fragment: int
+    codec: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    applies: tuple[Apply, ...] = ()
+    restart: bool = False
+    """An incarnation begins: set the weights to the anchor."""
+    snapshots: tuple[Snapshot, ...] = ()
+    train: bool = False
+    """Take a step. Otherwise wait, and plan again."""
+    rows: Spans = ()
+    progress: float = 0.0
+    """The fleet's, at the middle of that step."""
+    finished: bool = False

@@ -1,0 +1,241 @@
+"""Every decision of a learner, with no socket, thread, tensor or clock in it.
+
+The network side passes messages in, and asks what to upload and to fetch. The training side
+calls `boundary` between steps, carries the plan out, and hands back what it encoded.
+
+- The anchor's version moves only at a boundary, one logged broadcast at a time or by a whole copy.
+- A fragment has at most one open push. Its bytes are kept until an update says it is merged.
+- A new incarnation voids all rows, counts and open pushes, and restarts from the anchor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..common.codec import Payload, finer
+from ..common.messages import Directive, FetchRequest, Hello, Push, Report, Update, Welcome
+from ..common.recipe import Recipe
+from .plan import Apply, Plan, Snapshot
+from .rows import RowQueue
+
+# Downloads stop this far ahead of a training thread that is not applying them.
+_INBOX_UPDATES = 8
+_SMOOTHING = 0.3
+
+
+@dataclass
+class _Open:
+    push: Push
+    payload: Payload | None = None
+    """None until the training thread has encoded it."""
+    sent_on: int | None = None
+
+
+@dataclass
+class _Fragment:
+    version: int | None
+    """The anchor's. None if the anchor holds nothing of this run."""
+    inbox: list[tuple[Update, Payload]] = field(default_factory=list)
+    last_push: Push | None = None
+    open: _Open | None = None
+
+    @property
+    def newest(self) -> int | None:
+        return self.inbox[-1][0].version if self.inbox else self.version
+
+
+class Replica:
+    def __init__(
+        self, hello: Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
+    ) -> None:
+        """`holds` tells which fragments of the anchor are the run's initial weights already."""
+        self._identity = hello
+        self._recipe = recipe
+        self._rows_per_step = recipe.train.batch_size if uses_rows else 0
+        self._fragments = [_Fragment(0 if held else None) for held in holds]
+        self._seen = (0, 0)
+        self._heard_at = 0.0
+        self._step_seconds = 0.0
+        self._timed_steps = 0
+        self._boundaries = 0
+        self._leaving = False
+        self.connection: int | None = None
+        self.has_news = False
+        """Something has arrived since the last boundary."""
+        self._begin(0)
+
+    def _begin(self, incarnation: int) -> None:
+        self.incarnation = incarnation
+        self._directive: Directive | None = None
+        self._join_at: tuple[int, ...] | None = None
+        self._ready = False
+        self._in_step = False
+        self._steps = self._tokens = 0
+        self._loss: float | None = None
+        self._rows = RowQueue()
+        for fragment in self._fragments:
+            fragment.last_push = fragment.open = None
+
+    # The network's side
+
+    def hello(self) -> Hello:
+        it = self._identity
+        return Hello(it.name, it.instance, it.terms, self.incarnation, *self._seen)
+
+    def welcome(self, welcome: Welcome) -> None:
+        if not welcome.history_kept:
+            self._fragments = [_Fragment(None) for _ in self._fragments]
+        if welcome.incarnation != self.incarnation or not welcome.history_kept:
+            self._begin(welcome.incarnation)
+        self.connection = welcome.connection
+        self._seen = welcome.timeline, welcome.revision
+
+    def disconnected(self) -> None:
+        self.connection = None
+
+    def direct(self, directive: Directive, now: float) -> None:
+        self.has_news = self.has_news or directive != self._directive
+        self._directive, self._heard_at = directive, now
+        self._join_at = self._join_at or directive.versions
+        self._saw(directive.revision)
+        self._rows.update(directive.leases, directive.keep_rows)
+
+    def report(self) -> Report:
+        return Report(
+            steps=self._steps,
+            tokens=self._tokens,
+            cursor=self._rows.cursor,
+            step_seconds=self._step_seconds,
+            loss=self._loss,
+            ready=self._ready,
+            idle=not self._in_step,
+            leaving=self._leaving,
+            boundaries=self._boundaries,
+            release_from=self._rows.release[0],
+            release_to=self._rows.release[1],
+        )
+
+    def next_fetch(self) -> FetchRequest | None:
+        """For the fragment that is furthest behind."""
+        if self.connection is None or self._directive is None:
+            return None
+        behind = [
+            (-1 if it.newest is None else it.newest, index)
+            for index, it in enumerate(self._fragments)
+            if (it.newest is None or it.newest < self._directive.versions[index])
+            and len(it.inbox) < _INBOX_UPDATES
+        ]
+        if not behind:
+            return None
+        index = min(behind)[1]
+        return FetchRequest(self.connection, index, self._fragments[index].newest)
+
+    def fetched(self, request: FetchRequest, update: Update, values: Payload) -> None:
+        fragment = self._fragments[request.fragment]
+        if request.connection != self.connection or request.version != fragment.newest:
+            return
+        if update.whole:
+            fragment.inbox.clear()
+        fragment.inbox.append((update, values))
+        self.has_news = True
+        self._saw(update.revision)
+
+    def next_upload(self) -> tuple[int, Push, Payload] | None:
+        """The connection to use, and the oldest open push that the syncer lacks."""
+        if self.connection is None or self._directive is None:
+            return None
+        waiting = (it.open for it in self._fragments if it.open)
+        for it in sorted(waiting, key=lambda it: it.push.steps):
+            if it.payload and it.sent_on != self.connection:
+                return self.connection, it.push, it.payload
+        return None
+
+    def uploaded(self, connection: int, push: Push) -> None:
+        if (it := self._fragments[push.fragment].open) and it.push is push:
+            it.sent_on = connection
+
+    def _saw(self, revision: int) -> None:
+        self._seen = self._seen[0], max(self._seen[1], revision)
+
+    # The training thread's side
+
+    def stepped(self, tokens: int, seconds: float, loss: float | None) -> None:
+        # A first step pays for warm-up and compilation, so the second replaces it.
+        self._timed_steps += 1
+        weight = 1.0 if self._timed_steps <= 2 else _SMOOTHING
+        self._step_seconds += weight * (max(seconds, 1e-6) - self._step_seconds)
+        if not self._in_step:
+            return  # The step began in an incarnation that has ended.
+        self._steps += 1
+        self._tokens += tokens
+        self._rows.trained()
+        if loss is not None:
+            self._loss = loss if self._loss is None else self._loss + 0.1 * (loss - self._loss)
+
+    def leave(self) -> None:
+        """Take no more steps. Call it at a boundary."""
+        self._leaving = True
+
+    def boundary(self, now: float) -> Plan:
+        self._boundaries += 1
+        self.has_news = False
+        applies = tuple(a for index in range(len(self._fragments)) for a in self._applies(index))
+        directive = self._directive
+        if directive is None:
+            return Plan(applies)
+        restart = not self._ready and self._holds(self._join_at or ())
+        self._ready = self._ready or restart
+        if not self._ready:
+            return Plan(applies)
+        in_touch = now - self._heard_at < self._recipe.sync.outage_seconds
+        may_train = directive.train and in_touch and not self._leaving
+        rows = self._rows.take(self._rows_per_step) if may_train else ()
+        self._in_step = may_train and (bool(rows) or not self._rows_per_step)
+        clock = directive.clock
+        ahead = clock.progress_per_step * (self._steps - clock.at_step + 0.5)
+        return Plan(
+            applies=applies,
+            restart=restart,
+            snapshots=self._snapshots(directive),
+            train=self._in_step,
+            rows=rows,
+            progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
+            finished=directive.finished and self._holds(directive.versions),
+        )
+
+    def encoded(self, snapshot: Snapshot, payload: Payload) -> None:
+        if it := self._fragments[snapshot.fragment].open:
+            it.payload = payload
+
+    def _holds(self, versions: Sequence[int]) -> bool:
+        pairs = zip(self._fragments, versions, strict=True)
+        return all(it.version is not None and it.version >= version for it, version in pairs)
+
+    def _applies(self, index: int) -> list[Apply]:
+        fragment, applies = self._fragments[index], []
+        for update, values in fragment.inbox:
+            merged = None
+            if fragment.open and fragment.open.push.sequence <= update.resolved:
+                merged, fragment.open = fragment.open.payload, None
+            applies.append(Apply(index, values, update.whole, merged, self._ready))
+            fragment.version = update.version
+        fragment.inbox.clear()
+        return applies
+
+    def _snapshots(self, directive: Directive) -> tuple[Snapshot, ...]:
+        final = (directive.draining and not self._in_step) or self._leaving
+        codec = finer(self._recipe.sync.codec) if self._leaving else directive.codec
+        snapshots = []
+        for index, fragment in enumerate(self._fragments):
+            last = fragment.last_push
+            sequence = last.sequence + 1 if last else 1
+            is_asked = directive.wanted[index] == sequence or self._leaving
+            has_steps = self._steps > (last.steps if last else 0)
+            has_residue = final and not self._leaving and last is not None and not last.final
+            if fragment.open or not is_asked or not (has_steps or has_residue):
+                continue
+            assert fragment.version is not None
+            counts = self._steps, self._tokens, self._rows.cursor
+            fragment.last_push = Push(index, sequence, fragment.version, codec, *counts, final)
+            fragment.open = _Open(fragment.last_push)
+            snapshots.append(Snapshot(index, codec))
+        return tuple(snapshots)

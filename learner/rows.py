@@ -1,0 +1,61 @@
+"""A learner's queue of leased rows."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from ..common.messages import Lease
+
+Spans = tuple[tuple[int, int], ...]
+"""Rows as `(start, stop)` pairs."""
+
+
+class RowQueue:
+    def __init__(self) -> None:
+        self._ahead: deque[Lease] = deque()
+        self._known_end = 0
+        self._taken_end = 0
+        self._taken_count = 0
+        self.cursor = 0
+        """Every leased row at a position below this is trained."""
+        self.release = (0, 0)
+        """Positions given back, until the syncer has logged that."""
+
+    def __len__(self) -> int:
+        return sum(lease.count for lease in self._ahead)
+
+    def update(self, leases: Sequence[Lease], keep_rows: int | None) -> None:
+        # Training past an unlogged release would move the cursor over rows that were not trained.
+        if any(lease.between(*self.release) for lease in leases):
+            return
+        self.release = (0, 0)
+        for lease in leases:
+            if lease.end > self._known_end and (new := lease.between(self._known_end)):
+                self._ahead.append(new)
+                self._known_end = new.end
+        if keep_rows is not None:
+            self._give_back(min(len(self), len(self) + self._taken_count - keep_rows))
+
+    def _give_back(self, count: int) -> None:
+        while count > 0:
+            last = self._ahead.pop()
+            cut = max(last.position, last.end - count)
+            if kept := last.between(0, cut):
+                self._ahead.append(kept)
+            count -= last.end - cut
+            self.release = (cut, self._known_end)
+
+    def take(self, count: int) -> Spans:
+        """Up to `count` rows for the step that begins."""
+        spans = []
+        while count and self._ahead:
+            first = self._ahead.popleft()
+            size = min(count, first.count)
+            if rest := first.between(first.position + size):
+                self._ahead.appendleft(rest)
+            spans.append((first.start, first.start + size))
+            count -= size
+            self._taken_end, self._taken_count = first.position + size, self._taken_count + size
+        return tuple(spans)
+
+    def trained(self) -> None:
+        self.cursor, self._taken_count = self._taken_end, 0

@@ -1,0 +1,44 @@
+"""The synchronous baseline: what stands in for the fleet when there is no syncer."""
+
+import math
+
+from ..common.recipe import Recipe
+from .ranks import Ranks
+from .rows import Spans
+
+
+class Solo:
+    """Takes the rows in the order in which a fleet leases them, on the same budgets."""
+
+    def __init__(self, recipe: Recipe, rows: int, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._batch = recipe.train.batch_size
+        self._max_rows = recipe.total_rows(rows) or math.inf
+        self._max_tokens = recipe.train.max_tokens or math.inf
+        steps_per_round = recipe.sync.interval_steps / recipe.fragments
+        self._max_steps = (recipe.train.max_rounds or math.inf) * steps_per_round
+        self.steps = self.rows = self.tokens = 0
+
+    @property
+    def finished(self) -> bool:
+        return self._progress(0.0) >= 1
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, self._progress(0.5))
+
+    @property
+    def _rows(self) -> Spans:
+        return ((self.rows, int(min(self.rows + self._batch, self._max_rows))),)
+
+    def step(self, tokens: int, loss: float | None = None) -> None:
+        self.steps, self.rows = self.steps + 1, self._rows[0][1]
+        self.tokens += int(self._ranks.total([tokens])[0])
+
+    def _progress(self, steps_ahead: float) -> float:
+        start, stop = self._rows[0]
+        return max(
+            (self.rows + steps_ahead * (stop - start)) / self._max_rows,
+            self.tokens * (1 + steps_ahead / max(1, self.steps)) / self._max_tokens,
+            (self.steps + steps_ahead) / self._max_steps,
+        )
