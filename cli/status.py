@@ -39,7 +39,7 @@ def render(status: Status) -> Group:
     """Names are wrapped in Text, so that rich reads no markup in them."""
     rows, sent, interval = status["rows"], status["bytes"], status["interval_steps"]
     facts = {
-        "state": f"{status['state']}, {status['progress']:.1%}, global step {status['global_step']}",
+        "state": "{state}, {progress:.1%}, global step {global_step}".format(**status),
         "waiting for": status["waiting_for"],
         "training loss": status["loss"] and f"{status['loss']:.4f}",
         "rows": rows["total"]

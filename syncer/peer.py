@@ -32,6 +32,8 @@ class Peer:
         self.steps = max(share.steps for share in member.shares)
         self.tokens = max(share.tokens for share in member.shares)
         self.cursor = max(share.cursor for share in member.shares)
+        self.tokens_at_merge = [share.tokens for share in member.shares]
+        """Its count when each fragment last merged, with or without it."""
         self.held: dict[int, Held] = {}
         self.asked_at: dict[int, float] = {}
         """The fragments for which a push is wanted. A request stands until it is answered."""

@@ -136,20 +136,17 @@ class Rounds:
         Absent learners count too: their work arrives later, and must not raise the outer rate.
         """
         rates, residues = {}, {}
-        for peer in {*view.active, *_holders(view, fragment)}:
+        for peer in view.peers:
             share, held = peer.member.shares[fragment], peer.held.get(fragment)
-            counts = held.push if held else peer
-            work = max(counts.tokens - share.tokens, counts.steps - share.steps)
-            rates[peer.name] = work / self._merges_spanned(peer, fragment)
-            if not work:
+            if held and held.push.steps == share.steps:
                 residues[peer.name] = share.weight
-        total = sum(sorted(rates.values())) or 1.0
+            elif held:
+                tokens = max(1, held.push.tokens - share.tokens)
+                rates[peer.name] = tokens / _merges_spanned(peer, fragment)
+            elif peer in view.active:
+                rates[peer.name] = peer.tokens - peer.tokens_at_merge[fragment]
+        total = sum(rates.values()) or 1.0
         return {name: rate / total for name, rate in rates.items()} | residues
-
-    def _merges_spanned(self, peer: Peer, fragment: int) -> int:
-        held = peer.held.get(fragment)
-        version = held.push.version if held else self._state.versions[fragment]
-        return max(1, version - peer.since[fragment])
 
     def _realized(self, view: Outlook, fragment: int) -> float | None:
         if view.setter is None or (held := view.setter.held.get(fragment)) is None:
@@ -157,13 +154,14 @@ class Rounds:
         if held.push.sequence == 1 or held.push.final or self.open[fragment].hurried:
             return None
         steps = held.push.steps - view.setter.member.shares[fragment].steps
-        return steps / self._merges_spanned(view.setter, fragment)
+        return steps / _merges_spanned(view.setter, fragment)
 
     def merged(self, record: Merged, peers: dict[str, Peer], now: float) -> None:
         fragment = record.fragment
         del self.open[fragment]
         pushed = {push.name for push in record.pushes}
         for peer in peers.values():
+            peer.tokens_at_merge[fragment] = peer.tokens
             if peer.name in pushed:
                 peer.since[fragment] = peer.held.pop(fragment).push.version
             elif not peer.new_steps(fragment) and (peer.is_live(now) or not peer.report.ready):
@@ -184,6 +182,11 @@ class Rounds:
 
 def _holders(view: Outlook, fragment: int) -> list[Peer]:
     return [peer for peer in view.peers if fragment in peer.held]
+
+
+def _merges_spanned(peer: Peer, fragment: int) -> int:
+    """How many of the fragment's intervals a held push covers."""
+    return max(1, peer.held[fragment].push.version - peer.since[fragment])
 
 
 def _can_push(view: Outlook, peer: Peer, fragment: int) -> bool:

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+from harness import Cluster, Proxy
+
+# No test may reach a model hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("SKERRY_JOIN", raising=False)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def proxy(cluster):
+    def make():
+        relay = Proxy(cluster.address)
+        cluster.callback(relay.close)
+        return relay
+
+    return make
+
+
+@pytest.fixture
+def toy(cluster):
+    """Starts a learner in a thread of the test's own process."""
+    from toy import ToyThread
+
+    threads = []
+
+    def start(name, **options):
+        threads.append(ToyThread(cluster.join, name, **options))
+        return threads[-1]
+
+    yield start
+    for thread in threads:
+        if thread.is_alive() and thread.fleet:
+            thread.fleet._link._fail(RuntimeError("the test is over"))
+            thread.join(10)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("model"))

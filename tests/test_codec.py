@@ -1,0 +1,156 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skerry.common import codec
+from skerry.common.codec import FragmentState, Payload
+from skerry.common.errors import MalformedError
+from skerry.common.layout import padded
+from skerry.learner import anchors, device_codec
+from skerry.learner.anchors import Anchor, HostAnchor
+from skerry.learner.plan import Apply
+
+CODECS = ["int4", "int8", "bf16", "fp32"]
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def encode(values, name):
+    payload = Payload.blank(name, len(values))
+    codec.encode_difference(values, np.zeros_like(values), payload)
+    return payload
+
+
+def awkward_values(count=64 * 200):
+    """Heavy tails, blocks of every magnitude, and blocks of zeros."""
+    random = np.random.default_rng(0)
+    blocks = random.standard_t(3, (count // 64, 64)) * 10.0 ** random.uniform(
+        -35, 9, (count // 64, 1)
+    )
+    blocks[::17] = 0
+    return blocks.astype(np.float32).ravel()
+
+
+@pytest.mark.parametrize(("name", "levels"), [("int4", 7), ("int8", 127), ("bf16", 127)])
+def test_error_is_at_most_half_a_level(name, levels):
+    values = awkward_values()
+    error = np.abs(codec.decode(encode(values, name)) - values).reshape(-1, 64).max(axis=1)
+    largest = np.abs(values).reshape(-1, 64).max(axis=1)
+    assert (error <= np.maximum(0.505 * largest / levels, 1e-30)).all()
+
+
+def test_int4_has_the_documented_bytes():
+    values = np.zeros(64, np.float32)
+    values[[0, 1, 32]] = 7, -7, 2
+    data = encode(values * np.float32(0.999), "int4").data
+    assert data.tobytes() == b"\x80\x3f" + b"\xaf\x81" + b"\x88" * 30
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CODECS)
+def test_torch_and_the_kernels_agree_to_the_bit(name, device):
+    values = awkward_values()
+    theirs, ours = encode(values, name), Payload.blank(name, len(values))
+    device_codec.encode(torch.from_numpy(values).to(device), ours, 0)
+    assert ours.data.tobytes() == theirs.data.tobytes()
+    decoded = device_codec.decode(theirs, 0, len(values), torch.device(device)).cpu().numpy()
+    assert (decoded + 0).tobytes() == codec.decode(theirs).tobytes()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CODECS)
+def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
+    monkeypatch.setattr(anchors, "WINDOW", 256)
+    results = []
+    for kind, place in ((HostAnchor, CPU), (Anchor, torch.device(device))):
+        torch.manual_seed(0)
+        segments = [(torch.randn(n).to(place), at) for n, at in ((70, 0), (600, 128), (1, 768))]
+        anchor = kind(segments, 832, place, place)
+        for whole in (False, True, False):
+            for weights, _ in segments:
+                weights += torch.randn(len(weights)).to(place)
+            own = anchor.snapshot(segments, name)
+            anchor.apply(
+                segments,
+                Apply(
+                    0, encode(codec.decode(own) / 3, "fp32" if whole else name), whole, own, True
+                ),
+            )
+        tensors = [anchor.values, *(weights for weights, _ in segments)]
+        results.append([tensor.cpu().numpy().tobytes() for tensor in tensors])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_one_bad_value_shows_in_the_norm(name, poison):
+    values = np.ones(4096, np.float32)
+    assert codec.root_mean_square(encode(values, name)) == pytest.approx(1, rel=0.01)
+    values[1234] = poison
+    assert not math.isfinite(codec.root_mean_square(encode(values, name)))
+    payload = Payload.blank(name, len(values))
+    device_codec.encode(torch.from_numpy(values), payload, 0)
+    assert not math.isfinite(codec.root_mean_square(payload))
+
+
+def test_a_payload_of_the_wrong_length_is_refused():
+    with pytest.raises(MalformedError, match="68 bytes in int4, not 67"):
+        Payload("int4", 128, np.zeros(67, np.uint8))
+
+
+@pytest.mark.parametrize("momentum", [0.6, 0.9])
+def test_the_outer_step_is_nesterov_sgd(momentum):
+    random = np.random.default_rng(0)
+    state = FragmentState.starting_at(random.standard_normal(64 * 70, np.float32))
+    reference = torch.nn.Parameter(torch.tensor(state.master))
+    sgd = torch.optim.SGD([reference], lr=0.7, momentum=momentum, nesterov=True)
+    for _ in range(10):
+        pushes = [
+            (share, encode(random.standard_normal(64 * 70, np.float32), name))
+            for share, name in zip((0.4, 0.3, 0.2, 0.1), CODECS, strict=True)
+        ]
+        before, broadcast = state.published.copy(), Payload.blank("int4", 64 * 70)
+        codec.outer_step(state, pushes, 0.7, momentum, broadcast)
+        reference.grad = -sum(share * torch.tensor(codec.decode(push)) for share, push in pushes)
+        sgd.step()
+        np.testing.assert_allclose(state.master, reference.detach(), atol=1e-5)
+        assert (before + codec.decode(broadcast)).tobytes() == state.published.tobytes()
+        # The broadcast's error feeds back, so it does not add up over rounds.
+        assert (
+            np.abs(state.master - state.published).max() < np.abs(state.master - before).max() / 13
+        )
+
+
+@settings(deadline=None, max_examples=200)
+@given(
+    name=st.sampled_from(CODECS),
+    size=st.integers(1, 5000),
+    actions=st.lists(st.sampled_from(["step", "push", "merge", "others"]), max_size=40),
+    lr=st.sampled_from([0.0, 1e-3, 1.0]),
+)
+def test_no_work_is_lost_in_any_order_of_steps_and_rounds(name, size, actions, lr):
+    random = np.random.default_rng(size)
+    weights = random.standard_normal(size, np.float32)
+    anchor = np.pad(weights, (0, padded(size) - size))
+    trained, merged, push = np.zeros(size), np.zeros(size), None
+    for action in actions:
+        if action == "step":
+            before = weights.astype(np.float64)
+            weights += lr * random.standard_normal(size, np.float32)
+            trained += weights - before
+        elif action == "push" and push is None:
+            push = Payload.blank(name, padded(size))
+            codec.encode_difference(weights, anchor, push)
+        elif action != "push":
+            own = push if action == "merge" else None
+            update = encode(random.standard_normal(padded(size), np.float32), name)
+            codec.rebase(weights, anchor, update, own)
+            if own:
+                merged, push = merged + codec.decode(own)[:size], None
+    kept = merged + weights - anchor[:size]
+    np.testing.assert_allclose(kept, trained, atol=2e-5 if lr else 0)

@@ -1,0 +1,172 @@
+"""The built-in task, from the command line."""
+
+import json
+import shutil
+import signal
+
+import peft
+import psutil
+import pytest
+import tiny
+import torch
+import transformers
+from harness import LEARNER, SKERRY, call, refusal, wait_for
+
+from skerry.cli import hardware, results
+from skerry.common.errors import SkerryError
+from skerry.learner.inputs import Inputs
+
+IDS = torch.arange(20)[None]
+
+
+def run_command(cluster, *flags):
+    return [*SKERRY, "run", cluster.recipe, "--run-dir", cluster.directory.path, *flags]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_run_export_and_eval(cluster, model, tmp_path):
+    cluster.write_recipe(**tiny.sections(tmp_path, model, rows=800))
+    assert "800 of 800 merged, 0 repeated" in call(*run_command(cluster, "--learners=2"))
+    run, adapter, whole = cluster.directory.path, tmp_path / "adapter", tmp_path / "whole"
+    call(*SKERRY, "export", run, "--out", adapter)
+    results.export_run(cluster.directory, whole, merge=True, trust_remote_code=False)
+
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(whole)
+    torch.testing.assert_close(adapted(IDS).logits, merged(IDS).logits, atol=1e-4, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(whole).chat_template == tiny.CHATML
+
+    loss = json.loads(call(*SKERRY, "eval", adapter, "--json"))["loss"]
+    for target in (run, whole):
+        assert results.score(target, results.Scoring()).loss == pytest.approx(loss, rel=1e-4)
+    assert loss < 0.7 * results.score(run, results.Scoring(before_training=True)).loss
+    with pytest.raises(SkerryError, match="not an earlier export"):
+        results.export_run(cluster.directory, model, merge=True, trust_remote_code=False)
+
+
+def test_run_restarts_what_dies_and_ctrl_c_leaves_a_resumable_run(cluster, model, tmp_path):
+    sections = tiny.sections(tmp_path, model, rows=400, train={"epochs": 10**4})
+    cluster.write_recipe(**sections, sync={"outage_seconds": 5})
+    supervisor = cluster.spawn("run", run_command(cluster, "--learners=1"))
+    seen = set()
+    for victim in ("syncer", "--name=learner-0"):
+        cluster.await_rounds(4)
+        seen.update(supervisor.family())
+        [process for process in supervisor.family() if victim in process.cmdline()][-1].kill()
+    wait_for(lambda: len(cluster.events("join")) == 2)
+    cluster.await_rounds(4)
+    seen.update(supervisor.family())
+    repeated = cluster.status()["rows"]["repeated"]
+    supervisor.signal(signal.SIGINT)
+    assert supervisor.wait(60) == 130
+    assert all(is_gone(process) for process in seen)
+    assert cluster.events("leave")[-1]["cause"] == "left"
+    assert cluster.status()["rows"]["repeated"] == repeated
+
+    step = cluster.status()["global_step"]
+    call(*run_command(cluster, "--learners=1", f"--set=train.max_rounds={step + 8}"))
+    assert cluster.status()["global_step"] == step + 8
+
+
+def test_a_killed_learner_rejoins_from_a_blank_machine_with_other_ranks(cluster, model, tmp_path):
+    """The second life cannot see the head's files where the recipe names them."""
+    head = tmp_path / "head"
+    shutil.copytree(model, head / "model")
+    sections = tiny.sections(head, head / "model", rows=1001, train={"epochs": 2, "batch_size": 3})
+    cluster.start(**sections)
+    first = cluster.learner("a")
+    cluster.await_rounds(6)
+    first.kill()
+    blank = tmp_path / "blank"
+    blank.mkdir()
+    (blank / "sitecustomize.py").write_text(
+        "import pathlib\n"
+        "is_file = pathlib.Path.is_file\n"
+        f"pathlib.Path.is_file = lambda p: not str(p).startswith({str(head)!r}) and is_file(p)\n"
+    )
+    cluster.learner("a", ranks=2, env={"PYTHONPATH": str(blank)}).succeeds()
+    status = cluster.status()
+    assert status["state"] == "finished" and status["learners"][0]["incarnations"] == 2
+    assert status["rows"]["merged"] == status["rows"]["total"] == 2002
+    cached = {path.name for path in (tmp_path / "cache").rglob("*")}
+    assert {"train.jsonl", "model.safetensors"} <= cached
+
+
+def test_sigterm_through_torchrun_loses_no_row_and_a_dead_rank_ends_the_job(
+    cluster, model, tmp_path
+):
+    cluster.start(**tiny.sections(tmp_path, model, train={"epochs": 10**4}))
+    job = cluster.learner("a", ranks=2)
+    cluster.await_rounds(4)
+    job.signal(signal.SIGTERM)
+    job.wait(30)
+    status = cluster.status()
+    assert status["learners"][0]["state"] == "left" and status["learners"][0]["wasted_steps"] == 0
+    assert status["rows"]["merged"] > 0 == status["rows"]["repeated"]
+
+    job = cluster.learner("a", ranks=2)
+    cluster.await_rounds(2)
+    family = job.family()
+    family[-1].kill()
+    assert job.wait(60) != 0
+    assert all(is_gone(process) for process in family)
+
+
+def test_exit_codes_tell_finished_from_retryable(cluster, model, tmp_path):
+    cluster.start(**tiny.sections(tmp_path, model, train={"epochs": 10**4}))
+    learner = cluster.learner("a")
+    cluster.await_rounds(2)
+    learner.signal(signal.SIGTERM)
+    assert learner.wait(30) == 75
+    cluster.syncer.kill()
+    cluster.start("--set=train.max_rounds=4")
+    wait_for(lambda: cluster.status()["state"] == "finished")
+    cluster.learner("a").succeeds()
+
+
+def test_run_reports_a_learners_mistake_once_and_recovers_when_it_is_mended(
+    cluster, model, tmp_path
+):
+    cluster.write_recipe(**tiny.sections(tmp_path, model, rows=8))
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write('{"prompt": "cut off\n')
+    assert "train.jsonl, line 9" in refusal(*run_command(cluster, "--learners=1"))
+    tiny.write_jsonl(tmp_path / "train.jsonl", tiny.sums(8))
+    assert cluster.start().status()["state"] == "waiting"
+
+
+def test_an_unknown_model_and_an_unknown_key_are_named(cluster, tmp_path):
+    cluster.write_recipe(**tiny.sections(tmp_path, "nobody/nothing"))
+    baseline = [*LEARNER, "--recipe", cluster.recipe, "--run-dir", tmp_path / "baseline"]
+    assert "Cannot load the model nobody/nothing" in refusal(*baseline)
+    assert "Did you mean train.lr?" in refusal(*run_command(cluster, "--set", "train.lrr=1"))
+    assert "no run.json" in refusal(*SKERRY, "status", tmp_path)
+
+
+def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
+    folder, proof = tmp_path / "custom", tmp_path / "ran"
+    folder.mkdir()
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(proof)!r}, 'w').close()")
+    cluster.start(**tiny.sections(tmp_path, folder))
+    with pytest.raises(SkerryError, match="pass --trust-remote-code"):
+        Inputs(cluster.directory.read(), None, None, trust_remote_code=False).base.config()
+    assert not proof.exists()
+    assert "not a recipe key" in refusal(
+        *run_command(cluster, "--set=model.trust_remote_code=true")
+    )
+
+
+def test_learners_get_their_own_gpus_or_cores():
+    shares = hardware.share_out(list("01234"), cores=16, learners=3, nproc=2)
+    assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["0,1", "2,3", "0,1"]
+    assert hardware.share_out([], cores=16, learners=2, nproc=2) == [{"OMP_NUM_THREADS": "4"}] * 2
+    with pytest.raises(SkerryError, match="needs 2 GPUs"):
+        hardware.share_out(["0"], cores=16, learners=1, nproc=2)

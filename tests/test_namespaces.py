@@ -1,0 +1,52 @@
+"""A head and a learner in network namespaces of their own, joined by a slow link."""
+
+import os
+import secrets
+import shutil
+import subprocess
+
+import pytest
+from harness import SKERRY, call, wait_for
+
+HEAD, REMOTE = "10.77.0.1", "10.77.0.2"
+
+
+@pytest.fixture
+def hosts(cluster):
+    """The command prefix of each. Neither has a route to anything but the other."""
+    names = [f"skerry-{role}-{secrets.token_hex(3)}" for role in ("head", "remote")]
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
+        pytest.skip("needs root and iproute2")
+    for name in names:
+        if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
+            pytest.skip("needs the right to make network namespaces")
+        cluster.callback(call, "ip", "netns", "delete", name)
+    prefixes = [["ip", "netns", "exec", name] for name in names]
+    call(*prefixes[0], *["ip", "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns"], names[1])
+    for prefix, address in zip(prefixes, (HEAD, REMOTE), strict=True):
+        for command in (
+            "ip link set lo up",
+            f"ip address add {address}/30 dev wan",
+            "ip link set wan up",
+            "tc qdisc add dev wan root tbf rate 20mbit burst 32kb latency 200ms",
+        ):
+            call(*prefix, *command.split())
+    return prefixes
+
+
+def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
+    head, remote = hosts
+    cluster.start(f"--advertise={HEAD}:7000", "--wait-for=2", prefix=head, train={"max_rounds": 56})
+    flags = "--size=2000000", "--step-seconds=0.05"
+    learners = cluster.toy("near", *flags, prefix=head), cluster.toy("far", *flags, prefix=remote)
+    cluster.await_rounds(8, pushed_by="far")
+    call(*remote, "ip", "link", "set", "wan", "down")
+    cluster.await_rounds(16)
+    assert '"silent"' in call(*head, *SKERRY, "status", cluster.directory.path, "--json")
+    assert [push["name"] for push in cluster.events("round")[-1]["pushes"]] == ["near"]
+    call(*remote, "ip", "link", "set", "wan", "up")
+    for learner in learners:
+        learner.succeeds()
+    wait_for(lambda: len(cluster.events("leave")) == 2)
+    assert len(cluster.events("join")) == 2, "the work of the partition is merged, not dropped"
+    assert len(cluster.events("round")[-1]["pushes"]) == 2

@@ -1,0 +1,39 @@
+"""Every promise under seeded faults, and proof that the simulation can fail."""
+
+import inspect
+import textwrap
+
+import pytest
+from sim import chaos
+
+from skerry.learner.rows import RowQueue
+from skerry.syncer import journal
+from skerry.syncer.coordinator import Coordinator
+from skerry.syncer.state import RunState
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_the_promises_hold(first):
+    rounds = [chaos.run(seed)["rounds"] for seed in range(first, first + 100)]
+    assert min(rounds) > 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "right", "wrong", "broken"),
+    [
+        (journal, "append", "disk.sync(segment, is_new=offset == 0)", "pass", "promise 4"),
+        (Coordinator, "update_for", " - (share.version > version)", "", "promise 3"),
+        (RunState, "_merge", "min(share.cursor", "max(share.cursor", "promise 5"),
+        (RowQueue, "update", "if any(", "if False and any(", "promise 5"),
+    ],
+    ids=["log not synced", "push resolved early", "row done at one fragment", "release raced"],
+)
+def test_a_planted_bug_is_caught(monkeypatch, owner, function, right, wrong, broken):
+    original = getattr(owner, function)
+    source, defined = textwrap.dedent(inspect.getsource(original)), {}
+    assert right in source
+    exec(source.replace(right, wrong), original.__globals__, defined)
+    monkeypatch.setattr(owner, function, defined[function])
+    with pytest.raises(AssertionError, match=broken):
+        for seed in range(400):
+            chaos.run(seed)
