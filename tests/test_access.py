@@ -62,9 +62,9 @@ def test_secrets_stay_in_private_files_and_admin_calls_need_their_own(cluster, t
     monkeypatch.setenv("SKERRY_JOIN", cluster.join.read_text())
     with connect(Toy()) as fleet:
         fleet.step(tokens=1)
-    with contextlib.closing(Channel(load_join(None))) as channel:
-        with pytest.raises(SkerryError, match=r"admin\.json"), channel.explained():
-            channel.stub.Rollback(pb.RollbackRequest())
+    channel = cluster.enter_context(contextlib.closing(Channel(load_join(None))))
+    with pytest.raises(SkerryError, match=r"admin\.json"), channel.explained():
+        channel.stub.Rollback(pb.RollbackRequest())
     toy("a").finish()
     stored = json.loads(cluster.directory.credentials_file.read_text())
     secrets = [stored[key].encode() for key in ("token", "admin_token")]

@@ -22,7 +22,11 @@ def hosts(cluster):
             pytest.skip("needs the right to make network namespaces")
         cluster.callback(call, "ip", "netns", "delete", name)
     prefixes = [["ip", "netns", "exec", name] for name in names]
-    call(*prefixes[0], *["ip", "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns"], names[1])
+    call(
+        *prefixes[0],
+        *["ip", "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns"],
+        names[1],
+    )
     for prefix, address in zip(prefixes, (HEAD, REMOTE), strict=True):
         for command in (
             "ip link set lo up",

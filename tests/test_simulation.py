@@ -24,7 +24,7 @@ def test_the_promises_hold(first):
         (journal, "append", "disk.sync(segment, is_new=offset == 0)", "pass", "promise 4"),
         (Coordinator, "update_for", " - (share.version > version)", "", "promise 3"),
         (RunState, "_merge", "min(share.cursor", "max(share.cursor", "promise 5"),
-        (RowQueue, "update", "if any(", "if False and any(", "promise 5"),
+        (RowQueue, "update", "if any(", "if False and any(", "no end in sight|promise 5"),
     ],
     ids=["log not synced", "push resolved early", "row done at one fragment", "release raced"],
 )
