@@ -17,6 +17,7 @@ from ..common.exits import FAILURE_VARIABLE
 
 _PR_SET_PDEATHSIG = 1
 _CRASHES_IN_A_ROW = 3
+_LINGER_SECONDS = 10.0
 
 
 class Child:
@@ -28,6 +29,8 @@ class Child:
         self._environment = os.environ | environment | {FAILURE_VARIABLE: str(self._failure_file)}
         self._process: subprocess.Popen[bytes] | None = None
         self._workers: set[psutil.Process] = set()
+        self._has_workers = "torch.distributed.run" in command
+        self._staffed_at = 0.0
         self._crashes, self._crashed_at_step = 0, -1
 
     def start(self) -> None:
@@ -53,7 +56,16 @@ class Child:
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 self._workers.update(psutil.Process(self._process.pid).children(recursive=True))
+            self._end_if_abandoned(self._process)
         return self._process.returncode
+
+    def _end_if_abandoned(self, process: subprocess.Popen[bytes]) -> None:
+        """torchrun can linger for a minute after its workers have died."""
+        if not self._workers or any(worker.is_running() for worker in self._workers):
+            self._staffed_at = time.monotonic()
+        elif self._has_workers and time.monotonic() - self._staffed_at > _LINGER_SECONDS:
+            process.kill()
+            process.wait()
 
     def check_restartable(self, global_step: int) -> None:
         """Raise if it is misconfigured, or keeps failing by itself while the run stands still."""
@@ -62,7 +74,7 @@ class Child:
             failure = json.loads(self._failure_file.read_text())
         if failure.get("exit_code") == EXIT_MISCONFIGURED:
             raise SkerryError(failure["message"])
-        was_killed = (self.poll() or 0) < 0
+        was_killed = (self.poll() or 0) < 0 and not failure
         is_stuck = global_step == self._crashed_at_step
         self._crashes = (self._crashes if is_stuck else 0) + (not was_killed)
         self._crashed_at_step = global_step

@@ -35,7 +35,7 @@ def run_demo(folder: Path | None) -> None:
     directory = RunDir(folder)
     supervisor = Supervisor(load_recipe(folder / "recipe.yaml"), directory, learners=2, nproc=1)
     supervisor.run(_Preemption(supervisor))
-    results.export_run(directory, folder / "export", merge=False, trust_remote_code=False)
+    results.export_run(directory, folder / "export")
     before = results.score(folder / "export", results.Scoring(before_training=True))
     after = results.score(folder / "export", results.Scoring())
     print(f"Held-out loss: {before.loss:.3f} before, {after.loss:.3f} after")

@@ -27,7 +27,8 @@ def share_out(gpus: list[str], cores: int, learners: int, nproc: int) -> list[di
     """Each learner's environment. With too few GPUs, learners take turns on the same ones."""
     if 0 < len(gpus) < nproc:
         raise SkerryError(f"--nproc {nproc} needs {nproc} GPUs, and this machine has {len(gpus)}.")
-    threads = {"OMP_NUM_THREADS": str(max(1, cores // (learners * nproc)))}
+    share = str(max(1, cores // (learners * nproc)))
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", share)}
     if not gpus:
         return [threads] * learners
     groups = [gpus[first : first + nproc] for first in range(0, len(gpus) - nproc + 1, nproc)]

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -110,20 +112,89 @@ def status(
     show(RunDir(directory), as_json, watch)
 
 
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
 @app.command()
 def export(
     directory: Directory,
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    out: Annotated[str, typer.Option(help="A folder, a bucket URL, or hf://OWNER/NAME.")],
     merge: Annotated[
         bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")
     ] = False,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the weights with the lowest held-out loss.")
+    ] = False,
+    step: Annotated[int | None, typer.Option(min=0, help="Take a kept snapshot's weights.")] = None,
+    dtype: Annotated[Precision, typer.Option(help="Of the weights written.")] = Precision.float32,
+    max_shard_size: Annotated[str, typer.Option(help="Of one safetensors file.")] = "2GB",
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the merged weights as a folder that transformers or peft loads."""
     from ..common.rundir import RunDir
+
+    if best and step is not None:
+        raise SkerryError("Give --best or --step, not both.")
+    if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
+        raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
+    RunDir(directory).read()
+    from ..learner.export import Format
     from .results import export_run
 
-    export_run(RunDir(directory), out, merge, trust_remote_code)
+    form = Format(merge, dtype.value, max_shard_size, trust_remote_code)
+    export_run(RunDir(directory), out, form, "best" if best else "latest" if step is None else step)
+
+
+@app.command()
+def check(
+    recipe: RecipeFile,
+    examples: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 2,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Show the data as training will see it: targets, lengths, dropped rows. Loads no weights."""
+    from ..common.recipe_file import load_recipe
+    from ..common.run import Run
+
+    planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
+    from ..learner.inputs import Inputs
+    from .check import check
+
+    check(Inputs(planned, None, None, trust_remote_code), examples, as_json)
+
+
+@app.command()
+def prefetch(
+    recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="The recipe.")] = None,
+    join: Annotated[
+        Path | None, typer.Option(help="On a learner's machine: join.json, in place of a recipe.")
+    ] = None,
+    overrides: Overrides = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Fill this machine's caches with the model and the data, so that it needs no internet."""
+    from ..common.join import load_join
+    from ..common.recipe_file import load_recipe
+    from ..common.run import Run
+    from ..learner import enrolment
+    from ..learner.inputs import Inputs
+    from .check import prefetch
+
+    if recipe:
+        planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
+        prefetch(Inputs(planned, None, None, trust_remote_code))
+        return
+    where = load_join(join)
+    found = enrolment.describe(where)
+    prefetch(
+        Inputs(
+            found.run, where, found.spec.model_revision if found.spec else None, trust_remote_code
+        )
+    )
 
 
 @app.command("eval")

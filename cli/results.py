@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ..common import documents
 from ..common.errors import SkerryError
@@ -15,9 +15,12 @@ from ..common.rundir import RunDir
 
 if TYPE_CHECKING:
     from ..learner.evaluate import Score
+    from ..learner.export import Format
     from ..learner.trained import Trained
 
 log = logging.getLogger(__name__)
+
+Moment = int | Literal["best", "latest"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Scoring:
     trust_remote_code: bool = False
 
 
-def load_trained(directory: RunDir) -> "Trained":
+def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
     run = directory.read()
     import safetensors.torch
 
@@ -37,41 +40,40 @@ def load_trained(directory: RunDir) -> "Trained":
     from ..learner.trained import Trained
     from ..syncer import offline
 
-    if run.kind == "baseline":
-        if (result := directory.baseline_result()) is None:
-            raise SkerryError(f"The baseline in {directory.path} has not finished.")
-        try:
-            tensors = safetensors.torch.load_file(directory.baseline_weights)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise SkerryError(f"Cannot read {directory.baseline_weights}: {error}") from None
-        return Trained(run, result.spec, tensors, result.steps)
-    if (found := offline.read(directory, tensors=True)) is None:
-        raise SkerryError(f"{directory.path} has no weights yet: no learner has joined the run.")
-    for problem in found.problems:
-        log.warning("%s", problem)
-    if not found.state.finished:
-        log.warning("The run is not finished: this is global step %d.", found.state.global_step)
-    found.fragments, masters = [], [fragment.master for fragment in found.fragments]
-    tensors = weights.unpack(found.spec.layout, masters)
-    return Trained(run, found.spec, tensors, found.state.global_step)
+    if run.kind == "fleet":
+        found = offline.weights_at(directory, moment)
+        for warning in found.warnings:
+            log.warning("%s", warning)
+        tensors = weights.unpack(found.spec.layout, found.fragments)
+        return Trained(run, found.spec, tensors, found.step, found.held_out_loss, found.warnings)
+    if moment != "latest":
+        raise SkerryError(f"{directory.path} is a baseline, which keeps only its last weights.")
+    if (result := directory.baseline_result()) is None:
+        raise SkerryError(f"The baseline in {directory.path} has not finished.")
+    try:
+        tensors = safetensors.torch.load_file(directory.baseline_weights)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise SkerryError(f"Cannot read {directory.baseline_weights}: {error}") from None
+    return Trained(run, result.spec, tensors, result.steps)
 
 
-def export_run(directory: RunDir, out: Path, merge: bool, trust_remote_code: bool) -> None:
-    trained = load_trained(directory)
-    from ..learner.export import export
+def export_run(
+    directory: RunDir, out: str | Path, form: "Format | None" = None, moment: Moment = "latest"
+) -> None:
+    from ..learner.export import Format, export
 
-    export(trained, out, merge, trust_remote_code)
-    print(f"Exported step {trained.step} to {out}")
+    trained = load_trained(directory, moment)
+    findings = export(trained, str(out), form or Format())
+    print(f"Exported step {trained.step} to {out}", *findings, sep="\n")
 
 
 def score(target: Path, how: Scoring) -> "Score":
     if not target.is_dir():
         raise SkerryError(f"{target} is neither a run directory nor an exported model.")
-    import torch
-
-    from ..learner import evaluate, models
-    from ..learner.export import RUN_FILE
+    from ..learner.destinations import RUN_FILE
+    from ..learner.evaluate import evaluate
     from ..learner.inputs import Inputs
+    from ..learner.trained import base_model, load_export
 
     trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
@@ -87,11 +89,13 @@ def score(target: Path, how: Scoring) -> "Score":
         run = run.scoring_on(given or amend(run.recipe, target, how.overrides))
     revision = trained.spec.model_revision if trained else None
     inputs = Inputs(run, None, revision, how.trust_remote_code)
-    dataset = inputs.held_out_rows()
+    if (dataset := inputs.held_out_rows()) is None:
+        raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
+    dataset.require_targets()
     if how.before_training:
-        model = models.build(run.recipe, inputs.base, torch.float32)
+        model = base_model(run.recipe, inputs.base)
     elif trained:
-        model = dataclasses.replace(trained, run=run).model(inputs)
+        model = dataclasses.replace(trained, run=run).model(inputs.base)
     else:
-        model = evaluate.load_export(target, inputs)
-    return evaluate.evaluate(model, dataset, how.max_rows)
+        model = load_export(target, run.recipe, inputs.base)
+    return evaluate(model, inputs, dataset, how.max_rows)

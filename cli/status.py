@@ -35,6 +35,13 @@ def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+def _held_out(it: Status | None) -> str | None:
+    if it is None:
+        return None
+    line = "{loss:.4f} at step {step}; best {best_loss:.4f} at step {best_step}".format(**it)
+    return f"{line}; base model {_number(it['base_loss'], '.4f')}"
+
+
 def render(status: Status) -> Group:
     """Names are wrapped in Text, so that rich reads no markup in them."""
     rows, sent, interval = status["rows"], status["bytes"], status["interval_steps"]
@@ -44,6 +51,7 @@ def render(status: Status) -> Group:
         "training loss": status["loss"] and f"{status['loss']:.4f}",
         "rows": rows["total"]
         and "{merged:,} of {total:,} merged, {repeated:,} repeated".format(**rows),
+        "held-out loss": _held_out(status["held_out"]),
         "tokens": f"{status['tokens']:,}",
         "parameters": f"{status['trainable_params']:,} trainable",
     }
@@ -58,12 +66,13 @@ def render(status: Status) -> Group:
     for label, value in facts.items():
         if value:
             summary.add_row(Text(label, style="bold"), Text(value))
+    warnings = [Text(warning, style="bold red") for warning in status["warnings"]]
     if not status["learners"]:
-        return Group(summary)
+        return Group(summary, *warnings)
     headings = "learner", "state", "starts", "steps merged", "steps lost", "s/step", "loss"
     learners = Table(*headings, box=None, pad_edge=False)
     for it in status["learners"]:
         counts = (str(it[key]) for key in ("incarnations", "merged_steps", "wasted_steps"))
         timing = _number(it["step_seconds"], ".3g"), _number(it["loss"], ".4f")
         learners.add_row(Text(it["name"]), it["state"], *counts, *timing)
-    return Group(summary, "", learners)
+    return Group(summary, "", learners, *warnings)

@@ -63,8 +63,9 @@ class Payload:
         """Views with one row for each block: the scales, if there are any, and the codes."""
         blocks = self.values // BLOCK
         if self.codec in ("fp32", "bf16"):
-            return [self.data.reshape(blocks, -1)]
-        return [part.reshape(blocks, -1) for part in np.split(self.data, [2 * blocks])]
+            return [self.data.reshape(blocks, _BLOCK_BYTES[self.codec])]
+        scales, codes = np.split(self.data, [2 * blocks])
+        return [scales.reshape(blocks, 2), codes.reshape(blocks, _BLOCK_BYTES[self.codec] - 2)]
 
     @property
     def raw(self) -> kernels.Raw:

@@ -47,6 +47,9 @@ class Report:
     boundaries: int = field(default=0, compare=False)
     release_from: int = 0
     release_to: int = 0
+    evaluated_step: int | None = None
+    evaluated_loss: float | None = None
+    evaluated_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Directive:
     leases: tuple[Lease, ...]
     keep_rows: int | None
     clock: Clock = field(compare=False)
+    evaluate: tuple[int, ...] = ()
 
 
 class Next(IntEnum):

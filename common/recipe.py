@@ -1,8 +1,9 @@
 """The recipe: every option of a run, defined and documented once."""
 
+import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .layout import MAX_FRAGMENTS
 
@@ -21,6 +22,14 @@ def _whole(value: Any) -> Any:
         return float(value) if isinstance(value, str) and "e" in value.lower() else value
     except ValueError:
         return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("no text encoding has that name") from None
+    return codecs.lookup(name).name
 
 
 Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
@@ -44,13 +53,20 @@ class Model(Section):
     """`random` takes only the config and the tokenizer from `name`, and trains from scratch."""
     revision: Text | None = None
     """A Hub branch, tag or commit. The run pins the commit that its first learner finds."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """For compute and frozen weights; `auto` is bfloat16 on a GPU that has it. What trains is
+    always kept in float32."""
+    attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2", "flex_attention"] = (
+        "auto"
+    )
+    """`auto` is the model's default."""
 
 
 class Tuning(Section):
     """Which weights train."""
 
-    method: Literal["lora", "full"] = "lora"
-    """Train a LoRA adapter, or every weight."""
+    method: Literal["lora", "qlora", "full"] = "lora"
+    """An adapter, an adapter on a 4-bit base (needs bitsandbytes), or every weight."""
     rank: Count = 16
     """The LoRA rank."""
     alpha: Positive | None = None
@@ -58,7 +74,10 @@ class Tuning(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapter's input."""
     targets: tuple[Text, ...] | None = None
-    """Names of the modules to adapt. Unset, it is every linear layer but the output head."""
+    """Names of the modules to adapt. Unset, it is every linear layer and expert of the language
+    model, but not its routers or its output head."""
+    modules_to_save: tuple[Text, ...] = ()
+    """Modules that train in full beside the adapter, such as `lm_head`."""
 
 
 class Columns(Section):
@@ -78,12 +97,31 @@ class Data(Section):
     """What to train on."""
 
     path: Text
-    """The training rows (relative to the recipe)."""
+    """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
+    split: Text | None = None
+    """The split of a Hub data set, or of a folder that has several. Unset, it is `train`."""
+    subset: Text | None = None
+    """The configuration of a Hub data set, such as GSM8K's `main`."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub data set."""
     eval_path: Text | None = None
-    """The held-out rows."""
+    """The held-out rows, in any form that `path` takes."""
+    eval_split: Text | None = None
+    """The held-out split, of `eval_path` or else of `path`."""
+    holdout_rows: Annotated[Whole, Field(ge=0)] | Literal["auto"] = "auto"
+    """Rows set aside where neither is given: `auto` is 5%, and 256 at most."""
+    encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
+    """Of text files that have no byte-order mark."""
     columns: Columns = Columns()
     max_length: Annotated[Count, Field(ge=2)] = 2048
     """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
+    chat_template: Text = "auto"
+    """`auto` is the model's own, or else `plain`. Also `chatml`, a `.jinja` file, or a Hub model
+    to borrow one from. With `none`, a prompt and its completion are joined as they are."""
+    train_on: Literal["answers", "all"] = "answers"
+    """Which tokens are targets."""
+    packing: bool = False
+    """Join a step's rows into sequences of up to `max_length`. Rows do not attend to each other."""
 
 
 class Train(Section):
@@ -98,9 +136,16 @@ class Train(Section):
     batch_size: Count = 8
     """Rows in one optimizer step of one learner, whatever its rank count."""
     micro_batch_size: Count | Literal["auto"] = "auto"
-    """Rows in one forward pass of one rank. It changes memory use, never the gradient."""
-    shard: Literal["auto", "ddp"] = "auto"
-    """How a learner's ranks share the model."""
+    """Rows in one forward pass of one rank. It changes memory use, never the gradient.
+    `auto` finds the most that fit."""
+    shard: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Whether each of a learner's ranks holds the model, or a shard. `auto` goes by memory."""
+    anchor: Literal["auto", "device", "cpu"] = "auto"
+    """Where a learner keeps its copy of the merged weights. `auto` goes by memory."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Compile each layer with torch.compile."""
     lr: Number | None = None
     """The peak learning rate. Unset, it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -151,13 +196,22 @@ class Outer(Section):
     """The outer momentum."""
 
 
+class Eval(Section):
+    """The held-out loss of the merged weights, measured by a learner during the run."""
+
+    every: Annotated[Number, Field(le=1)] = 0.1
+    """The share of the run between measurements, at least. 0 turns them off."""
+    max_rows: Count = 128
+    """Rows in one measurement, at most. A short run uses fewer."""
+
+
 class Snapshots(Section):
     """Copies of the syncer's whole state, which bound the log and serve for rollback."""
 
     every_rounds: Count = 64
     """Rounds between snapshots. A large log brings one sooner."""
     keep: Annotated[Count, Field(ge=2)] = 3
-    """How many snapshots stay on disk."""
+    """How many snapshots stay on disk, besides the one with the best held-out loss."""
 
 
 class Recipe(Section):
@@ -171,6 +225,7 @@ class Recipe(Section):
     train: Train = Train()
     sync: Sync = Sync()
     outer: Outer = Outer()
+    eval: Eval = Eval()
     snapshots: Snapshots = Snapshots()
 
     @model_validator(mode="after")
@@ -184,6 +239,10 @@ class Recipe(Section):
             raise ValueError("data.path is required")
         elif self.model.init == "random" and self.tuning.method != "full":
             raise ValueError("model.init: random needs tuning.method: full")
+        if self.tuning.method == "qlora" and self.train.shard == "fsdp":
+            raise ValueError(
+                "tuning.method: qlora cannot be sharded: use lora, or train.shard: ddp"
+            )
         if self.sync.quorum != "all" and self.sync.quorum > self.sync.max_learners:
             raise ValueError("sync.quorum is above sync.max_learners")
         return self
@@ -194,7 +253,7 @@ class Recipe(Section):
             return self.train.lr
         if self.model and self.model.init == "random":
             return 1e-3
-        return 2e-4 if self.tuning.method == "lora" else 2e-5
+        return 2e-5 if self.tuning.method == "full" else 2e-4
 
     @property
     def fragments(self) -> int:

@@ -1,6 +1,8 @@
 """Reading a recipe from YAML and `--set` flags, with errors that name the key."""
 
 import difflib
+import glob
+import os
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +13,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from .errors import SkerryError
+from .locations import is_hub_id
 from .recipe import Recipe, Section
 
 MAX_RECIPE_BYTES = 1 << 20
+_TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
 
 
 class _Loader(yaml.SafeLoader):
@@ -57,12 +61,12 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         raise SkerryError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
     document = {key: value for key, value in document.items() if value is not None}
     overridden = {_override(document, override) for override in overrides}
-    for key in ("model.name", "data.path", "data.eval_path"):
+    for key in ("model.name", "data.path", "data.eval_path", "data.chat_template"):
         section, name = key.split(".")
         values = document.get(section)
         if isinstance(values, dict) and isinstance(values.get(name), str) and values[name]:
             folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
-            values[name] = _locate(values[name], folders, may_be_remote=section == "model")
+            values[name] = _locate(key, values[name], folders)
     try:
         return Recipe.model_validate(document)
     except ValidationError as error:
@@ -102,18 +106,24 @@ def _override(document: dict[str, Any], override: str) -> str:
         if not isinstance(document.setdefault(section, {}), dict):
             raise SkerryError(f"--set {key}: {section} is not a section.")
         document = document[section]
-    takes_text = name.endswith(("name", "path", "revision")) and text != "null"
+    takes_text = name.endswith(("name", "path", "revision", "split", "subset")) and text != "null"
     document[name] = text if takes_text else _parse(text, f"--set {key}")
     return key
 
 
-def _locate(value: str, folders: Sequence[Path], may_be_remote: bool) -> str:
-    candidates = [(folder / Path(value).expanduser()).resolve() for folder in folders]
+def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
+    """As an absolute path, unless it names something that is not on this machine."""
+    if "://" in value or (key == "data.chat_template" and value in _TEMPLATE_NAMES):
+        return value
+    candidates = [os.path.abspath(folder / Path(value).expanduser()) for folder in folders]
     for candidate in candidates:
-        if candidate.exists():
-            return str(candidate)
-    is_local = not may_be_remote or value.startswith(("/", ".", "~"))
-    return str(candidates[0]) if is_local else value
+        if os.path.exists(candidate) or next(glob.iglob(candidate, recursive=True), None):
+            return candidate
+    if key == "model.name":
+        is_remote = not value.startswith(("/", ".", "~"))
+    else:
+        is_remote = is_hub_id(value) and not value.endswith(".jinja")
+    return value if is_remote else candidates[0]
 
 
 def _explain(item: Any) -> tuple[str, str]:

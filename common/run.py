@@ -1,25 +1,37 @@
 """What defines a run, as the syncer stores it and describes it to learners."""
 
 import hashlib
+import os
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from .errors import SkerryError
 from .layout import Layout
+from .locations import data_files
 from .recipe import Recipe
 from .recipe_file import keys
 
-Role = Literal["model", "data", "eval"]
+Role = Literal["model", "data", "eval", "template"]
 
 # Of a model's folder, only what transformers may read. Pickled weights are never served.
-_MODEL_SUFFIXES = {".json", ".safetensors", ".model", ".txt", ".jinja", ".tiktoken", ".py"}
+MODEL_FILES = (
+    *("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py"),
+    "spk_dict.pt",  # Qwen Omni does not load without its speakers.
+)
 
 # A change to one of these would make the stored weights or the ledger mean something else.
-# Local files are compared by content, so that they may move.
 _FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments")
-_PATHS = ("data.path", "data.eval_path")
+_FREE = ("model.dtype", "model.attn_implementation", "data.packing")
+# Files are compared by content, so that they may move.
+_ROLES = {
+    "model.name": "model",
+    **dict.fromkeys(["data.path", "data.split", "data.subset", "data.revision"], "data"),
+    **dict.fromkeys(["data.eval_path", "data.eval_split"], "eval"),
+    "data.chat_template": "template",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,10 @@ class Spec:
     rows: int = 0
     """Rows in one epoch. With 0 the run has no ledger."""
     model_revision: str | None = None
+    eval_rows: int = 0
+    """Held-out rows in each measurement during the run. With 0 there is none."""
+    chat_template: str | None = None
+    """For the export, where training uses another than the tokenizer's own."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +72,11 @@ class Run:
     format: int = 1
 
     @classmethod
-    def new(cls, kind: Literal["fleet", "baseline"], recipe: Recipe) -> "Run":
-        return cls(kind, secrets.token_hex(8), recipe, _pin_files(recipe))
+    def new(
+        cls, kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool = True
+    ) -> "Run":
+        """Pinning a local model reads all of its weights, and only a real run needs that."""
+        return cls(kind, secrets.token_hex(8), recipe, _pin_files(recipe, with_model))
 
     @property
     def terms(self) -> str:
@@ -67,20 +86,21 @@ class Run:
 
     def scoring_on(self, recipe: Recipe) -> "Run":
         """This run's model with another recipe's data."""
-        data = Recipe.model_construct(data=recipe.data)
-        files = tuple(file for file in self.files if file.role == "model") + _pin_files(data)
+        files = tuple(file for file in self.files if file.role == "model") + _pin_files(
+            recipe, False
+        )
         return Run(self.kind, self.id, self.recipe.model_copy(update={"data": recipe.data}), files)
 
     def require_fit(self, other: "Run") -> None:
         """Refuse to go on under `other`'s recipe if this run's state would not fit it."""
         for key, _ in keys():
             old, new = _lookup(self.recipe, key), _lookup(other.recipe, key)
-            moved = key == "model.name" and self._content("model") and other._content("model")
-            if old != new and key.startswith(_FIXED) and key not in _PATHS and not moved:
+            role = _ROLES.get(key, "")
+            if self._content(role) and other._content(role):
+                if self._content(role) != other._content(role):
+                    raise _misfit(f"the content of {key} ({new}) has changed")
+            elif old != new and key.startswith(_FIXED) and key not in _FREE:
                 raise _misfit(f"{key} was {old!r}, and is now {new!r}")
-        for role, key in (("model", "model.name"), ("data", "data.path")):
-            if self._content(role) != other._content(role):
-                raise _misfit(f"the content of {key} ({_lookup(other.recipe, key)}) has changed")
 
     def _content(self, role: str) -> list[str]:
         return [file.sha256 for file in self.files if file.role == role]
@@ -113,18 +133,29 @@ def _lookup(value: Any, key: str) -> Any:
     return value
 
 
-def _pin_files(recipe: Recipe) -> tuple[File, ...]:
-    found: list[tuple[Role, Path]] = []
-    if recipe.model and Path(recipe.model.name).is_absolute():
+def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:
+    found: dict[Role, list[Path]] = {}
+    if with_model and recipe.model and Path(recipe.model.name).is_absolute():
         folder = Path(recipe.model.name)
         if not (folder / "config.json").is_file():
             raise SkerryError(f"model.name: {folder} is not a model folder with a config.json.")
-        found += [("model", p) for p in sorted(folder.iterdir()) if p.suffix in _MODEL_SUFFIXES]
-    if recipe.data:
-        found.append(("data", Path(recipe.data.path)))
-        if recipe.data.eval_path:
-            found.append(("eval", Path(recipe.data.eval_path)))
+        found["model"] = sorted(path for it in MODEL_FILES for path in folder.glob(it))
+    if data := recipe.data:
+        found["data"] = data_files(data.path, data.split, data)
+        if data.eval_path or data.eval_split:
+            found["eval"] = data_files(data.eval_path or data.path, data.eval_split, data)
+            if not data.eval_path and found["eval"] == found["data"]:
+                raise SkerryError(f"data.eval_split: {data.path} has no other split.")
+        if Path(data.chat_template).is_absolute():
+            found["template"] = [Path(data.chat_template)]
     try:
-        return tuple(File(r, str(p), p.name, p.stat().st_size, file_digest(p)) for r, p in found)
+        return tuple(file for role, paths in found.items() for file in _pinned(role, paths))
     except OSError as error:
         raise SkerryError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _pinned(role: Role, paths: list[Path]) -> Iterator[File]:
+    root = os.path.commonpath([path.parent for path in paths])
+    for path in paths:
+        name = str(path.relative_to(root))
+        yield File(role, str(path), name, path.stat().st_size, file_digest(path))

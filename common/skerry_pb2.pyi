@@ -87,7 +87,7 @@ class Welcome(_message.Message):
     def __init__(self, connection: _Optional[int] = ..., incarnation: _Optional[int] = ..., history_kept: bool = ..., timeline: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to")
+    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,9 @@ class Report(_message.Message):
     BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FROM_FIELD_NUMBER: _ClassVar[int]
     RELEASE_TO_FIELD_NUMBER: _ClassVar[int]
+    EVALUATED_STEP_FIELD_NUMBER: _ClassVar[int]
+    EVALUATED_LOSS_FIELD_NUMBER: _ClassVar[int]
+    EVALUATED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tokens: int
     cursor: int
@@ -110,10 +113,13 @@ class Report(_message.Message):
     boundaries: int
     release_from: int
     release_to: int
-    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ...) -> None: ...
+    evaluated_step: int
+    evaluated_loss: float
+    evaluated_seconds: float
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock")
+    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +131,7 @@ class Directive(_message.Message):
     LEASES_FIELD_NUMBER: _ClassVar[int]
     KEEP_ROWS_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
     revision: int
     train: bool
     draining: bool
@@ -136,7 +143,8 @@ class Directive(_message.Message):
     leases: _containers.RepeatedCompositeFieldContainer[Lease]
     keep_rows: int
     clock: Clock
-    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ...) -> None: ...
+    evaluate: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ..., evaluate: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("position", "start", "count")

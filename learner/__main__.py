@@ -1,6 +1,7 @@
 """A learner: `torchrun -m skerry.learner`, or `python -m skerry.learner` for a world of one."""
 
 import argparse
+import dataclasses
 import logging
 import os
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 from ..common import exits
 from ..common.join import JOIN_VARIABLE, load_join
 from ..common.messages import check_name
-from ..common.recipe_file import load_recipe
+from ..common.recipe_file import amend, load_recipe
 from ..common.rundir import RunDir
 from . import enrolment
 
@@ -35,6 +36,12 @@ def _arguments() -> argparse.Namespace:
     add("--recipe", type=Path)
     add("--run-dir", type=Path)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a recipe key")
+    add = parser.add_argument_group(
+        "for this learner's hardware, in place of the recipe's"
+    ).add_argument
+    add("--shard", choices=["auto", "ddp", "fsdp"])
+    add("--anchor", choices=["auto", "device", "cpu"])
+    add("--micro-batch-size", metavar="ROWS")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run its own Python code"
     )
@@ -61,9 +68,11 @@ def main() -> None:
     exits.log_to_stderr(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+    given = ((key, getattr(args, key)) for key in ("shard", "anchor", "micro_batch_size"))
+    hardware = [f"train.{key}={value}" for key, value in given if value]
     # torch takes seconds to import, so what can be refused without it is refused first.
     if args.recipe:
-        recipe = load_recipe(args.recipe, args.set)
+        recipe = load_recipe(args.recipe, [*args.set, *hardware])
         from .job import train_alone
 
         train_alone(recipe, RunDir(args.run_dir), args.trust_remote_code)
@@ -75,6 +84,9 @@ def main() -> None:
     if description.finished:
         log.info("The run is finished already.")
         return
+    run = description.run
+    run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), hardware))
+    description = dataclasses.replace(description, run=run)
     from .job import join_fleet
 
     join_fleet(join, description, args.name, args.trust_remote_code)

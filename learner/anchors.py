@@ -34,6 +34,14 @@ class Anchor:
         for weights, offset in segments:
             weights.copy_(self.values[offset : offset + len(weights)])
 
+    def swap(self, segments: Segments) -> None:
+        for weights, offset in segments:
+            stored = self.values[offset : offset + len(weights)]
+            for ours, theirs in zip(weights.split(WINDOW), stored.split(WINDOW), strict=True):
+                kept = ours.clone()
+                ours.copy_(theirs)
+                theirs.copy_(kept)
+
     def snapshot(self, segments: Segments, codec_name: str) -> Payload:
         payload = Payload.blank(codec_name, len(self.values))
         for start, stored, parts in self._windows(segments):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +18,7 @@ from ..common.channel import Channel
 from ..common.errors import RetryableError, SkerryError
 from ..common.join import Join
 from ..common.kernels import Floats
+from ..common.locations import cache_folder
 from ..common.run import Description, File, Run, Spec, file_digest
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,6 @@ log = logging.getLogger(__name__)
 CONNECT_SECONDS = 20.0
 
 _Result = TypeVar("_Result")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
-    return Path(os.environ.get("SKERRY_CACHE") or default)
 
 
 def _patiently(join: Join, seconds: float, call: Callable[[Channel], _Result]) -> _Result:
@@ -60,13 +55,13 @@ def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
     return description
 
 
-def create(join: Join, seconds: float, spec: Spec, fragment: Callable[[int], Floats]) -> None:
+def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> None:
     """Offer these initial weights, and return once the run exists, on them or on another's."""
 
     def chunks() -> Iterator[pb.Chunk]:
         yield from wire.to_chunks(documents.dump(spec))
-        for index in range(len(spec.layout.fragments)):
-            yield from wire.to_chunks(fragment(index))
+        for values in fragments:
+            yield from wire.to_chunks(values)
 
     def offer(channel: Channel) -> None:
         while True:

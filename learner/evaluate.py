@@ -1,18 +1,17 @@
 """Held-out loss: the mean over all target tokens."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
+from . import parallel, placement
 from .causal_lm import CausalLM
-from .dataset import Dataset
+from .dataset import Dataset, Example
 from .inputs import Inputs
-from .job import local_device
-from .models import Base
+from .models import language_model
+from .ranks import Ranks
 
 _TOKENS_PER_PASS = 2048
 
@@ -25,33 +24,25 @@ class Score:
 
 
 @torch.no_grad()
-def score(task: CausalLM, rows: Iterable[int]) -> Score:
+def score(task: CausalLM, dataset: Dataset, rows: int, batch_size: int, ranks: Ranks) -> Score:
+    """On the first `rows` rows. Each rank takes its part of every pass, even an empty one."""
+    was_training, rows = task.model.training, min(rows, len(dataset))
+    task.model.eval()
     loss, count, targets = 0.0, 0, 0
-    batch = []
-    for row in rows:
-        for example in task.examples([row]):
-            batch.append(example)
-            count, targets = count + 1, targets + example.targets
-        if batch and len(batch) * max(example.tokens for example in batch) >= _TOKENS_PER_PASS:
-            loss, batch = loss + task.loss(batch).item(), []
-    if batch:
-        loss += task.loss(batch).item()
-    return Score(loss / max(1, targets), count, targets)
+    for start in range(0, rows, batch_size * ranks.size):
+        own = range(start + ranks.rank, min(rows, start + batch_size * ranks.size), ranks.size)
+        examples = [it for row in own if isinstance(it := dataset[row], Example)]
+        part = task.loss(task.arrange(examples) or [task.filler(2)]).item()
+        loss += part if examples else 0.0
+        count, targets = count + len(examples), targets + sum(it.targets for it in examples)
+    task.model.train(was_training)
+    loss, all_rows, all_targets = ranks.total([loss, count, targets])
+    return Score(loss / all_targets if all_targets else math.nan, int(all_rows), int(all_targets))
 
 
-def evaluate(model: Any, dataset: Dataset, max_rows: int | None) -> Score:
-    device = local_device()
-    task = CausalLM(model.to(device).eval(), dataset, device)
-    return score(task, range(min(task.rows, max_rows or task.rows)))
-
-
-def load_export(folder: Path, inputs: Inputs) -> Any:
-    """Through the stock loaders, as a user of the export would."""
-    kind = transformers.AutoModelForCausalLM
-    if not (folder / "adapter_config.json").exists():
-        return Base(str(folder), None, inputs.base.trust_remote_code).load(
-            kind, dtype=torch.float32
-        )
-    import peft
-
-    return peft.PeftModel.from_pretrained(inputs.base.load(kind, dtype=torch.float32), folder)
+def evaluate(model: Any, inputs: Inputs, dataset: Dataset, max_rows: int | None) -> Score:
+    device = placement.local_device()
+    dtype = placement.compute_dtype(inputs.recipe, device)
+    parallel.settle(model, language_model(model.requires_grad_(False)), device, dtype)
+    size = max(1, _TOKENS_PER_PASS // dataset.longest_length())
+    return score(CausalLM(model, device, dtype), dataset, max_rows or len(dataset), size, Ranks())

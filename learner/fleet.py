@@ -2,48 +2,33 @@
 
 import dataclasses
 import logging
+import math
 import os
 import secrets
-import signal
 import socket
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
 from torch import nn
 from torch.optim import Optimizer
 
-from ..common import codec, layout
 from ..common.errors import EXIT_RETRYABLE, SkerryError
-from ..common.join import Join, load_join
+from ..common.join import load_join
 from ..common.messages import HEARTBEAT_SECONDS, Hello, check_name
-from ..common.run import Description, Spec
+from ..common.run import Description
 from . import enrolment, weights
+from .admission import Applicant, admit
 from .link import Link
 from .notice import FLUSH_SECONDS, Notice
 from .plan import Plan
 from .ranks import Ranks
 from .replica import Replica
 from .rows import Spans
-from .weights import Weights
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class Applicant:
-    """Who is joining which run, and what it has loaded."""
-
-    join: Join
-    description: Description
-    name: str | None = None
-    rows: int = 0
-    model_revision: str | None = None
-    signals: Sequence[signal.Signals] = (signal.SIGTERM,)
 
 
 class Fleet:
@@ -58,7 +43,8 @@ class Fleet:
         self._leave_by: float | None = None
         name = applicant.name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
         check_name(name)
-        spec, self._weights, holds = _enrol(weights.trainable(model), applicant, ranks)
+        spec, self._weights, holds = admit(model, applicant, ranks)
+        self._held_out_loss, self._eval_rows = applicant.held_out_loss, spec.eval_rows
         hello = Hello(name, secrets.token_hex(8), applicant.description.terms)
         self._replica = Replica(hello, applicant.description.run.recipe, holds, applicant.rows > 0)
         self._link = Link(applicant.join, spec.layout, self._replica) if ranks.rank == 0 else None
@@ -80,8 +66,9 @@ class Fleet:
         return self._plan.progress
 
     @property
-    def _rows(self) -> Spans:
-        return self._plan.rows
+    def _rows(self) -> tuple[Spans, Spans]:
+        """Those of the coming step, and those likely to follow."""
+        return self._plan.rows, self._plan.likely_next_rows
 
     def step(self, tokens: int, loss: float | None = None) -> None:
         """Call it after each optimizer step, on every rank, with the tokens that rank trained.
@@ -148,15 +135,30 @@ class Fleet:
 
     def _boundary(self, wait: bool) -> None:
         plan = self._ranks.plan(lambda: self._decide(wait))
-        payloads = list(self._weights.carry_out(plan))
+        payloads = self._weights.carry_out(plan)
         if plan.restart and self._optimizer:
             self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
         if self._link and payloads:
             with self._link.changed:
                 for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
+                    assert payload is not None
                     self._replica.encoded(snapshot, payload)
                 self._link.changed.notify_all()
         self._plan = dataclasses.replace(plan, applies=())
+        if plan.evaluate is not None:
+            self._evaluate(plan.evaluate)
+
+    def _evaluate(self, global_step: int) -> None:
+        began, loss = time.monotonic(), math.nan
+        if self._held_out_loss:
+            with self._weights.at_anchor():
+                loss = self._held_out_loss(self._eval_rows)
+        seconds = time.monotonic() - began
+        self._step_began += seconds
+        if self._link:
+            with self._link.changed:
+                self._replica.evaluated(global_step, loss, seconds)
+                self._link.changed.notify_all()
 
     def _decide(self, wait: bool) -> Plan:
         """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
@@ -186,39 +188,6 @@ class Fleet:
             self._link.close()
 
 
-def _enrol(
-    parameters: dict[str, nn.Parameter], applicant: Applicant, ranks: Ranks
-) -> tuple[Spec, Weights, list[bool]]:
-    """Create the run if nobody has, and check that this learner fits it."""
-    recipe, spec = applicant.description.run.recipe, applicant.description.spec
-    cut = spec.layout if spec else layout.split(weights.specs(parameters), recipe.fragments)
-    held = Weights(parameters, cut)
-    digests = tuple(codec.digest(held.anchor_values(f)) for f in range(len(cut.fragments)))
-    own = Spec(cut, digests, applicant.rows, applicant.model_revision)
-
-    def settle() -> Spec:
-        patience = recipe.sync.outage_seconds
-        while (found := enrolment.describe(applicant.join, patience).spec) is None:
-            enrolment.create(applicant.join, patience, own, held.anchor_values)
-        return found
-
-    spec = spec or ranks.decide(Spec, settle)
-    if spec.layout != cut:
-        held, digests = Weights(parameters, spec.layout), ("",) * len(spec.digests)
-    for what, ours, theirs in (
-        ("row count", own.rows, spec.rows),
-        ("base model's revision", own.model_revision, spec.model_revision),
-    ):
-        if ours != theirs:
-            raise SkerryError(
-                f"This learner does not match the run: its {what} is {ours}, not {theirs}."
-            )
-    differ = ranks.total(
-        [ours != theirs for ours, theirs in zip(digests, spec.digests, strict=True)]
-    )
-    return spec, held, [not count for count in differ]
-
-
 def connect(
     model: nn.Module,
     join: str | os.PathLike[str] | None = None,
@@ -245,4 +214,6 @@ def connect(
     description = ranks.decide(Description, lambda: enrolment.describe(where))
     if (task := description.run.recipe.task) != "custom":
         raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
-    return Fleet(model, optimizer, Applicant(where, description, name), ranks)
+    offloads = description.run.recipe.train.anchor == "cpu"
+    applicant = Applicant(where, description, name, offloads_anchor=offloads)
+    return Fleet(model, optimizer, applicant, ranks)

@@ -1,58 +1,85 @@
 """One step's gradient: the same for any rank count and any micro-batch size."""
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+import logging
+import math
+from collections.abc import Sequence
 
-from ..common.recipe import Recipe
+import torch
+
+from ..common.errors import SkerryError
 from .causal_lm import CausalLM
+from .dataset import Example
+from .gauge import Gauge
+from .parallel import AnotherRankFailed, Replicated
 from .ranks import Ranks
 
-_BUCKET_VALUES = 1 << 23
+log = logging.getLogger(__name__)
+
+_THRASHING_STEPS = 3
+
+DOES_NOT_FIT = (
+    "One row does not fit this GPU. Lower data.max_length, set train.gradient_checkpointing: true, "
+    "or use more GPUs with train.shard: fsdp."
+)
 
 
 class Gradients:
-    """Data parallel training, with the ranks' gradients summed once, after the last micro-step.
+    def __init__(self, task: CausalLM, strategy: Replicated, ranks: Ranks, gauge: Gauge) -> None:
+        self.task, self.strategy, self.ranks, self.gauge = task, strategy, ranks, gauge
+        self.micro_batch_size = 1
+        self._retries = self._thrashing_steps = 0
 
-    No collective runs inside a forward or a backward pass, so ranks may have unequal numbers of
-    rows, or none.
-    """
-
-    def __init__(self, recipe: Recipe, task: CausalLM, ranks: Ranks) -> None:
-        self._task, self._ranks = task, ranks
-        self._parameters = [p for p in task.model.parameters() if p.requires_grad]
-        size = recipe.train.micro_batch_size
-        self.micro_batch_size = recipe.train.batch_size if size == "auto" else size
-
-    def compute(self, rows: list[int]) -> tuple[float | None, int]:
-        """The mean loss of the step's targets, if it has any, and this rank's tokens."""
-        task, size = self._task, self.micro_batch_size
-        examples = task.examples(rows[self._ranks.rank :: self._ranks.size])
-        (targets,) = self._ranks.total([sum(example.targets for example in examples)])
+    def compute(self, examples: Sequence[Example]) -> float | None:
+        """From this rank's part of a step. Returns the step's mean loss, if it has a target."""
+        (targets,) = self.ranks.total([sum(example.targets for example in examples)])
         if not targets:
-            return None, 0
-        task.model.zero_grad()
-        # Rows of like length share a micro-batch, which saves padding.
-        examples.sort(key=lambda example: -example.tokens)
-        loss = torch.zeros((), device=task.device)
-        for start in range(0, len(examples), size):
-            part = task.loss(examples[start : start + size]) / targets
-            part.backward()
-            loss += part.detach()
-        self._sum_over_ranks()
-        return self._ranks.total([loss.item()])[0], sum(example.tokens for example in examples)
+            return None
+        while (loss := self.attempt(examples, self.micro_batch_size, targets)) is None:
+            if not self._shrink(len(examples), "ran out of memory"):
+                raise SkerryError(DOES_NOT_FIT)
+        retries, self._retries = self._retries, self.gauge.retries()
+        loss, thrashing_ranks = self.ranks.total([loss, self._retries > retries])
+        self._thrashing_steps = self._thrashing_steps + 1 if thrashing_ranks else 0
+        if self._thrashing_steps >= _THRASHING_STEPS:
+            self._thrashing_steps = 0
+            self._shrink(len(examples), "is short of memory in every step")
+        return loss
 
-    def _sum_over_ranks(self) -> None:
-        bucket: list[Tensor] = []
-        values = 0
-        for parameter in self._parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            bucket.append(parameter.grad.view(-1))
-            values += parameter.numel()
-            is_full = values >= _BUCKET_VALUES or parameter is self._parameters[-1]
-            if is_full and self._ranks.size > 1:
-                flat = torch.cat(bucket)
-                dist.all_reduce(flat)
-                torch._foreach_copy_(bucket, flat.split([len(grad) for grad in bucket]))
-                bucket, values = [], 0
+    def attempt(self, examples: Sequence[Example], size: int, targets: float) -> float | None:
+        """This rank's part of the loss, or None on every rank if any ran out of memory."""
+        batches = [examples[start : start + size] for start in range(0, len(examples), size)]
+        if self.strategy.in_lockstep:
+            batches += [()] * (int(max(self.ranks.each(len(batches)))) - len(batches))
+        self.task.model.zero_grad()
+        try:
+            loss = self._passes(batches, targets)
+            failed = self.ranks.total([0])[0] > 0
+        except AnotherRankFailed:
+            failed = True
+        except torch.OutOfMemoryError:
+            failed = self.ranks.total([1])[0] > 0
+        # Only here, outside the handler, are the failed pass's tensors free.
+        if failed:
+            self.strategy.recover()
+            self.gauge.release()
+            return None
+        self.strategy.finish()
+        return loss
+
+    def _passes(self, batches: list[Sequence[Example]], targets: float) -> float:
+        loss = torch.zeros((), device=self.task.device)
+        for index, batch in enumerate(batches):
+            self.strategy.before_pass(is_last=index == len(batches) - 1)
+            # A rank with no rows left still takes its part in the collectives.
+            part = self.task.loss(batch or [self.task.filler(2)]) * (bool(batch) / targets)
+            (part * self.strategy.loss_scale).backward()
+            loss += part.detach()
+        return loss.item()
+
+    def _shrink(self, rows: int, reason: str) -> bool:
+        size = min(self.micro_batch_size, int(max(self.ranks.each(rows))))
+        if size == 1:
+            return False
+        self.micro_batch_size = min(size - 1, math.ceil(0.7 * size))
+        log.warning("A rank %s. The micro-batch size is now %d.", reason, self.micro_batch_size)
+        return True

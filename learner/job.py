@@ -17,9 +17,12 @@ from ..common.join import Join
 from ..common.recipe import Recipe
 from ..common.run import Description, Run, Spec
 from ..common.rundir import BaselineResult, RunDir
-from . import loop, models, weights
-from .causal_lm import CausalLM, uses_bf16
-from .fleet import Applicant, Fleet
+from . import evaluate, loop, placement, probe, spill, weights
+from .admission import Applicant
+from .causal_lm import CausalLM
+from .feed import Feed
+from .fleet import Fleet
+from .gauge import Gauge, gauge_for
 from .gradients import Gradients
 from .inputs import Inputs
 from .ranks import Ranks
@@ -27,53 +30,91 @@ from .solo import Solo
 
 log = logging.getLogger(__name__)
 
-
-def local_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        raise SkerryError(f"This machine has {count} GPUs: start at most that many ranks on it.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+_FEWEST_EVAL_ROWS = 16
 
 
 @contextlib.contextmanager
-def _world() -> Iterator[tuple[Ranks, torch.device]]:
-    device = local_device()
+def _world() -> Iterator[tuple[Ranks, Gauge]]:
+    device = placement.local_device()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Ranks(), device
+    yield Ranks(), gauge_for(device)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _load(inputs: Inputs, device: torch.device) -> CausalLM:
-    """The data comes first: a broken row should not wait for the weights to download."""
-    dataset = inputs.training_rows()
-    frozen_dtype = torch.bfloat16 if uses_bf16(device) else torch.float32
-    model = models.build(inputs.recipe, inputs.base, frozen_dtype)
-    return CausalLM(model.to(device).train(), dataset, device)
+class Job:
+    """All that training needs. The data is loaded first, so that a bad row costs no download."""
+
+    def __init__(self, inputs: Inputs, ranks: Ranks, gauge: Gauge) -> None:
+        self.inputs, self.recipe, self.ranks = inputs, inputs.recipe, ranks
+        self.dataset, self.held_out = inputs.training_rows(), inputs.held_out_rows()
+        self.dataset.require_targets()
+        self.placed = placement.place(self.recipe, inputs.base, ranks, gauge)
+        pack_to = inputs.encoder.max_length if inputs.data.packing else None
+        self.task = CausalLM(self.placed.model, gauge.device, self.placed.dtype, pack_to)
+        if pack_to:
+            self.task.require_separate_rows()
+            weights.reshard(self.task.model)
+        self.gradients = Gradients(self.task, self.placed.strategy, ranks, gauge)
+        self.gradients.micro_batch_size = probe.micro_batch_size(
+            self.recipe,
+            self.gradients,
+            pack_to or self.dataset.longest_length(),
+            self.placed.anchor_bytes,
+        )
+        log.info(
+            "%d rows, in micro-batches of %d.", len(self.dataset), self.gradients.micro_batch_size
+        )
+        self.optimizer = loop.make_optimizer(self.recipe, self.task.model)
+
+    def train(self, fleet: Fleet | Solo) -> None:
+        feed = Feed(self.task, self.dataset, self.recipe.train.seed, self.ranks)
+        loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet)
+        for reason, count in feed.dropped.items():
+            log.warning("This rank dropped %d rows: %s.", count, reason)
+        for note in sorted(self.inputs.encoder.notes):
+            log.warning("The chat template has no place for %s.", note)
+
+    def eval_rows(self) -> int:
+        """A twentieth of the rows that the run trains, so that a short run stays short."""
+        if self.held_out is None:
+            return 0
+        planned = self.recipe.total_rows(len(self.dataset)) or 2**62
+        limit = min(len(self.held_out), self.recipe.eval.max_rows)
+        return min(limit, max(_FEWEST_EVAL_ROWS, planned // 20))
+
+    def held_out_loss(self, rows: int) -> float:
+        assert self.held_out is not None
+        size = self.gradients.micro_batch_size
+        return evaluate.score(self.task, self.held_out, rows, size, self.ranks).loss
 
 
 def join_fleet(join: Join, description: Description, name: str | None, trust: bool) -> None:
-    run, spec = description.run, description.spec
-    with _world() as (ranks, device):
-        inputs = Inputs(run, join, spec.model_revision if spec else None, trust)
-        task = _load(inputs, device)
-        torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
-        gradients = Gradients(run.recipe, task, ranks)
-        optimizer = loop.make_optimizer(run.recipe, task.model)
+    with _world() as (ranks, gauge):
         description = ranks.decide(Description, lambda: description)
-        signals = signal.SIGTERM, signal.SIGINT
-        applicant = Applicant(join, description, name, task.rows, inputs.base.revision, signals)
-        with Fleet(task.model, optimizer, applicant, ranks) as fleet:
-            loop.train(run.recipe, task, gradients, optimizer, fleet)
+        run, spec = description.run, description.spec
+        job = Job(Inputs(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
+        torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
+        applicant = Applicant(
+            join,
+            description,
+            name,
+            rows=len(job.dataset),
+            model_revision=job.inputs.base.revision,
+            eval_rows=job.eval_rows(),
+            chat_template=job.inputs.template_to_export(),
+            held_out_loss=job.held_out_loss,
+            offloads_anchor=job.placed.offloads_anchor,
+            signals=(signal.SIGTERM, signal.SIGINT),
+        )
+        with Fleet(job.task.model, job.optimizer, applicant, ranks) as fleet:
+            job.train(fleet)
     log.info("The run is finished.")
 
 
 def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
-    with _world() as (ranks, device), contextlib.ExitStack() as stack:
+    with _world() as (ranks, gauge), contextlib.ExitStack() as stack:
 
         def claim() -> Run:
             new = Run.new("baseline", recipe)
@@ -88,24 +129,33 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         if ranks.decide(bool, lambda: directory.baseline_result() is not None):
             log.info("This baseline is finished already.")
             return
-        inputs = Inputs(run, None, None, trust)
-        task = _load(inputs, device)
+        job = Job(Inputs(run, None, None, trust), ranks, gauge)
         if ranks.rank == 0:
             directory.write(run)
         torch.manual_seed(recipe.train.seed + ranks.rank)
-        solo, optimizer = Solo(recipe, task.rows, ranks), loop.make_optimizer(recipe, task.model)
-        loop.train(recipe, task, Gradients(recipe, task, ranks), optimizer, solo)
-        if ranks.rank == 0:
-            _save_baseline(directory, task, solo, inputs.base.revision)
+        solo = Solo(recipe, len(job.dataset), ranks)
+        job.train(solo)
+        _save_baseline(directory, job, solo)
     log.info("The baseline is finished, after %d steps.", solo.steps)
 
 
-def _save_baseline(directory: RunDir, task: CausalLM, solo: Solo, revision: str | None) -> None:
-    parameters = weights.trainable(task.model)
-    tensors = {name: parameter.detach().cpu() for name, parameter in parameters.items()}
+def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
+    parameters, tensors = weights.trainable(job.task.model), {}
+    for name, parameter in parameters.items():
+        whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+        if job.ranks.rank == 0:
+            tensors[name] = spill.copy(whole)
+    if job.ranks.rank:
+        return
     safetensors.torch.save_file(tensors, directory.baseline_weights)
     with directory.baseline_weights.open("rb") as file:
         os.fsync(file.fileno())
-    spec = Spec(layout.split(weights.specs(parameters), 1), (), task.rows, revision)
+    spec = Spec(
+        layout.split(weights.specs(parameters), 1),
+        digests=(),
+        rows=len(job.dataset),
+        model_revision=job.inputs.base.revision,
+        chat_template=job.inputs.template_to_export(),
+    )
     result = BaselineResult(spec, solo.steps, solo.rows, solo.tokens)
     documents.replace_file(directory.baseline_file, documents.dump(result))

@@ -10,10 +10,9 @@ from torch import nn
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from . import schedule
-from .causal_lm import CausalLM
+from .feed import Feed
 from .fleet import Fleet
 from .gradients import Gradients
-from .order import RowOrder
 from .solo import Solo
 
 log = logging.getLogger(__name__)
@@ -36,12 +35,11 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.AdamW:
 
 def train(
     recipe: Recipe,
-    task: CausalLM,
+    feed: Feed,
     gradients: Gradients,
     optimizer: torch.optim.Optimizer,
     fleet: Fleet | Solo,
 ) -> None:
-    order = RowOrder(task.rows, recipe.train.seed)
     logged_at, began_at, steps = -math.inf, 0.0, 0
     while not fleet.finished:
         if not optimizer.state:
@@ -50,10 +48,11 @@ def train(
         for group in optimizer.param_groups:
             group["lr"] = rate * schedule.cold_start_factor(recipe, began_at, steps)
 
-        loss, tokens = gradients.compute(order.indexes(fleet._rows))
+        examples = feed.take(*fleet._rows)
+        loss = gradients.compute(examples)
         if loss is not None:
             if recipe.train.max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(task.model.parameters(), recipe.train.max_grad_norm)
+                nn.utils.clip_grad_norm_(gradients.strategy.parameters, recipe.train.max_grad_norm)
             optimizer.step()
             steps += 1
             # In a fleet the syncer refuses such work, and restarts this learner from good weights.
@@ -64,4 +63,4 @@ def train(
                 log.info(
                     "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * fleet.progress, loss, rate
                 )
-        fleet.step(tokens, loss)
+        fleet.step(sum(example.tokens for example in examples), loss)

@@ -1,91 +1,154 @@
-"""Loading a transformers model and its tokenizer, and putting an adapter on it."""
+"""Building the model that a recipe names: which class, which weights train, which adapter."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import importlib.util
+import re
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from ..common.errors import SkerryError, first_line
 from ..common.recipe import Recipe, Tuning
+from .base import Base, loading
 
 
-@dataclass(frozen=True)
-class Base:
-    """A folder, or a Hub id at one commit."""
-
-    name: str
-    revision: str | None
-    trust_remote_code: bool
-    """Only ever from this machine's own command line."""
-
-    @classmethod
-    def find(cls, name: str, revision: str | None, trust_remote_code: bool) -> "Base":
-        transformers.logging.disable_progress_bar()
-        if Path(name).is_dir():
-            return cls(name, None, trust_remote_code)
-        with _loading(name):
-            config = transformers.utils.cached_file(name, "config.json", revision=revision)
-        return cls(name, Path(config).parent.name, trust_remote_code)
-
-    def load(self, kind: Any, **options: Any) -> Any:
-        with _loading(self.name):
-            return kind.from_pretrained(
-                self.name,
-                revision=self.revision,
-                trust_remote_code=self.trust_remote_code,
-                **options,
-            )
-
-    def tokenizer(self) -> Any:
-        return self.load(transformers.AutoTokenizer)
-
-    def config(self) -> Any:
-        return self.load(transformers.AutoConfig)
+def model_class(config: Any) -> Any:
+    """For a multimodal checkpoint the class that holds all of it, so that it exports whole."""
+    if config.get_text_config() is not config:
+        for name in config.architectures or ():
+            if hasattr(transformers, name):
+                return getattr(transformers, name)
+    return transformers.AutoModelForCausalLM
 
 
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        if "trust_remote_code" in str(error):
-            raise SkerryError(
-                f"The model {name} runs its own code. To allow that, pass --trust-remote-code."
-            ) from None
-        raise SkerryError(
-            f"Cannot load the model {name} (model.name): {first_line(error)}"
-        ) from None
+def language_model(model: Any) -> Any:
+    """The module that turns token ids into logits, with any adapter's layers inside it."""
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    return getattr(model, "thinker", model)
 
 
-def build(recipe: Recipe, base: Base, frozen_dtype: torch.dtype) -> Any:
-    """The model on the CPU, the same on every learner. What trains is float32."""
+def layers(model: Any) -> list[nn.Module]:
+    """The language model's repeated blocks."""
+    lists = [it for it in _text_part(model).modules() if isinstance(it, nn.ModuleList)]
+    return list(max(lists, key=lambda it: sum(p.numel() for p in it.parameters()), default=()))
+
+
+def _text_part(model: Any) -> nn.Module:
+    is_multimodal = model.config.get_text_config() is not model.config
+    part: nn.Module = (
+        language_model(model).get_decoder() if is_multimodal else language_model(model)
+    )
+    return part
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
     assert recipe.model is not None
+    chosen = recipe.model.attn_implementation
+    return {} if chosen == "auto" else {"attn_implementation": chosen}
+
+
+def from_config(recipe: Recipe, base: Base) -> Any:
+    """With random weights; under `torch.device("meta")`, with none."""
+    config = base.config()
     torch.manual_seed(recipe.train.seed)
-    kind, is_full = transformers.AutoModelForCausalLM, recipe.tuning.method == "full"
-    if recipe.model.init == "random":
-        with _loading(base.name):
+    with loading(base.name):
+        if (kind := model_class(config)) is transformers.AutoModelForCausalLM:
+            trust = base.trust_remote_code
             return kind.from_config(
-                base.config(), dtype=torch.float32, trust_remote_code=base.trust_remote_code
+                config, dtype=torch.float32, trust_remote_code=trust, **_options(recipe)
             )
-    model = base.load(kind, dtype=torch.float32 if is_full else frozen_dtype)
-    return model if is_full else _with_adapter(model, recipe.tuning, base)
+        return kind._from_config(config, dtype=torch.float32, **_options(recipe))
+
+
+def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
+    """The base model, before any adapter."""
+    assert recipe.model is not None
+    if recipe.model.init == "random":
+        return from_config(recipe, base)
+    return base.load(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
+
+
+def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise SkerryError("tuning.method: qlora needs `pip install bitsandbytes`.")
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return load(recipe, base, dtype, quantization_config=quantization, device_map={"": device})
+
+
+def tune(model: Any, recipe: Recipe, base: Base) -> Any:
+    """Leave trainable what the recipe trains."""
+    if recipe.tuning.method != "full":
+        torch.manual_seed(recipe.train.seed)
+        return _with_adapter(model, recipe.tuning, base)
+    model.requires_grad_(False)
+    for part in (_text_part(model), language_model(model).get_output_embeddings()):
+        for parameter in part.parameters():
+            parameter.requires_grad = parameter.is_floating_point()
+    return model
 
 
 def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
     import peft
 
+    modules, experts = _targets(model, tuning)
+    is_gpt2_style = any(type(it).__name__ == "Conv1D" for it in model.modules())
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if language_model(model) is model else None,
         r=tuning.rank,
         lora_alpha=tuning.alpha or 2 * tuning.rank,
         lora_dropout=tuning.dropout,
-        target_modules=list(tuning.targets) if tuning.targets else "all-linear",
+        target_modules=modules,
+        target_parameters=experts or None,
+        modules_to_save=list(tuning.modules_to_save) or None,
+        fan_in_fan_out=is_gpt2_style,
     )
+    for name in tuning.modules_to_save:
+        if not any(_is_named(full, name) for full, _ in model.named_modules()):
+            raise SkerryError(f"tuning.modules_to_save: {base.name} has no module {name}.")
     try:
         return peft.get_peft_model(model, config, revision=base.revision)
     except ValueError as error:
-        raise SkerryError(f"tuning.targets does not fit {base.name}: {first_line(error)}") from None
+        raise SkerryError(f"tuning does not fit {base.name}: {first_line(error)}") from None
+
+
+def _is_named(full_name: str, name: str) -> bool:
+    return f".{full_name}".endswith(f".{name}")
+
+
+def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
+    """The modules to adapt, as peft takes them, and the experts' fused weights."""
+    inside = set(_text_part(model).modules())
+    candidates = {name: it for name, it in model.named_modules() if it in inside}
+    experts = []
+    if tuning.targets:
+        for name in tuning.targets:
+            if not any(_is_named(full, name) for full in candidates):
+                raise SkerryError(f"tuning.targets: the language model has no module {name}.")
+        chosen = [full for full in candidates if any(_is_named(full, it) for it in tuning.targets)]
+    else:
+        head = language_model(model).get_output_embeddings()
+        chosen = [
+            name
+            for name, it in candidates.items()
+            if (isinstance(it, nn.Linear) or type(it).__name__ == "Conv1D")
+            and it is not head
+            and not re.search(r"\.(gate|router|shared_expert_gate)(\.|$)", name)
+            and not any(_is_named(name, saved) for saved in tuning.modules_to_save)
+        ]
+        experts = [
+            f"{name}.{own}"
+            for name, it in candidates.items()
+            for own, parameter in it.named_parameters(recurse=False)
+            if parameter.ndim == 3 and "expert" in name
+        ]
+    short = sorted({name.rpartition(".")[2] for name in chosen})
+    matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
+    # Short names are what serving engines expect. A pattern is needed where they match too much.
+    patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in chosen})
+    return short if matched == chosen else "|".join(patterns), experts

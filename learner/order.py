@@ -19,9 +19,9 @@ class RowOrder:
 
     def indexes(self, spans: Spans) -> list[int]:
         """The data's rows behind the ledger's."""
-        return [self._index(row) for start, stop in spans for row in range(start, stop)]
+        return [self.index(row) for start, stop in spans for row in range(start, stop)]
 
-    def _index(self, ledger_row: int) -> int:
+    def index(self, ledger_row: int) -> int:
         epoch, index = divmod(ledger_row, self._rows)
         mask = (1 << self._half_bits) - 1
         # The permutation covers a power of four. Walking its cycle leads back into the range.

@@ -33,9 +33,12 @@ class Plan:
     restart: bool = False
     """An incarnation begins: set the weights to the anchor."""
     snapshots: tuple[Snapshot, ...] = ()
+    evaluate: int | None = None
+    """Score the anchor, which is now exactly that of this global step."""
     train: bool = False
     """Take a step. Otherwise wait, and plan again."""
     rows: Spans = ()
+    likely_next_rows: Spans = ()
     progress: float = 0.0
     """The fleet's, at the middle of that step."""
     finished: bool = False

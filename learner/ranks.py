@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..common import documents
 from ..common.codec import Payload
 from ..common.errors import RetryableError, SkerryError
+from ..common.kernels import Bytes
 from .plan import Apply, Plan, Snapshot
 
 _Value = TypeVar("_Value")
@@ -38,9 +39,23 @@ class Ranks:
         """Each value, summed over the ranks."""
         if self.size == 1:
             return list(values)
-        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(sums, group=self._group)
-        return sums.tolist()
+        return self.sum(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
+
+    def each(self, value: float) -> list[float]:
+        """Every rank's value."""
+        return self.total([value * (rank == self.rank) for rank in range(self.size)])
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(tensor, group=self._group)
+        return tensor
+
+    def send_to_first(self, data: Bytes) -> None:
+        if len(data):
+            dist.send(torch.from_numpy(data), dst=0, group=self._group)
+
+    def receive(self, data: Bytes, rank: int) -> None:
+        if len(data):
+            dist.recv(torch.from_numpy(data), src=rank, group=self._group)
 
     def decide(self, kind: type[_Value], compute: Callable[[], _Value]) -> _Value:
         """What `compute` returns, or the SkerryError that it raises, on rank 0."""
@@ -75,6 +90,7 @@ class Ranks:
             applies=tuple(Apply(**update) for update in plan["applies"]),
             snapshots=tuple(Snapshot(**snapshot) for snapshot in plan["snapshots"]),
             rows=tuple((start, stop) for start, stop in plan["rows"]),
+            likely_next_rows=tuple((start, stop) for start, stop in plan["likely_next_rows"]),
         )
 
     def _from_first(self, compute: Callable[[], bytes]) -> bytes:
@@ -97,5 +113,5 @@ class Ranks:
             raise (RetryableError if kind == _RETRYABLE else SkerryError)(body.decode())
         return body
 
-    def _broadcast(self, data: np.ndarray[Any, np.dtype[np.uint8]]) -> None:
+    def _broadcast(self, data: Bytes) -> None:
         dist.broadcast(torch.from_numpy(data), src=0, group=self._group)

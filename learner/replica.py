@@ -8,6 +8,7 @@ calls `boundary` between steps, carries the plan out, and hands back what it enc
 - A new incarnation voids all rows, counts and open pushes, and restarts from the anchor.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from ..common.codec import Payload, finer
 from ..common.messages import Directive, FetchRequest, Hello, Push, Report, Update, Welcome
 from ..common.recipe import Recipe
 from .plan import Apply, Plan, Snapshot
-from .rows import RowQueue
+from .rows import RowQueue, spans
 
 # Downloads stop this far ahead of a training thread that is not applying them.
 _INBOX_UPDATES = 8
@@ -72,6 +73,7 @@ class Replica:
         self._steps = self._tokens = 0
         self._loss: float | None = None
         self._rows = RowQueue()
+        self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
         for fragment in self._fragments:
             fragment.last_push = fragment.open = None
 
@@ -112,6 +114,9 @@ class Replica:
             boundaries=self._boundaries,
             release_from=self._rows.release[0],
             release_to=self._rows.release[1],
+            evaluated_step=self._evaluated[0],
+            evaluated_loss=self._evaluated[1],
+            evaluated_seconds=self._evaluated[2],
         )
 
     def next_fetch(self) -> FetchRequest | None:
@@ -178,7 +183,9 @@ class Replica:
     def boundary(self, now: float) -> Plan:
         self._boundaries += 1
         self.has_news = False
-        applies = tuple(a for index in range(len(self._fragments)) for a in self._applies(index))
+        pinned = self._pinned_versions()
+        limits = enumerate(pinned or [math.inf] * len(self._fragments))
+        applies = tuple(it for index, limit in limits for it in self._applies(index, limit))
         directive = self._directive
         if directive is None:
             return Plan(applies)
@@ -196,8 +203,10 @@ class Replica:
             applies=applies,
             restart=restart,
             snapshots=self._snapshots(directive),
+            evaluate=sum(pinned) if pinned and self._holds(pinned) else None,
             train=self._in_step,
             rows=rows,
+            likely_next_rows=spans(self._rows.peek(self._rows_per_step)),
             progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
             finished=directive.finished and self._holds(directive.versions),
         )
@@ -206,19 +215,39 @@ class Replica:
         if it := self._fragments[snapshot.fragment].open:
             it.payload = payload
 
+    def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
+        if self._ready:
+            self._evaluated, self.has_news = (global_step, loss, seconds), True
+
+    def _pinned_versions(self) -> tuple[int, ...]:
+        """Where the anchor must stop to be scored. A request that it cannot meet is declined."""
+        wanted = self._directive.evaluate if self._directive else ()
+        if not wanted or self._evaluated[0] == sum(wanted):
+            return ()
+        can_stop = (
+            it.version == version
+            or (it.newest or 0) < version
+            or any(update.version == version for update, _ in it.inbox)
+            for it, version in zip(self._fragments, wanted, strict=True)
+        )
+        if self._leaving or not all(can_stop):
+            self._evaluated = sum(wanted), None, 0.0
+            return ()
+        return wanted
+
     def _holds(self, versions: Sequence[int]) -> bool:
         pairs = zip(self._fragments, versions, strict=True)
         return all(it.version is not None and it.version >= version for it, version in pairs)
 
-    def _applies(self, index: int) -> list[Apply]:
+    def _applies(self, index: int, limit: float) -> list[Apply]:
         fragment, applies = self._fragments[index], []
-        for update, values in fragment.inbox:
+        while fragment.inbox and fragment.inbox[0][0].version <= limit:
+            update, values = fragment.inbox.pop(0)
             merged = None
             if fragment.open and fragment.open.push.sequence <= update.resolved:
                 merged, fragment.open = fragment.open.payload, None
             applies.append(Apply(index, values, update.whole, merged, self._ready))
             fragment.version = update.version
-        fragment.inbox.clear()
         return applies
 
     def _snapshots(self, directive: Directive) -> tuple[Snapshot, ...]:

@@ -9,6 +9,10 @@ Spans = tuple[tuple[int, int], ...]
 """Rows as `(start, stop)` pairs."""
 
 
+def spans(leases: Sequence[Lease]) -> Spans:
+    return tuple((lease.start, lease.start + lease.count) for lease in leases)
+
+
 class RowQueue:
     def __init__(self) -> None:
         self._ahead: deque[Lease] = deque()
@@ -44,18 +48,23 @@ class RowQueue:
             count -= last.end - cut
             self.release = (cut, self._known_end)
 
+    def peek(self, count: int) -> list[Lease]:
+        """The next `count` rows, or as many as there are."""
+        found = []
+        for lease in self._ahead:
+            if part := lease.between(0, lease.position + count):
+                found.append(part)
+                count -= part.count
+        return found
+
     def take(self, count: int) -> Spans:
         """Up to `count` rows for the step that begins."""
-        spans = []
-        while count and self._ahead:
-            first = self._ahead.popleft()
-            size = min(count, first.count)
-            if rest := first.between(first.position + size):
+        taken = self.peek(count)
+        for part in taken:
+            if rest := self._ahead.popleft().between(part.end):
                 self._ahead.appendleft(rest)
-            spans.append((first.start, first.start + size))
-            count -= size
-            self._taken_end, self._taken_count = first.position + size, self._taken_count + size
-        return tuple(spans)
+            self._taken_end, self._taken_count = part.end, self._taken_count + part.count
+        return spans(taken)
 
     def trained(self) -> None:
         self.cursor, self._taken_count = self._taken_end, 0

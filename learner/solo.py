@@ -28,15 +28,18 @@ class Solo:
         return min(1.0, self._progress(0.5))
 
     @property
-    def _rows(self) -> Spans:
-        return ((self.rows, int(min(self.rows + self._batch, self._max_rows))),)
+    def _rows(self) -> tuple[Spans, Spans]:
+        return (self._span(self.rows),), (self._span(self._span(self.rows)[1]),)
 
     def step(self, tokens: int, loss: float | None = None) -> None:
-        self.steps, self.rows = self.steps + 1, self._rows[0][1]
+        self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]
         self.tokens += int(self._ranks.total([tokens])[0])
 
+    def _span(self, start: int) -> tuple[int, int]:
+        return start, int(min(start + self._batch, self._max_rows))
+
     def _progress(self, steps_ahead: float) -> float:
-        start, stop = self._rows[0]
+        start, stop = self._span(self.rows)
         return max(
             (self.rows + steps_ahead * (stop - start)) / self._max_rows,
             self.tokens * (1 + steps_ahead / max(1, self.steps)) / self._max_tokens,

@@ -1,7 +1,10 @@
 """A module's trainable tensors under their plain names, seen as the layout's fragments."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -9,10 +12,20 @@ from ..common.codec import Payload
 from ..common.errors import SkerryError
 from ..common.kernels import Floats
 from ..common.layout import Layout, TensorSpec
+from . import spill
 from .anchors import Anchor, HostAnchor, Segments
-from .plan import Plan
+from .plan import Apply, Plan, Snapshot
+from .ranks import Ranks
+from .shards import ShardedFragment, shard_span
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 leaves gathered copies in the root's place."""
+    for module in model.modules():
+        if callable(getattr(type(module), "reshard", None)):
+            module.reshard()  # type: ignore[operator]
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -21,6 +34,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
         inner := getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel
     ):
         model = inner.module
+    reshard(model)
     found = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad or not parameter.numel():
@@ -44,8 +58,8 @@ def specs(parameters: dict[str, nn.Parameter]) -> list[TensorSpec]:
 
 
 def unpack(layout: Layout, fragments: Iterable[Floats]) -> dict[str, Tensor]:
-    """Fragments as whole tensors."""
-    tensors = [torch.empty(spec.shape, dtype=torch.float32) for spec in layout.tensors]
+    """Fragments as whole tensors, of which only one fragment is ever in memory."""
+    tensors = [spill.empty(spec.shape, torch.float32) for spec in layout.tensors]
     for index, values in enumerate(fragments):
         for piece, offset in layout.placed(index):
             source = torch.from_numpy(values[offset : offset + piece.size])
@@ -53,35 +67,94 @@ def unpack(layout: Layout, fragments: Iterable[Floats]) -> dict[str, Tensor]:
     return {spec.name: tensor for spec, tensor in zip(layout.tensors, tensors, strict=True)}
 
 
+def _local(parameter: Tensor) -> Tensor:
+    """Flat. It is looked up at each use, because a parameter's storage may be replaced."""
+    tensor = parameter.detach()
+    local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.view(-1)
+
+
 class Weights:
-    """The anchors begin as copies of the weights."""
+    """The anchors begin as copies of the weights. Every rank makes every call."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], layout: Layout) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, ranks: Ranks, offload: bool) -> None:
+        parameters = trainable(model)
         layout.require_same_tensors(specs(parameters))
+        self._model, self._layout = model, layout
         self._parameters = [parameters[spec.name] for spec in layout.tensors]
-        self._layout = layout
+        self._sharded: list[ShardedFragment] = []
+        if ranks.size > 1 and any(hasattr(it, "to_local") for it in self._parameters):
+            self._require_row_shards(ranks)
+            self._sharded = [ShardedFragment(layout, f, ranks) for f in range(len(layout.sizes))]
         device = self._parameters[0].device
-        kind = HostAnchor if all(p.device.type == "cpu" for p in self._parameters) else Anchor
-        self.anchors = [
-            kind(self._segments(index), size, device, device)
-            for index, size in enumerate(layout.sizes)
-        ]
+        on_host = all(parameter.device.type == "cpu" for parameter in self._parameters)
+        kind = HostAnchor if on_host and not self._sharded else Anchor
+        home = torch.device("cpu") if offload else device
+        sizes = [it.size for it in self._sharded] or layout.sizes
+        self.anchors = [kind(self._segments(f), n, device, home) for f, n in enumerate(sizes)]
 
-    def anchor_values(self, fragment: int) -> Floats:
-        return self.anchors[fragment].values.cpu().numpy()
+    def _require_row_shards(self, ranks: Ranks) -> None:
+        for spec, parameter in zip(self._layout.tensors, self._parameters, strict=True):
+            placements = list(getattr(parameter, "placements", ()))
+            is_by_rows = len(placements) == 1 and placements[0].is_shard(0)
+            low, high = shard_span(spec, ranks.rank, ranks.size) if is_by_rows else (0, -1)
+            if high - low != len(_local(parameter)):
+                raise SkerryError(
+                    f"{spec.name} must be sharded by rows over all ranks, as fully_shard does."
+                )
 
-    def carry_out(self, plan: Plan) -> Iterator[Payload]:
-        """Yields the payload of each of the plan's snapshots."""
+    def initial_values(self, fragment: int) -> Floats | None:
+        """Before any update. Of a sharded model only rank 0 gets them."""
+        values = self.anchors[fragment].values.cpu().numpy()
+        if not self._sharded:
+            return values
+        whole = self._sharded[fragment].assemble(Payload.exact(values))
+        return whole.data.view(np.float32) if whole else None
+
+    def carry_out(self, plan: Plan) -> list[Payload | None]:
+        """Returns the payload of each of the plan's snapshots, at least on rank 0."""
+        if self._sharded and (plan.applies or plan.restart):
+            reshard(self._model)
         for update in plan.applies:
-            self.anchors[update.fragment].apply(self._segments(update.fragment), update)
+            self._apply(update)
         for index, anchor in enumerate(self.anchors if plan.restart else ()):
             anchor.restart(self._segments(index))
-        for it in plan.snapshots:
-            yield self.anchors[it.fragment].snapshot(self._segments(it.fragment), it.codec)
+        return [self._snapshot(snapshot) for snapshot in plan.snapshots]
+
+    @contextlib.contextmanager
+    def at_anchor(self) -> Iterator[None]:
+        """For a while the model holds the published weights, with none of its own work."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        reshard(self._model)
+        for index, anchor in enumerate(self.anchors):
+            anchor.swap(self._segments(index))
+
+    def _apply(self, update: Apply) -> None:
+        if self._sharded:
+            own = self._sharded[update.fragment].own_part
+            merged = own(update.merged) if update.merged else None
+            update = dataclasses.replace(update, values=own(update.values), merged=merged)
+        self.anchors[update.fragment].apply(self._segments(update.fragment), update)
+
+    def _snapshot(self, snapshot: Snapshot) -> Payload | None:
+        anchor, segments = self.anchors[snapshot.fragment], self._segments(snapshot.fragment)
+        own = anchor.snapshot(segments, snapshot.codec)
+        if not self._sharded:
+            return own
+        whole = self._sharded[snapshot.fragment].assemble(own)
+        self._sharded[snapshot.fragment].mend_shared_blocks(whole, segments, anchor.values)
+        return whole
 
     def _segments(self, fragment: int) -> Segments:
-        """Made afresh each time, because a parameter's storage may be replaced."""
+        if self._sharded:
+            return self._sharded[fragment].segments([_local(it) for it in self._parameters])
         return [
-            (self._parameters[piece.tensor].detach().view(-1)[piece.start : piece.stop], offset)
+            (_local(self._parameters[piece.tensor])[piece.start : piece.stop], offset)
             for piece, offset in self._layout.placed(fragment)
         ]

@@ -17,9 +17,10 @@ from dataclasses import dataclass
 
 from ..common.codec import Payload, finer
 from ..common.messages import Clock, Directive, Hello, Push, Report, SyncerMessage, Update
-from ..common.run import Run
+from ..common.run import Run, Spec
 from . import leasing, pacing, screening
 from .budget import Budget
+from .evaluation import Evaluation
 from .membership import Membership
 from .outlook import Outlook
 from .peer import SILENT_SECONDS, Held, Peer
@@ -39,13 +40,14 @@ class Proposal:
 
 class Coordinator:
     def __init__(
-        self, run: Run, rows: int, state: RunState, timeline: int, now: float, wait_for: int = 1
+        self, run: Run, spec: Spec, state: RunState, timeline: int, now: float, wait_for: int = 1
     ) -> None:
         """`timeline` must be new to this run. A fresh run starts once `wait_for` have joined."""
         self.recipe, self.state = run.recipe, state
-        self.budget = Budget(run.recipe, rows, state)
+        self.budget = Budget(run.recipe, spec.rows, state)
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
+        self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
         self.view = Outlook(now, run.recipe.sync.interval_steps)
         self._timeline = timeline
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
@@ -95,8 +97,26 @@ class Coordinator:
                 peer.heard_at = peer.moved_at = now
         self.view = self._survey(now)
         self.rounds.advance(self.view)
+        self.evaluation.advance(self.view)
 
     # Decisions
+
+    def wants_snapshot(self) -> bool:
+        """For a held-out measurement. Like `propose`, it is asked only between commits."""
+        is_open = self.state.timeline == self._timeline and not self.state.finished
+        return is_open and self.evaluation.wants_snapshot(self.view, self._is_done())
+
+    def snapshot_begins(self) -> set[int]:
+        """Returns the revisions of the snapshots that pruning must spare."""
+        if self.wants_snapshot():
+            self.evaluation.pin(self.state.revision)
+            self.evaluation.advance(self.view)
+        best = self.state.best_held_out
+        return {
+            it
+            for it in (best.snapshot if best else None, self.evaluation.pinned_revision)
+            if it is not None
+        }
 
     def propose(self) -> Proposal | None:
         """The next record, as of the last `advance`."""
@@ -107,8 +127,10 @@ class Coordinator:
             return Proposal(change)
         if state.finished:
             return None
+        if evaluated := self.evaluation.result(view):
+            return Proposal(evaluated)
         if self._is_done():
-            return Proposal(Finished())
+            return None if self.evaluation.blocks_finish(view) else Proposal(Finished())
         if leased := leasing.releases(view.peers) or (view.allotment and view.allotment.grants()):
             return Proposal(leased)
         if merged := self.rounds.ripe(view):
@@ -140,6 +162,7 @@ class Coordinator:
         stop = self.rounds.closing or self.budget.tokens_are_trained(active)
         spent = stop or self.budget.rows_are_trained(active)
         train = len(staying) >= needed and not stop and not self.state.finished
+        train = train and self.budget.rounds_left() > 0
         hold = None
         if now - self._started_at < RECONNECT_SECONDS and any(
             peer.report.ready and not peer.has_reported for peer in peers
@@ -201,6 +224,7 @@ class Coordinator:
             leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
             keep_rows=view.allotment.keep_rows(peer.name) if view.allotment else None,
             clock=view.clocks.get(peer.name, Clock()),
+            evaluate=self.evaluation.versions_for(peer),
         )
 
     def update_for(
@@ -227,6 +251,8 @@ def _believable(report: Report) -> Report:
     """Without the numbers that would poison an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)
+    if not abs(report.evaluated_loss or 0) < 1e30 or not 0 <= report.evaluated_seconds < 1e7:
+        report = dataclasses.replace(report, evaluated_loss=None)
     if report.step_seconds and not 1e-7 < report.step_seconds < 1e7:
         report = dataclasses.replace(report, step_seconds=0.0)
     return report

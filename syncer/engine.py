@@ -30,7 +30,7 @@ from ..common.rundir import RunDir
 from . import status
 from .coordinator import Coordinator, Proposal
 from .events import EventLog
-from .records import Entry, Merged
+from .records import Entry, Evaluated, Merged
 from .spool import Spool
 from .store import Store
 
@@ -70,9 +70,7 @@ class Engine:
         self._run, self._directory, self._store = run, directory, store
         self.spec = store.spec
         timeline = secrets.randbits(52) + 1
-        self.core = Coordinator(
-            run, store.spec.rows, store.state, timeline, time.monotonic(), wait_for
-        )
+        self.core = Coordinator(run, store.spec, store.state, timeline, time.monotonic(), wait_for)
         self.traffic = copy.copy(store.state.traffic)
         self._events = EventLog(directory.events_file, store.replayed)
         self._outboxes: dict[int, Outbox] = {}
@@ -113,8 +111,8 @@ class Engine:
                 now = time.monotonic()
                 self.core.advance(now)
                 if commit is None or commit.done():
-                    if self._store.snapshot_is_due():
-                        self._store.begin_snapshot()
+                    if self._store.snapshot_is_due(self.core.wants_snapshot()):
+                        self._store.begin_snapshot(self.core.snapshot_begins())
                         tasks.create_task(self._write_snapshot())
                     if proposal := self.core.propose():
                         commit = tasks.create_task(self._commit(proposal))
@@ -164,6 +162,8 @@ class Engine:
             self._stall = None
             self.core.committed(entry, time.monotonic())
             self._events.write(entry)
+            if isinstance(entry.record, Evaluated) and self.core.state.regression:
+                log.warning("%s", self.core.state.regression)
             return
 
     async def update(self, request: FetchRequest) -> tuple[Update, Iterable[pb.Chunk]] | None:

@@ -1,37 +1,90 @@
 """Reading a fleet's run directory with no syncer's help, even while one writes to it."""
 
-from ..common.errors import SkerryError
-from ..common.run import Run
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ..common.errors import MalformedError, SkerryError
+from ..common.kernels import Floats
+from ..common.run import Run, Spec
 from ..common.rundir import RunDir
-from . import recovery, status
+from . import recovery, snapshots, status, store
 from .coordinator import Coordinator
 from .disk import Disk
-from .recovery import Recovered
+from .recovery import Recovered, Tensors
 
 _ATTEMPTS = 5
 
 
-def read(directory: RunDir, tensors: bool) -> Recovered | None:
+@dataclass(frozen=True)
+class StoredWeights:
+    spec: Spec
+    step: int
+    fragments: Iterator[Floats]
+    """Each is read when it is asked for."""
+    held_out_loss: float | None
+    warnings: list[str]
+
+
+def read(directory: RunDir, tensors: Tensors, until: float = math.inf) -> Recovered | None:
     """A live syncer may prune a file, or be halfway through one, as it is read."""
     disk = Disk(directory.path)
-    if not directory.in_use():
-        return recovery.recover(disk, tensors)
-    for _ in range(_ATTEMPTS):
+    for _ in range(_ATTEMPTS if directory.in_use() else 0):
         try:
-            found = recovery.recover(disk, tensors)
+            found = recovery.recover(disk, tensors, until)
         except (FileNotFoundError, SkerryError):
             continue
         if found:
             found.problems.clear()
         return found
-    return recovery.recover(disk, tensors)
+    return recovery.recover(disk, tensors, until)
+
+
+def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> StoredWeights:
+    """The master weights; or for `best` the published ones, since those are what was scored."""
+    disk, found = Disk(directory.path), read(directory, tensors=False)
+    if found is None:
+        raise SkerryError(f"{directory.path} has no weights yet: no learner has joined the run.")
+    state, indexes = found.state, range(len(found.state.versions))
+    if moment == "latest":
+        warnings = [*found.problems, *filter(None, [state.regression])]
+        if not state.finished:
+            warnings.append(f"The run is not finished: this is global step {state.global_step}.")
+        masters = (_replayed(directory, found, fragment) for fragment in indexes)
+        last = state.held_out
+        loss = last.loss if last and last.global_step == state.global_step else None
+        return StoredWeights(found.spec, state.global_step, masters, loss, warnings)
+    if moment != "best":
+        manifest = snapshots.read_manifest(disk, store.snapshot_at(disk, moment))
+        masters = (snapshots.read_fragment(disk, manifest, f).master for f in indexes)
+        return StoredWeights(found.spec, moment, masters, None, [])
+    if (best := state.best_held_out) is None:
+        raise SkerryError("This run has no held-out loss to choose by. Export without --best.")
+    if best.snapshot not in snapshots.revisions(disk):
+        raise SkerryError(f"The best snapshot, of step {best.global_step}, is not on disk.")
+    manifest = snapshots.read_manifest(disk, best.snapshot)
+    published = (snapshots.read_fragment(disk, manifest, f).published for f in indexes)
+    warnings = [] if best.global_step else ["WARNING: training never improved on the base model."]
+    return StoredWeights(found.spec, best.global_step, published, best.loss, warnings)
+
+
+def _replayed(directory: RunDir, outline: Recovered, fragment: int) -> Floats:
+    found = read(directory, [fragment], until=outline.state.revision)
+    if found is None or found.state.revision != outline.state.revision:
+        raise MalformedError(
+            "The log is damaged, or was pruned as it was read. Export again, use --step, or start "
+            "the syncer once to return to the last good round. "
+            + " ".join(found.problems if found else ())
+        )
+    return found.loaded[fragment].master
 
 
 def stopped_status(run: Run, directory: RunDir) -> status.Status:
     found = read(directory, tensors=False)
     if found is None:
         return status.before_creation(run, live=False)
-    core = Coordinator(run, found.spec.rows, found.state, found.state.timeline, now=0.0)
+    core = Coordinator(run, found.spec, found.state, found.state.timeline, now=0.0)
     return status.of_fleet(run, found.spec, core, found.state.traffic, live=False)
 
 

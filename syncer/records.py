@@ -83,11 +83,21 @@ class Merged:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    """The held-out loss of the published weights in one snapshot."""
+
+    global_step: int
+    snapshot: int
+    loss: float
+    event: Literal["eval"] = "eval"
+
+
+@dataclass(frozen=True)
 class Finished:
     event: Literal["finish"] = "finish"
 
 
-Record = Started | Joined | Ended | Leased | Merged | Finished
+Record = Started | Joined | Ended | Leased | Merged | Evaluated | Finished
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Reading a run back: the newest good snapshot, then the log. Nothing here writes."""
 
+import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from ..common import codec
@@ -17,8 +19,8 @@ from .state import RunState
 class Recovered:
     spec: Spec
     state: RunState
-    fragments: list[FragmentState]
-    """Empty if the tensors were not asked for."""
+    loaded: dict[int, FragmentState]
+    """The fragments whose tensors were asked for."""
     snapshot_revision: int
     snapshot_step: int
     frames: list[Frame] = field(default_factory=list)
@@ -28,11 +30,19 @@ class Recovered:
     unusable: list[str] = field(default_factory=list)
     """Files and folders that are damaged, or that follow on something damaged."""
 
+    @property
+    def fragments(self) -> list[FragmentState]:
+        return list(self.loaded.values())
 
-def recover(disk: Disk, tensors: bool = True) -> Recovered | None:
-    """None if the run was never created."""
+
+Tensors = bool | Container[int]
+"""Whether to load the tensors, or of which fragments."""
+
+
+def recover(disk: Disk, tensors: Tensors = True, until: float = math.inf) -> Recovered | None:
+    """The run as of revision `until`, at most. None if it was never created."""
     problems, unusable = [], []
-    for revision in reversed(snapshots.revisions(disk)):
+    for revision in reversed([it for it in snapshots.revisions(disk) if it <= until]):
         try:
             result = load_snapshot(disk, revision, tensors)
         except (MalformedError, OSError) as error:
@@ -40,23 +50,24 @@ def recover(disk: Disk, tensors: bool = True) -> Recovered | None:
             unusable.append(snapshots.folder(revision))
             continue
         result.problems, result.unusable = problems, unusable
-        _replay(disk, result)
+        _replay(disk, result, until)
         return result
     if problems or journal.segments(disk):
         raise SkerryError(f"{disk.root} has no usable snapshot. " + " ".join(problems))
     return None
 
 
-def load_snapshot(disk: Disk, revision: int, tensors: bool = True) -> Recovered:
+def load_snapshot(disk: Disk, revision: int, tensors: Tensors = True) -> Recovered:
     manifest = snapshots.read_manifest(disk, revision)
-    wanted = range(len(manifest.fragments) if tensors else 0)
-    fragments = [snapshots.read_fragment(disk, manifest, fragment) for fragment in wanted]
+    every = range(len(manifest.fragments))
+    wanted = [f for f in every if (tensors if isinstance(tensors, bool) else f in tensors)]
+    fragments = {fragment: snapshots.read_fragment(disk, manifest, fragment) for fragment in wanted}
     return Recovered(manifest.spec, manifest.state, fragments, revision, manifest.state.global_step)
 
 
-def _replay(disk: Disk, run: Recovered) -> None:
+def _replay(disk: Disk, run: Recovered, until: float) -> None:
     # Each snapshot and each start begins a segment, so none straddles the snapshot.
-    firsts = [first for first in journal.segments(disk) if first > run.state.revision]
+    firsts = [first for first in journal.segments(disk) if run.state.revision < first <= until]
     for first in firsts:
         segment = journal.segment_name(first)
         if first != run.state.revision + 1:
@@ -65,10 +76,15 @@ def _replay(disk: Disk, run: Recovered) -> None:
             continue
         try:
             for frame in journal.frames(disk, segment):
+                if frame.entry.revision > until:
+                    return
                 if frame.entry.revision != run.state.revision + 1:
                     raise MalformedError(f"{segment} skips revision {run.state.revision + 1}")
-                if isinstance(record := frame.entry.record, Merged) and run.fragments:
-                    broadcast = _redo(disk, frame, record, run.fragments[record.fragment])
+                if (
+                    isinstance(record := frame.entry.record, Merged)
+                    and record.fragment in run.loaded
+                ):
+                    broadcast = _redo(disk, frame, record, run.loaded[record.fragment])
                     version = run.state.versions[record.fragment] + 1
                     run.broadcasts.append(Logged.of(frame, record.fragment, version, broadcast))
                 run.state.apply(frame.entry)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..common.messages import Lease
 from .ledger import Ledger
-from .records import Ended, Entry, Finished, Joined, Leased, Merged, Started, Traffic
+from .records import Ended, Entry, Evaluated, Finished, Joined, Leased, Merged, Started, Traffic
 
 _TIMELINES_KEPT = 256
 _DEPARTED_KEPT = 256
@@ -90,6 +90,9 @@ class RunState:
     target_steps: float | None = None
     realized_sum: float = 0.0
     realized_count: int = 0
+    held_out: Evaluated | None = None
+    best_held_out: Evaluated | None = None
+    base_loss: float | None = None
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -117,6 +120,8 @@ class RunState:
                 self._lease(record)
             case Merged():
                 self._merge(record)
+            case Evaluated():
+                self._evaluate(record)
             case Finished():
                 self.finished, self.progress = True, 1.0
         self.revision, self.traffic = entry.revision, entry.traffic
@@ -140,6 +145,24 @@ class RunState:
         self.careers[record.name] = career
         if len(self.careers) > _DEPARTED_KEPT:
             del self.careers[next(iter(self.careers))]
+
+    def _evaluate(self, record: Evaluated) -> None:
+        self.held_out = record
+        if record.global_step == 0:
+            self.base_loss = record.loss
+        if self.best_held_out is None or record.loss < self.best_held_out.loss:
+            self.best_held_out = record
+
+    @property
+    def regression(self) -> str | None:
+        """A warning, if the merged model is worse than the one that the run began with."""
+        if self.held_out is None or self.base_loss is None or self.held_out.loss <= self.base_loss:
+            return None
+        return (
+            f"WARNING: at step {self.held_out.global_step} the model is WORSE THAN THE BASE MODEL: "
+            f"its held-out loss is {self.held_out.loss:.4f}, against {self.base_loss:.4f}. "
+            "Try a lower train.lr or fewer epochs."
+        )
 
     def _lease(self, record: Leased) -> None:
         for name, low, high in record.releases:

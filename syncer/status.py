@@ -6,7 +6,7 @@ from ..common.run import Run, Spec
 from .coordinator import Coordinator
 from .peer import Peer
 from .records import Traffic
-from .state import Career
+from .state import Career, RunState
 
 Status = dict[str, Any]
 
@@ -29,6 +29,8 @@ def before_creation(run: Run, live: bool) -> Status:
         "interval_steps": {"target": run.recipe.sync.interval_steps, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},
+        "held_out": None,
+        "warnings": [],
         "learners": [],
     }
 
@@ -61,9 +63,23 @@ def of_fleet(
             "merged": ledger.merged,
             "repeated": ledger.repeated,
         },
+        "held_out": _held_out(state),
+        "warnings": [state.regression] if state.regression else [],
         "learners": [
             _learner(name, core, live) for name in sorted({*state.members, *state.careers})
         ],
+    }
+
+
+def _held_out(state: RunState) -> Status | None:
+    if state.held_out is None or state.best_held_out is None:
+        return None
+    return {
+        "loss": state.held_out.loss,
+        "step": state.held_out.global_step,
+        "base_loss": state.base_loss,
+        "best_loss": state.best_held_out.loss,
+        "best_step": state.best_held_out.global_step,
     }
 
 
@@ -71,6 +87,8 @@ def _waiting_for(core: Coordinator) -> str | None:
     view = core.view
     if reason := view.hold or core.rounds.waiting_for(view):
         return reason
+    if evaluator := core.evaluation.evaluator:
+        return f"the held-out loss from {evaluator.name}"
     silent = [peer.name for peer in view.peers if peer not in view.active and peer.member.leases]
     if view.spent and silent:
         return "the return of, or the end of the lease of, " + ", ".join(silent)

@@ -10,7 +10,7 @@ import logging
 import secrets
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ..common import codec
@@ -37,6 +37,7 @@ _LOG_ENTRIES = 10_000
 @dataclass
 class _Snapshot:
     state: RunState
+    spared: Collection[int]
     written: dict[int, snapshots.Stored] = field(default_factory=dict)
     failed: bool = False
 
@@ -120,22 +121,25 @@ class Store:
     def is_snapshotting(self) -> bool:
         return self._snapshot is not None
 
-    def snapshot_is_due(self) -> bool:
+    def snapshot_is_due(self, is_wanted: bool = False) -> bool:
         revision, global_step = self._snapshot_at
         limit = max(_LOG_BYTES_FLOOR, _LOG_BYTES_PER_VALUE * sum(self.spec.layout.sizes))
         rounds = self.state.global_step - global_step
         return not self.is_snapshotting and (
-            rounds >= (1 if self.state.finished else self._policy.every_rounds)
+            is_wanted
+            or rounds >= (1 if self.state.finished else self._policy.every_rounds)
             or self._logged_bytes > limit
             or self.state.revision - revision > _LOG_ENTRIES
         )
 
-    def begin_snapshot(self) -> None:
+    def begin_snapshot(self, spared: Collection[int] = ()) -> None:
         """Fix the snapshot's moment. Call it between commits, and then `continue_snapshot`.
 
         No tensor is copied: a round that would change a fragment first writes it out.
         """
-        self._snapshot = _Snapshot(copy.deepcopy(self.state))
+        if self.state.revision == self._snapshot_at[0]:
+            return
+        self._snapshot = _Snapshot(copy.deepcopy(self.state), spared)
         self._segment, self._offset = journal.segment_name(self.state.revision + 1), 0
         self._snapshot_at, self._logged_bytes = (self.state.revision, self.state.global_step), 0
 
@@ -165,7 +169,7 @@ class Store:
             snapshot.fail(error)
             return True
         try:
-            self._prune()
+            self._prune(snapshot.spared)
         except OSError as error:
             log.warning("Cannot remove old snapshots and log: %s.", error)
         self._snapshot = None
@@ -183,11 +187,12 @@ class Store:
             except OSError as error:
                 snapshot.fail(error)
 
-    def _prune(self) -> None:
+    def _prune(self, spared: Collection[int]) -> None:
         """The log reaches back to the snapshot before the newest, in case that one is damaged."""
         kept = snapshots.revisions(self._disk)
         for revision in kept[: -self._policy.keep] + snapshots.revisions(self._disk, False):
-            snapshots.remove(self._disk, revision)
+            if revision not in spared:
+                snapshots.remove(self._disk, revision)
         for first in journal.segments(self._disk):
             if len(kept) > 1 and first <= kept[-2]:
                 self._disk.remove(journal.segment_name(first))

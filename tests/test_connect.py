@@ -49,7 +49,7 @@ def test_one_learner_at_rate_one_exports_what_it_would_have_trained_alone(cluste
     learner, alone = toy("a").finish(), Toy()
     for _ in range(learner.steps):
         alone.train_step(0.01)
-    results.export_run(cluster.directory, tmp_path / "out", False, False)
+    results.export_run(cluster.directory, tmp_path / "out")
     exported = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(exported, dict(alone.state_dict()))
 

@@ -14,6 +14,7 @@ from harness import LEARNER, SKERRY, call, refusal, wait_for
 
 from skerry.cli import hardware, results
 from skerry.common.errors import SkerryError
+from skerry.learner.export import Format
 from skerry.learner.inputs import Inputs
 
 IDS = torch.arange(20)[None]
@@ -35,7 +36,7 @@ def test_run_export_and_eval(cluster, model, tmp_path):
     assert "800 of 800 merged, 0 repeated" in call(*run_command(cluster, "--learners=2"))
     run, adapter, whole = cluster.directory.path, tmp_path / "adapter", tmp_path / "whole"
     call(*SKERRY, "export", run, "--out", adapter)
-    results.export_run(cluster.directory, whole, merge=True, trust_remote_code=False)
+    results.export_run(cluster.directory, whole, Format(merge=True))
 
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     merged = transformers.AutoModelForCausalLM.from_pretrained(whole)
@@ -47,7 +48,7 @@ def test_run_export_and_eval(cluster, model, tmp_path):
         assert results.score(target, results.Scoring()).loss == pytest.approx(loss, rel=1e-4)
     assert loss < 0.7 * results.score(run, results.Scoring(before_training=True)).loss
     with pytest.raises(SkerryError, match="not an earlier export"):
-        results.export_run(cluster.directory, model, merge=True, trust_remote_code=False)
+        results.export_run(cluster.directory, model, Format(merge=True))
 
 
 def test_run_restarts_what_dies_and_ctrl_c_leaves_a_resumable_run(cluster, model, tmp_path):
@@ -164,9 +165,53 @@ def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
     )
 
 
-def test_learners_get_their_own_gpus_or_cores():
+def test_learners_get_their_own_gpus_or_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     shares = hardware.share_out(list("01234"), cores=16, learners=3, nproc=2)
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["0,1", "2,3", "0,1"]
     assert hardware.share_out([], cores=16, learners=2, nproc=2) == [{"OMP_NUM_THREADS": "4"}] * 2
     with pytest.raises(SkerryError, match="needs 2 GPUs"):
         hardware.share_out(["0"], cores=16, learners=1, nproc=2)
+
+
+def test_a_sharded_learner_beside_a_whole_one_and_the_best_snapshot(cluster, model, tmp_path):
+    sections = tiny.sections(tmp_path, model, rows=1200, tuning={"method": "full"})
+    cluster.start("--wait-for=2", **sections, snapshots={"every_rounds": 4, "keep": 2})
+    learners = cluster.learner("sharded", "--shard=fsdp", ranks=2), cluster.learner("whole")
+    for learner in learners:
+        learner.succeeds()
+    assert "on 2 ranks, sharded" in learners[0].log.read_text()
+    status, run = cluster.status(), cluster.directory
+    assert all(it["merged_steps"] > 5 for it in status["learners"]) and not status["warnings"]
+    held_out = status["held_out"]
+    assert (
+        held_out["step"] == status["global_step"] and held_out["loss"] < 0.5 * held_out["base_loss"]
+    )
+
+    call(*SKERRY, "export", run.path, "--best", "--out", tmp_path / "best")
+    best = results.score(tmp_path / "best", results.Scoring()).loss
+    assert best == pytest.approx(held_out["best_loss"], rel=1e-5)
+    results.export_run(run, tmp_path / "last")
+    last = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "last")
+    assert last.lm_head.weight is last.model.embed_tokens.weight
+    assert results.score(tmp_path / "last", results.Scoring()).loss == pytest.approx(
+        held_out["loss"], rel=0.01
+    )
+
+
+def test_a_run_that_ends_worse_than_it_began_says_so_and_keeps_its_best(cluster, model, tmp_path):
+    sections = tiny.sections(tmp_path, model, rows=400, tuning={"method": "full"})
+    tiny.write_jsonl(tmp_path / "test.jsonl", [{"text": "ZQXJKW" * 9}])
+    cluster.start(**sections, snapshots={"every_rounds": 2, "keep": 2})
+    cluster.learner("a").succeeds()
+    assert "WORSE THAN THE BASE MODEL" in call(*SKERRY, "status", cluster.directory.path)
+    assert "WORSE THAN THE BASE MODEL" in cluster.syncer.log.read_text()
+    held_out = cluster.status()["held_out"]
+    assert held_out["best_step"] < held_out["step"] - 8
+    results.export_run(cluster.directory, tmp_path / "out", moment="best")
+    best = results.score(tmp_path / "out", results.Scoring()).loss
+    assert best == pytest.approx(held_out["best_loss"], rel=1e-5)
+    results.export_run(cluster.directory, tmp_path / "out", moment=held_out["step"])
+    assert results.score(tmp_path / "out", results.Scoring()).loss > held_out["base_loss"]
+    with pytest.raises(SkerryError, match="Kept steps: "):
+        results.export_run(cluster.directory, tmp_path / "out", moment=10**6)

@@ -1,7 +1,10 @@
 """A tiny chat model and rows of sums for it, made on the spot."""
 
+import importlib.util
+import itertools
 import json
 import random
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -67,3 +70,14 @@ def sections(folder, model, rows=64, **others):
         "eval_path": str(write_jsonl(folder / "test.jsonl", sums(32, seed=1))),
     }
     return {"model": {"name": str(model)}, "data": data, "train": {"lr": 3e-3}} | others
+
+
+def stock_template(name):
+    """trl ships the templates of well-known models."""
+    return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+
+
+def targets(tokenizer, example):
+    """The text of each run of target tokens."""
+    runs = itertools.groupby(example.labels, lambda label: label != -100)
+    return [tokenizer.decode(list(run)) for is_target, run in runs if is_target]

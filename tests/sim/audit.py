@@ -1,5 +1,6 @@
 """The promises, checked against a record that is kept apart from the code under test."""
 
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,10 @@ from skerry.common import codec
 
 def bits(state):
     return state.master.tobytes(), state.momentum.tobytes(), state.published.tobytes()
+
+
+def stand_in_loss(fragments):
+    return zlib.crc32(b"".join(fragments)) / 2**32
 
 
 class Audit:
@@ -21,16 +26,20 @@ class Audit:
         self.pushes = {}
         """By id: the values, and the rows whose work they hold."""
         self.trained = Counter()
+        self.order = []
+        """The fragment of each round."""
 
     def round_computed(self, record, members, fragment):
         ids = [(members[p.name].incarnation, record.fragment, p.sequence) for p in record.pushes]
         earlier = {it for version in self.merged[record.fragment] for it in version}
         assert not earlier & set(ids), "promise 3: a push is merged twice"
         assert np.isfinite(fragment.master).all(), "a bad push reached the weights"
+        self.order.append(record.fragment)
         self.merged[record.fragment].append(ids)
         self.states[record.fragment].append(bits(fragment))
 
     def recovered(self, state, fragments):
+        del self.order[state.global_step :]
         for index, version in enumerate(state.versions):
             assert version >= self.seen[index], "promise 4: a round that was seen is lost"
             assert bits(fragments[index]) == self.states[index][version], "promise 7: other bits"
@@ -58,6 +67,11 @@ class Audit:
                     found += self.pushes[key][0]
         error = np.abs(found - learner.work[fragment]).max()
         assert error < 1e-4, "promise 3: work is lost or counted twice"
+
+    def check_evaluation(self, record):
+        rounds = self.order[: record.global_step]
+        published = [states[rounds.count(f)][2] for f, states in enumerate(self.states)]
+        assert record.loss == stand_in_loss(published), "a held-out loss is of other weights"
 
     def check_rows(self, state, total):
         spans = list(state.ledger.free(total))

@@ -23,6 +23,7 @@ def _world(seed):
         seed,
         rows=pick.randint(10, 40) * batch + pick.randint(0, 2),
         latency=pick.choice([0.002, 0.02, 0.08]),
+        eval_rows=pick.choice([0, 1]),
         train={"batch_size": batch, **budget},
         sync={
             "fragments": pick.randint(1, 4),
@@ -94,6 +95,7 @@ def run(seed):
     _relaunch(world, names)
     for _ in range(world.random.randint(1, 8)):
         world.later(world.random.uniform(0, 4), _fault, world, tally)
+    world.later(20, setattr, world, "bad_luck", 0.0)  # A run must finish once faults have ended.
     with np.errstate(all="ignore"):
         world.finish()
     tally.update(f"ended: {e.record.cause}" for e in world.entries if isinstance(e.record, Ended))

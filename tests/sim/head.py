@@ -15,7 +15,7 @@ class Head:
         world.audit.recovered(self.store.state, self.store.fragments)
         timeline = world.random.getrandbits(52)
         self.core = Coordinator(
-            world.run, world.spec.rows, self.store.state, timeline, world.now, world.wait_for
+            world.run, world.spec, self.store.state, timeline, world.now, world.wait_for
         )
         self.wires = {}
         self.committing = None
@@ -37,8 +37,8 @@ class Head:
         self._next_pass, now = None, self.world.now
         self.core.advance(now)
         if self.committing is None:
-            if self.store.snapshot_is_due():
-                self.store.begin_snapshot()
+            if self.store.snapshot_is_due(self.core.wants_snapshot()):
+                self.store.begin_snapshot(self.core.snapshot_begins())
                 self._write_snapshot()
             if proposal := self.core.propose():
                 self._commit(proposal)

@@ -7,6 +7,8 @@ from skerry.common.codec import Payload
 from skerry.common.messages import Directive, Dismissal, Hello, Next, Welcome
 from skerry.learner.replica import Replica
 
+from .audit import stand_in_loss
+
 
 class Wire:
     """A session: ordered in each direction, and held up while the learner is cut off."""
@@ -173,6 +175,8 @@ class Learner:
             codec.encode_difference(self.weights[it.fragment], self.anchor[it.fragment], payload)
             replica.encoded(it, payload)
             audit.pushed(self, replica._fragments[it.fragment].open.push, payload)
+        if plan.evaluate is not None:
+            replica.evaluated(plan.evaluate, stand_in_loss(self.anchor), seconds=0.01)
         self._in_step = plan.train
         if plan.finished or (self.leave_by is not None and self.world.now > self.leave_by):
             self.exit()

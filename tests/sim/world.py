@@ -11,7 +11,7 @@ from skerry.common.codec import FragmentState
 from skerry.common.recipe import Recipe
 from skerry.common.run import Run, Spec
 from skerry.syncer import recovery, store
-from skerry.syncer.records import Merged
+from skerry.syncer.records import Evaluated, Merged
 
 from .audit import Audit
 from .disk import Crash, MemoryDisk
@@ -20,13 +20,13 @@ from .learner import Learner
 
 
 class World:
-    def __init__(self, seed=0, rows=0, wait_for=1, latency=0.01, **sections):
+    def __init__(self, seed=0, rows=0, wait_for=1, latency=0.01, eval_rows=0, **sections):
         self.random = random.Random(seed)
         recipe = Recipe(model={"name": "m"}, data={"path": "d"}, **sections)
         recipe = recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
         tensors = [layout.TensorSpec("w", (64 * recipe.fragments,))]
-        self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows)
+        self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows, eval_rows=eval_rows)
         noise = np.random.default_rng(seed)
         self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]
         self.audit = Audit([FragmentState.starting_at(values) for values in self.initial])
@@ -73,6 +73,8 @@ class World:
 
     def committed(self, entry):
         self.entries.append(entry)
+        if isinstance(entry.record, Evaluated):
+            self.audit.check_evaluation(entry.record)
         if total := self.head.core.budget.total_rows:
             self.audit.check_rows(self.state, total)
 

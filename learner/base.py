@@ -1,0 +1,83 @@
+"""The base model, pinned to one revision, and loading its parts with errors in plain words."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from ..common.errors import SkerryError, first_line
+from ..common.run import MODEL_FILES
+
+
+@dataclass(frozen=True)
+class Base:
+    """A folder, or a Hub id at one commit."""
+
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+    """Only ever from this machine's own command line."""
+
+    @classmethod
+    def find(cls, name: str, revision: str | None, trust_remote_code: bool) -> "Base":
+        transformers.logging.disable_progress_bar()
+        if Path(name).is_dir():
+            return cls(name, None, trust_remote_code)
+        with loading(name):
+            config = transformers.utils.cached_file(name, "config.json", revision=revision)
+        return cls(name, Path(config).parent.name, trust_remote_code)
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        with loading(self.name):
+            return kind.from_pretrained(
+                self.name,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                **options,
+            )
+
+    def tokenizer(self) -> Any:
+        return self.load(transformers.AutoTokenizer)
+
+    def config(self) -> Any:
+        config = self.load(transformers.AutoConfig)
+        # transformers would download and run a kernel that a config names by its Hub id.
+        for part in (config, config.get_text_config()):
+            if "/" in str(part._attn_implementation) and not self.trust_remote_code:
+                raise _needs_trust(self.name)
+        return config
+
+    def folder(self, weights: bool) -> Path:
+        """Where its files are, once those of a Hub model are in the cache."""
+        if self.revision is None:
+            return Path(self.name)
+        patterns = [it for it in MODEL_FILES if weights or it != "*.safetensors"]
+        with loading(self.name):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=["*/*", "consolidated*"],
+                )
+            )
+
+
+def _needs_trust(name: str) -> SkerryError:
+    return SkerryError(
+        f"The model {name} runs its own code. To allow that, pass --trust-remote-code."
+    )
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_trust(name) from None
+        raise SkerryError(f"Cannot load the model {name}: {first_line(error)}") from None

@@ -1,0 +1,73 @@
+"""Where an export goes: a folder, a bucket, or the Hub. It gets there only once it is complete."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..common.errors import SkerryError, first_line
+from ..common.locations import cache_folder
+
+RUN_FILE = "skerry.json"
+"""The run behind an export. It lets `skerry eval` find the held-out rows."""
+
+# Weights of another kind would be loaded in place of the new ones. Other files stay.
+_REPLACED = "adapter_*", "model*.safetensors*", "config.json"
+
+
+@contextlib.contextmanager
+def staged(out: str) -> Iterator[Path]:
+    """A folder to fill."""
+    is_remote = "://" in out
+    parent = cache_folder() if is_remote else Path(out).expanduser()
+    if parent.exists() and not is_remote:
+        names = [it.name for it in parent.iterdir()] if parent.is_dir() else [parent.name]
+        _require_replaceable(out, names)
+    parent.mkdir(parents=True, exist_ok=True)
+    stage = Path(tempfile.mkdtemp(prefix=".partial-", dir=parent))
+    try:
+        yield stage
+    except BaseException:
+        shutil.rmtree(stage)
+        raise
+    if is_remote:
+        try:
+            (_to_hub if out.startswith("hf://") else _to_bucket)(stage, out)
+        except Exception as error:  # Each cloud's SDK has failures of its own.
+            problem = f"Cannot upload to {out}: {first_line(error)}"
+            raise SkerryError(f"{problem} The export is in {stage}") from None
+    else:
+        for old in (file for pattern in _REPLACED for file in parent.glob(pattern)):
+            old.unlink()
+        for file in stage.iterdir():
+            file.replace(parent / file.name)
+    shutil.rmtree(stage)
+
+
+def _require_replaceable(out: str, names: list[str]) -> None:
+    if RUN_FILE not in names and any(not name.startswith(".") for name in names):
+        raise SkerryError(f"{out} exists, and is not an earlier export. Name another folder.")
+
+
+def _to_hub(stage: Path, out: str) -> None:
+    import huggingface_hub
+
+    api = huggingface_hub.HfApi()
+    repository = api.create_repo(out.removeprefix("hf://"), private=True, exist_ok=True).repo_id
+    api.upload_folder(repo_id=repository, folder_path=stage, delete_patterns=list(_REPLACED))
+
+
+def _to_bucket(stage: Path, out: str) -> None:
+    import fsspec
+
+    system, root = fsspec.core.url_to_fs(out)
+    if system.exists(root):
+        _require_replaceable(out, [Path(it).name for it in system.ls(root, detail=False)])
+    system.makedirs(root, exist_ok=True)
+    old = {Path(it).name for pattern in _REPLACED for it in system.glob(f"{root}/{pattern}")}
+    # The marker goes first, so that an upload that was cut off may be repeated.
+    for file in sorted(stage.iterdir(), key=lambda it: it.name != RUN_FILE):
+        system.put_file(str(file), f"{root}/{file.name}")
+    for name in old - {file.name for file in stage.iterdir()}:
+        system.rm_file(f"{root}/{name}")

@@ -1,0 +1,58 @@
+"""The choices that depend on memory, as pure functions of sizes in bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+CAP = 0.8
+"""The share of a device that a step may fill. The rest absorbs fragmentation."""
+
+STATE_CAP = 0.6
+"""The share that weights and optimizer may fill, so that activations have room."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    trainable: int
+    """Parameters."""
+    frozen_bytes: int
+    capacity: int
+    """Of one rank's device."""
+    ranks: int
+
+    def state_bytes(self, sharded: bool) -> float:
+        """Frozen weights, and in float32 the trainable ones, their gradients and two moments."""
+        return (self.frozen_bytes + 16 * self.trainable) / (self.ranks if sharded else 1)
+
+    def anchor_bytes(self, sharded: bool) -> float:
+        return 4 * self.trainable / (self.ranks if sharded else 1)
+
+
+def should_shard(choice: str, sizes: Footprint) -> bool:
+    if choice != "auto" or sizes.ranks == 1:
+        return choice == "fsdp" and sizes.ranks > 1
+    return sizes.state_bytes(False) + sizes.anchor_bytes(False) > STATE_CAP * sizes.capacity
+
+
+def should_offload_anchor(choice: str, sizes: Footprint, sharded: bool) -> bool:
+    if choice != "auto":
+        return choice == "cpu"
+    return sizes.state_bytes(sharded) + sizes.anchor_bytes(sharded) > STATE_CAP * sizes.capacity
+
+
+def can_defer_reduction(sizes: Footprint) -> bool:
+    """Whether a sharded rank has room for whole gradients until a step's last micro-batch."""
+    return sizes.state_bytes(True) + 2 * sizes.anchor_bytes(True) + 4 * sizes.trainable <= (
+        STATE_CAP * sizes.capacity
+    )
+
+
+def largest_fitting(fits: Callable[[int], bool], limit: int) -> int:
+    """Doubles, then bisects. 0 if not even 1 fits."""
+    good, bad = 0, limit + 1
+    while good < limit and bad > limit:
+        size = min(limit, max(1, 2 * good))
+        good, bad = (size, bad) if fits(size) else (good, size)
+    while bad - good > 1:
+        size = (good + bad) // 2
+        good, bad = (size, bad) if fits(size) else (good, size)
+    return good
