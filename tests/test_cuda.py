@@ -1,0 +1,73 @@
+"""What only a GPU can show. The codec's own CUDA cases are in test_codec.py."""
+
+import pytest
+import ranked
+import tiny
+import torch
+import yaml
+
+from skerry.common import codec, layout
+from skerry.learner import memory, weights
+from skerry.learner.gauge import CudaGauge
+from skerry.learner.plan import Apply, Plan, Snapshot
+from skerry.learner.ranks import Ranks
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def load(tmp_path, model):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(tiny.sections(tmp_path, model)))
+    gauge = CudaGauge(torch.device("cuda", 0))
+    return lambda *flags, gauge=gauge: ranked.load(tmp_path / "recipe.yaml", *flags, gauge=gauge)
+
+
+def test_the_probe_stays_under_the_cap(load):
+    class Small(CudaGauge):
+        def capacity(self):
+            return 300 << 20
+
+    gauge = Small(torch.device("cuda", 0))
+    job = load("train.batch_size=20000", gauge=gauge)
+    size, length = job.gradients.micro_batch_size, job.dataset.longest_length()
+    job.gradients.compute([job.task.filler(length)] * size)
+    assert 1 < size < 20000
+    assert 0.5 * gauge.capacity() < gauge.peak() <= memory.CAP * gauge.capacity()
+
+
+def test_a_real_out_of_memory_error_shrinks_the_step(load):
+    job = load("train.batch_size=4000", "train.micro_batch_size=4000")
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((500 << 20) / total)
+    try:
+        assert job.gradients.compute([job.task.filler(200)] * 4000) > 0
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert job.gradients.micro_batch_size < 4000
+
+
+def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
+    results = []
+    for offload in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(300, 77).cuda()
+        cut = layout.split(weights.specs(weights.trainable(model)), 1)
+        held = weights.Weights(model, cut, Ranks(), offload)
+        assert held.anchors[0].values.is_pinned() == offload
+        model.weight.data.mul_(1.5)
+        (push,) = held.carry_out(Plan(snapshots=(Snapshot(0, "int4"),)))
+        held.carry_out(Plan((Apply(0, push, False, push, True),)))
+        results.append(
+            (codec.decode(push).tobytes(), model.weight.detach().cpu().numpy().tobytes())
+        )
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora", "full"])
+def test_training_in_bfloat16_lowers_the_loss(load, method):
+    job = load(f"tuning.method={method}", "train.epochs=4")
+    before = job.held_out_loss(32)
+    job.train(ranked.Recording(job.recipe, len(job.dataset), job.ranks))
+    assert job.held_out_loss(32) < 0.9 * before
+    kinds = {type(parameter).__name__ for parameter in job.task.model.parameters()}
+    assert ("Params4bit" in kinds) == (method == "qlora")
