@@ -1,9 +1,11 @@
 """Held-out loss through 10 kills of learners, 2 of the syncer and a freeze, and with none.
 
-Three learners fine-tune the demo's model. Give it the folder that `skerry demo` wrote.
+Three learners fine-tune a model on a text. Give it the model that `skerry demo` exported, and a
+text file of about 1 MB that this model has not seen.
 """
 
 import json
+import os
 import random
 import signal
 import sys
@@ -18,15 +20,15 @@ NAMES = "a", "b", "c"
 FAULTS = ["learner"] * 10 + ["syncer"] * 2 + ["freeze"]
 
 
-def measure(demo, faults):
+def measure(model, text, faults):
     pick = random.Random(0)
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
         cluster.start(
             "--wait-for=3",
-            model={"name": str(demo / "export")},
+            model={"name": model},
             tuning={"method": "full"},
-            data={"path": str(demo / "train.jsonl"), "eval_path": str(demo / "test.jsonl")},
-            train={"epochs": 16, "lr": 3e-4},
+            data={"path": text},
+            train={"epochs": 2, "lr": 1e-3},
             sync={"lease_seconds": 10},
         )
         learners = {name: cluster.learner(name) for name in NAMES}
@@ -71,6 +73,8 @@ def measure(demo, faults):
 if __name__ == "__main__":
     losses = []
     for faults in (FAULTS, []):
-        print(json.dumps(result := measure(Path(sys.argv[1]).resolve(), faults)), flush=True)
+        print(
+            json.dumps(result := measure(*map(os.path.abspath, sys.argv[1:]), faults)), flush=True
+        )
         losses.append(result["loss"])
     print(json.dumps({"loss_over_undisturbed": round(losses[0] / losses[1], 4)}))

@@ -45,6 +45,11 @@ def _check_format(data: bytes, newest: int, source: object) -> None:
         raise SkerryError(f"{source} has format {version}, from a newer Skerry. Upgrade Skerry.")
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Text as an editor or PowerShell may have saved it."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+
+
 def sync_folder(folder: Path) -> None:
     """Make the creation, renaming or removal of a file in `folder` durable."""
     descriptor = os.open(folder, os.O_RDONLY)

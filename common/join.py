@@ -48,8 +48,7 @@ def load_join(path: str | os.PathLike[str] | None, address: str | None = None) -
                 data = file.read(_MAX_BYTES)
         except OSError as error:
             raise SkerryError(f"Cannot read the join file {path}: {error.strerror}.") from None
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    join = documents.parse(Join, data.decode(encoding, "replace").encode(), source)
+    join = documents.parse(Join, documents.decode(data, "replace").encode(), source)
     if not (join.token.isascii() and join.token.isprintable()):
         raise SkerryError(f"{source} has a damaged token. Copy it from the syncer again.")
     join = dataclasses.replace(join, address=address or join.address)

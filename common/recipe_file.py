@@ -3,6 +3,7 @@
 import difflib
 import glob
 import os
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from . import documents
 from .errors import SkerryError
 from .locations import is_hub_id
 from .recipe import Recipe, Section
@@ -76,7 +78,7 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         raise SkerryError(f"{path}: " + " ".join(list(problems.values())[:5])) from None
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_RECIPE_BYTES + 1)
@@ -84,17 +86,23 @@ def _read(path: Path) -> bytes:
         raise SkerryError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     if len(data) > MAX_RECIPE_BYTES:
         raise SkerryError(f"{path} is over 1 MiB, too large for a recipe. Is it the data?")
-    return data
+    try:
+        text = documents.decode(data)
+    except UnicodeDecodeError:
+        raise SkerryError(f"{path} is not text in UTF-8. Save it as that.") from None
+    # Editors, web pages and chat leave fences, tabs and no-break spaces, which YAML refuses.
+    text = re.sub(r"(?m)^```.*", "", text)
+    return re.sub(r"(?m)(^|(?<=:))\s+", lambda it: it[0].expandtabs(4).replace("\xa0", " "), text)
 
 
-def _parse(text: str | bytes, source: str) -> Any:
+def _parse(text: str, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SkerryError(f"{source}{line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError):
-        raise SkerryError(f"{source} is not YAML in UTF-8 or UTF-16.") from None
+        raise SkerryError(f"{source} is not YAML.") from None
 
 
 def _override(document: dict[str, Any], override: str) -> str:

@@ -25,7 +25,8 @@ _READ_CHARACTERS = 1 << 20
 
 Rows = Iterator[tuple[int, Any]]
 
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+# Comment lines, and the fences that come with text pasted from Markdown, count as space.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*\n)*+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -153,11 +154,11 @@ def _json_rows(text: IO[str]) -> Rows:
         try:
             value, end = decode(buffer, at)
         except json.JSONDecodeError as error:
-            may_go_on = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+            is_cut = error.msg.startswith("Unterminated") or error.pos == len(buffer)
             if is_read and at == len(buffer) and not in_array:
                 return
-            if is_read or not may_go_on:
-                problem = "the file ends too soon" if is_read and may_go_on else error.msg
+            if is_read or (not is_cut and buffer.find("\n", error.pos) >= 0):
+                problem = "the file ends too soon" if is_cut else error.msg
                 # In JSONL, a row that is cut off is noticed only on the next line.
                 is_one_line = not in_array and not buffer.startswith("{\n", at)
                 offset = 0 if is_one_line else buffer.count("\n", at, error.pos)
@@ -168,7 +169,7 @@ def _json_rows(text: IO[str]) -> Rows:
                 raise _too_long(line) from None
             more = text.read(max(_READ_CHARACTERS, len(buffer) - at))
             _check_decoded(more, line + buffer.count("\n", at))
-            buffer, at, is_read = buffer[at:] + more, 0, not more
+            buffer, at, is_read = buffer[at:] + (more or "\n"), 0, not more
             continue
         except (RecursionError, ValueError):
             raise BadRow(
@@ -201,7 +202,7 @@ def _csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> R
             if any(cell.strip() for cell in cells[len(header) :]):
                 problem = f"{len(cells)} cells, and the header has {len(header)}."
                 raise BadRow(f"this row has {problem} Quote text that holds {delimiter!r}.", line)
-            if cells != header and any(cell.strip() for cell in cells):
+            if cells != header and any(cell.strip() for cell in cells) and cells != ["```"]:
                 yield line, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
             line = skip + reader.line_num + 1
     except csv.Error as error:
@@ -224,8 +225,9 @@ def _table_rows(binary: io.BufferedReader, path: Path, kind: str) -> Rows:
                 batches = table.iter_batches(1024, use_threads=False)
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            rows = (_without_padding(row) for batch in batches for row in batch.to_pylist())
-            yield from enumerate(rows, 1)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield number, {column: _without_padding(it) for column, it in row.items()}
         except (pyarrow.ArrowException, OSError) as error:
             raise SkerryError(f"{path} is not a whole {kind} file: {first_line(error)}") from None
 

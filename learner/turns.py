@@ -70,6 +70,8 @@ def _turn(given: dict[str, Any]) -> Turn:
             f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool."
         )
     role, content = _ROLES[speaker], _first(raw, "content", "value", "text")
+    if role == "user" and content is None:
+        raise BadRow(f"a user turn has no content. Its keys are {', '.join(list(raw)[:10])}.")
     reasoning = as_text(_first(raw, *_REASONING_KEYS), "reasoning")
     calls = _objects(_first(raw, "tool_calls", "function_call"), "tool_calls")
     if speaker == "function_call":

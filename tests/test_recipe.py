@@ -36,6 +36,10 @@ def test_a_recipe_saved_on_windows_is_the_same(load, encoding):
     assert load(MINIMAL.replace("\n", "\r\n") + "train:\r\n", encoding=encoding) == load()
 
 
+def test_a_recipe_pasted_from_a_web_page_is_the_same(load):
+    assert load("```yaml\nmodel:\n\tname:\xa0org/model\ndata: {path: train.jsonl}\n```") == load()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -47,7 +51,7 @@ def test_a_recipe_saved_on_windows_is_the_same(load, encoding):
         (MINIMAL + "train: {lr: .nan}", "train.lr cannot be nan"),
         (MINIMAL + "train: {batch_size: yes}", "train.batch_size cannot be True"),
         (MINIMAL + "data: {path: x}", "line 3: data is set twice"),
-        (MINIMAL + "train:\n\tlr: 1", "line 4"),
+        (MINIMAL + "train: lr: 1", "line 3"),
         ("model: org/model\ndata: {path: x}", "model is a section"),
         ("model: {name: m}", "data.path is required"),
         ("task: custom", "needs train.max_tokens"),

@@ -67,6 +67,7 @@ FILES = {
     "lines.json": JSONL.rstrip(),
     "array.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "pasted.jsonl": f"```json\n// My rows, all four of them\n{JSONL}```",
     "no-suffix": JSONL,
     "a.csv": as_csv(),
     "excel.csv": ("sep=;\nMy rows;\n" + as_csv(";", (" Prompt", "COMPLETION ")) + ";\n").encode(
@@ -160,6 +161,8 @@ def test_plain_text_is_cut_into_rows_and_none_of_it_is_lost(inputs, tmp_path):
         ("a.jsonl", JSONL + "7", "line 5: a row must be an object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: this row has half of a character"),
         ("a.jsonl", '{"text": ' + "[" * 10**5, "nested too deeply"),
+        ("a.jsonl", '{"text": "a",}', "line 1: this is not valid JSON: (Expecting|Illegal)"),
+        ("a.jsonl", '{"messages": [{"role": "user", "msg": "a"}]}', "user turn has no content"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.json", json.dumps(ROWS, indent=1)[:-2], "the file ends too soon"),
         (

@@ -1,0 +1,100 @@
+"""Peak memory that the kernel cannot reclaim (RssAnon), above that of the imports.
+
+Each case runs in a process of its own: reading a corpus, loading a model, exporting it.
+"""
+
+import json
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import tiny
+import torch
+import transformers
+import yaml
+from harness import LEARNER, call, torchrun
+
+from skerry.cli import results
+from skerry.common.recipe_file import load_recipe
+from skerry.common.run import Run
+from skerry.common.rundir import RunDir
+from skerry.learner import placement
+from skerry.learner.export import Format
+from skerry.learner.gauge import Gauge
+from skerry.learner.inputs import Inputs
+from skerry.learner.ranks import Ranks
+
+
+def anonymous_mb():
+    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(case, recipe, *overrides):
+    import peft  # noqa: F401
+
+    inputs = Inputs(
+        Run.new("fleet", load_recipe(Path(recipe), overrides), False), None, None, False
+    )
+    _ = inputs.encoder, transformers.LlamaForCausalLM
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    samples = [anonymous_mb()]
+
+    def sample():
+        while True:
+            samples.append(anonymous_mb())
+            time.sleep(0.005)
+
+    threading.Thread(target=sample, daemon=True).start()
+    if case == "corpus":
+        rows = inputs.training_rows()
+        for index in range(0, len(rows), len(rows) // 1000):
+            rows[index]
+        rows.longest_length()
+    elif case == "load":
+        placement.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
+    else:
+        run = Path(recipe).with_name("run")
+        results.export_run(RunDir(run), run.with_name("out"), Format(True, max_shard_size="100MB"))
+    print(f"peak {max(samples) - samples[0]:.0f}\n", end="")
+
+
+def main(folder):
+    def peak(*arguments, launcher=(sys.executable,)):
+        printed = call(*launcher, __file__, arguments[0], recipe, *arguments[1:])
+        return max(map(int, re.findall(r"peak (\d+)", printed)))
+
+    os.environ["SKERRY_CACHE"] = str(folder / "cache")
+    config = transformers.LlamaConfig(
+        vocab_size=259,
+        hidden_size=1024,
+        intermediate_size=2752,
+        num_hidden_layers=20,
+        num_attention_heads=8,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    recipe = folder / "recipe.yaml"
+    recipe.write_text(yaml.safe_dump(tiny.sections(folder, folder / "model", rows=1)))
+    print(json.dumps({"model_in_float32_mb": 4 * model.num_parameters() >> 20}), flush=True)
+    for count in (100_000, 1_000_000):
+        path = tiny.write_jsonl(folder / "rows.jsonl", tiny.sums(count))
+        print(json.dumps({"rows": count, "mb": peak("corpus", f"data.path={path}")}), flush=True)
+    for ranks in (1, 4):
+        mb = peak("load", "tuning.method=full", "train.shard=fsdp", launcher=torchrun(ranks))
+        print(json.dumps({"loading_on_ranks": ranks, "mb_per_rank": mb}), flush=True)
+    call(*LEARNER, "--recipe", recipe, "--run-dir", folder / "run")
+    print(json.dumps({"merged_export_mb": peak("export")}))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        measure(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            main(Path(name))
