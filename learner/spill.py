@@ -1,6 +1,7 @@
 """Tensors in nameless files, so that a model larger than memory can pass through a process."""
 
 import contextlib
+import ctypes
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..common.locations import cache_folder
 
+_C_LIBRARY = ctypes.CDLL(None)
 _SMALL_BYTES = 1 << 16
 _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -27,7 +29,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    _return_free_memory()
     return empty(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what torch has freed, which over a whole model adds up to most of its size."""
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
+        trim(0)
 
 
 @contextlib.contextmanager
