@@ -3,6 +3,7 @@
 A fragment is a whole number of blocks of 64 values. `fp32` and `bf16` hold each value, little
 endian. `int8` and `int4` hold one bfloat16 scale for each block, then the codes: a signed byte
 for each value, or one byte for values i and i + 32 of a block (low and high nibble, code + 8).
+`e3m0` is laid out as `int4`; a nibble is a sign and an exponent e, for 0 or 2 ** (e - 7).
 A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
 """
 
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import kernels
 from .errors import MalformedError
@@ -19,8 +21,20 @@ from .kernels import Bytes, Floats
 from .layout import BLOCK, padded
 from .recipe import Codec
 
-_IDS = {"int4": kernels.INT4, "int8": kernels.INT8, "bf16": kernels.BF16, "fp32": kernels.FP32}
-_BLOCK_BYTES = {"int4": 2 + BLOCK // 2, "int8": 2 + BLOCK, "bf16": 2 * BLOCK, "fp32": 4 * BLOCK}
+_IDS = {
+    "int4": kernels.INT4,
+    "int8": kernels.INT8,
+    "bf16": kernels.BF16,
+    "fp32": kernels.FP32,
+    "e3m0": kernels.E3M0,
+}
+_BLOCK_BYTES = {
+    "int4": 2 + BLOCK // 2,
+    "int8": 2 + BLOCK,
+    "bf16": 2 * BLOCK,
+    "fp32": 4 * BLOCK,
+    "e3m0": 2 + BLOCK // 2,
+}
 
 
 def encoded_size(codec: str, values: int) -> int:
@@ -31,7 +45,7 @@ def encoded_size(codec: str, values: int) -> int:
 
 def finer(codec: Codec) -> Codec:
     """The codec for last pushes and broadcasts, whose error nothing feeds back."""
-    return "int8" if codec == "int4" else codec
+    return "int8" if codec in ("int4", "e3m0") else codec
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +80,12 @@ class Payload:
             return [self.data.reshape(blocks, _BLOCK_BYTES[self.codec])]
         scales, codes = np.split(self.data, [2 * blocks])
         return [scales.reshape(blocks, 2), codes.reshape(blocks, _BLOCK_BYTES[self.codec] - 2)]
+
+    def select(self, blocks: slice | NDArray[np.int64]) -> "Payload":
+        """A copy of some of its blocks."""
+        planes = [plane[blocks] for plane in self.planes]
+        data = np.concatenate([plane.ravel() for plane in planes])
+        return Payload(self.codec, len(planes[0]) * BLOCK, data)
 
     @property
     def raw(self) -> kernels.Raw:

@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Raw = tuple[int, int, int]
 
-INT4, INT8, BF16, FP32 = range(4)
+INT4, INT8, BF16, FP32, E3M0 = range(5)
 HALF = BLOCK // 2
 TILE = 2048
 
@@ -68,6 +68,22 @@ def _round(value: np.float32) -> np.uint32:
 
 
 @_kernel
+def _power(nibble: int) -> np.float32:
+    """An E3M0 code's value: a sign, and zero or 2 ** (exponent - 7)."""
+    bits = (nibble & 8) << 28 | ((nibble & 7) + 120) << 23
+    return np.uint32(bits if nibble & 7 else 0).view(np.float32)
+
+
+@_kernel
+def _nearest_power(ratio: np.float32) -> int:
+    """The E3M0 code nearest to a value from -1 to 1."""
+    bits = np.int64(np.float32(ratio).view(np.uint32))
+    rounded = (((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120
+    exponent = min(max(int(rounded), 1), 7) if abs(ratio) >= 2.0**-7 else 0
+    return int(exponent | (bits >> 28 & 8))
+
+
+@_kernel
 def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) -> None:
     """target[:count] += weight * payload[start:]. `start` and `count` are whole blocks."""
     codec, address, total = payload
@@ -91,6 +107,11 @@ def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) 
             codes = _i8(codes_address + start + BLOCK * block)
             for i in range(BLOCK):
                 row[i] += np.float32(codes[i]) * scale
+        elif codec == E3M0:
+            pairs = _u8(codes_address + start // 2 + HALF * block)
+            for i in range(HALF):
+                row[i] += _power(pairs[i] & 15) * scale
+                row[HALF + i] += _power(pairs[i] >> 4) * scale
         else:
             pairs = _u8(codes_address + start // 2 + HALF * block)
             for i in range(HALF):
@@ -117,7 +138,7 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
         return
     scales = _u16(address + 2 * (start // BLOCK))
     codes_address = address + 2 * (total // BLOCK)
-    step = np.float32(1 / 127 if codec == INT8 else 1 / 7)
+    step = np.float32(1 / 127 if codec == INT8 else 1 / 7 if codec == INT4 else 1.0)
     for block in range(count // BLOCK):
         # Magnitudes order as their bits do, and a NaN is larger than all of them.
         bits = _u32(source + 4 * BLOCK * block)
@@ -135,6 +156,11 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
             codes = _u8(codes_address + start + BLOCK * block)
             for i in range(BLOCK):
                 codes[i] = _round(row[i] * inverse)
+        elif codec == E3M0:
+            pairs = _u8(codes_address + start // 2 + HALF * block)
+            for i in range(HALF):
+                upper = _nearest_power(row[HALF + i] * inverse)
+                pairs[i] = _nearest_power(row[i] * inverse) | upper << 4
         else:
             pairs = _u8(codes_address + start // 2 + HALF * block)
             for i in range(HALF):

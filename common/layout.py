@@ -6,6 +6,7 @@ boundary, so no block of the codec mixes two tensors.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,11 +108,28 @@ class Layout:
             )
 
 
-def split(tensors: Sequence[TensorSpec], fragments: int) -> Layout:
-    """Cut the tensors, in order, into fragments of near-equal size.
+def split(tensors: Sequence[TensorSpec], fragments: int, strided: bool = False) -> Layout:
+    """A model too small for that many fragments gets fewer."""
+    return Layout(tuple(tensors), (_strided if strided else _contiguous)(tensors, fragments))
 
-    A model with fewer blocks than `fragments` gets fewer fragments.
-    """
+
+def _strided(tensors: Sequence[TensorSpec], fragments: int) -> tuple[tuple[Piece, ...], ...]:
+    """Layer i goes to fragment i mod `fragments`. What is in no layer is spread over all."""
+    result: list[list[Piece]] = [[] for _ in range(fragments)]
+    outside = []
+    for index, tensor in enumerate(tensors):
+        if layer := re.search(r"(?:^|\.)(\d+)\.", tensor.name):
+            result[int(layer[1]) % fragments].append(Piece(index, 0, tensor.size))
+        else:
+            outside.append(index)
+    spread = _contiguous([tensors[index] for index in outside], fragments) if outside else ()
+    for pieces, more in zip(result, spread, strict=False):
+        pieces += [Piece(outside[it.tensor], it.start, it.stop) for it in more]
+    return tuple(tuple(pieces) for pieces in result if pieces)
+
+
+def _contiguous(tensors: Sequence[TensorSpec], fragments: int) -> tuple[tuple[Piece, ...], ...]:
+    """Cut the tensors, in order, into fragments of near-equal size."""
     left = sum(padded(tensor.size) for tensor in tensors) // BLOCK
     fragments = min(fragments, left)
     slack = int(_SLACK * left / fragments)
@@ -129,4 +147,4 @@ def split(tensors: Sequence[TensorSpec], fragments: int) -> Layout:
             room, left = room - taken, left - taken
             index, start = (index + 1, 0) if stop == tensors[index].size else (index, stop)
         result.append(tuple(pieces))
-    return Layout(tuple(tensors), tuple(result))
+    return tuple(result)

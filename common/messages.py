@@ -74,6 +74,7 @@ class Clock:
     progress: float = 0.0
     progress_per_step: float = 0.0
     at_step: int = 0
+    lr_scale: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .layout import MAX_FRAGMENTS
 
-Codec = Literal["int4", "int8", "bf16", "fp32"]
+Codec = Literal["int4", "e3m0", "int8", "bf16", "fp32"]
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -147,7 +147,8 @@ class Train(Section):
     compile: bool = False
     """Compile each layer with torch.compile."""
     lr: Number | None = None
-    """The peak learning rate. Unset, it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
+    """The peak learning rate of synchronous training at the fleet's total batch. Unset,
+    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up, over the fleet's progress."""
     warmup: Fraction = 0.03
@@ -165,12 +166,20 @@ class Train(Section):
 class Sync(Section):
     """When and how learners trade deltas with the syncer."""
 
-    interval_steps: Count = 24
-    """Steps of the slowest learner between two merges of a fragment. A short run uses fewer."""
+    interval_steps: Count | Literal["auto"] = "auto"
+    """Steps of the slowest learner between two merges of a fragment. `auto` is the fewest, from 2
+    to 24, that the link and `auto_bytes_per_second` allow. A short run uses fewer."""
+    auto_bytes_per_second: Positive = 1e6
+    """What one learner may send, and receive, to have an `auto` interval below 24."""
     fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
     """The trainable weights are cut into this many parts, which merge in turn."""
     codec: Codec = "int4"
     """The encoding of deltas, in both directions."""
+    layout: Literal["contiguous", "strided"] = "contiguous"
+    """`strided` puts layer i in fragment i mod `fragments`."""
+    blend: Annotated[Number, Field(le=1)] | None = None
+    """After a round, keep this share of a learner's own weights and take the rest from the merged
+    ones; 0 overwrites. It loses work. Unset, a learner keeps exactly its unmerged work."""
     quorum: Count | Literal["all"] = 1
     """Pushes that a round needs. With fewer learners than this in the run, training waits."""
     pipeline: Count = 2
@@ -188,12 +197,23 @@ class Sync(Section):
 
 
 class Outer(Section):
-    """The syncer's Nesterov step."""
+    """The syncer's Nesterov step. Setting `lr` or `momentum` also turns off the scaling of the
+    inner rate, and fixes an `auto` interval at 24."""
 
-    lr: Positive = 0.7
-    """The outer learning rate."""
-    momentum: Fraction = 0.6
-    """The outer momentum."""
+    lr: Positive | Literal["auto"] = "auto"
+    """The outer learning rate. `auto` is 1."""
+    momentum: Fraction | Literal["auto"] = "auto"
+    """The outer momentum. `auto` goes from 0.05 at an interval of 2 to 0.35 at 24."""
+    merge: Literal["mean", "rda"] = "mean"
+    """`rda` averages the deltas' lengths and directions apart, and needs a lower `lr`."""
+    correction: Literal["none", "heloco"] = "none"
+    """`heloco` turns each delta that disagrees with the momentum towards it."""
+    weights: Literal["tokens", "tokens_squared_per_step"] = "tokens"
+    """What a learner's weight in a merge is its share of."""
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.lr == self.momentum == "auto"
 
 
 class Eval(Section):
@@ -254,6 +274,10 @@ class Recipe(Section):
         if self.model and self.model.init == "random":
             return 1e-3
         return 2e-5 if self.tuning.method == "full" else 2e-4
+
+    @property
+    def longest_interval(self) -> int:
+        return 24 if self.sync.interval_steps == "auto" else self.sync.interval_steps
 
     @property
     def fragments(self) -> int:

@@ -53,6 +53,10 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     return _build(_parse(_read(path), str(path)), path, overrides)
 
 
+def write_recipe(recipe: Recipe, path: Path) -> None:
+    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+
+
 def amend(recipe: Recipe, source: Path, overrides: Sequence[str]) -> Recipe:
     """A recipe that was stored in `source`, with `--set` flags on top."""
     return _build(recipe.model_dump(mode="json"), source, overrides) if overrides else recipe

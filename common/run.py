@@ -23,7 +23,7 @@ MODEL_FILES = (
 )
 
 # A change to one of these would make the stored weights or the ledger mean something else.
-_FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments")
+_FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments", "sync.layout")
 _FREE = ("model.dtype", "model.attn_implementation", "data.packing")
 # Files are compared by content, so that they may move.
 _ROLES = {
@@ -82,7 +82,7 @@ class Run:
     def terms(self) -> str:
         """A digest of all that a learner reads only once, at its start."""
         train = self.recipe.train.model_dump_json(exclude={"epochs", "max_tokens", "max_rounds"})
-        return hashlib.sha256(f"{self.id}{train}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{self.id}{train}{self.recipe.sync.blend}".encode()).hexdigest()[:16]
 
     def scoring_on(self, recipe: Recipe) -> "Run":
         """This run's model with another recipe's data."""

@@ -157,14 +157,16 @@ class Lease(_message.Message):
     def __init__(self, position: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Clock(_message.Message):
-    __slots__ = ("progress", "progress_per_step", "at_step")
+    __slots__ = ("progress", "progress_per_step", "at_step", "lr_scale")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_PER_STEP_FIELD_NUMBER: _ClassVar[int]
     AT_STEP_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
     progress: float
     progress_per_step: float
     at_step: int
-    def __init__(self, progress: _Optional[float] = ..., progress_per_step: _Optional[float] = ..., at_step: _Optional[int] = ...) -> None: ...
+    lr_scale: float
+    def __init__(self, progress: _Optional[float] = ..., progress_per_step: _Optional[float] = ..., at_step: _Optional[int] = ..., lr_scale: _Optional[float] = ...) -> None: ...
 
 class Dismissal(_message.Message):
     __slots__ = ("next", "reason")

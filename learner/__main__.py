@@ -45,6 +45,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run its own Python code"
     )
+    # For `skerry compare`, which makes learners of unequal speed on equal hardware.
+    parser.add_argument("--slowdown", type=float, default=1.0, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.recipe or args.run_dir or args.set:
         if args.join or args.syncer:
@@ -89,7 +91,7 @@ def main() -> None:
     description = dataclasses.replace(description, run=run)
     from .job import join_fleet
 
-    join_fleet(join, description, args.name, args.trust_remote_code)
+    join_fleet(join, description, args.name, args.trust_remote_code, args.slowdown)
 
 
 if __name__ == "__main__":

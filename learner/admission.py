@@ -41,7 +41,11 @@ def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, W
     _warn_of_batch_statistics(model)
     recipe, spec = applicant.description.run.recipe, applicant.description.spec
     tensors = weights.specs(weights.trainable(model))
-    cut = spec.layout if spec else layout.split(tensors, recipe.fragments)
+    cut = (
+        spec.layout
+        if spec
+        else layout.split(tensors, recipe.fragments, recipe.sync.layout == "strided")
+    )
     held = Weights(model, cut, ranks, applicant.offloads_anchor)
     digests: list[str | None] = []
     offered: list[Floats] = []

@@ -10,6 +10,20 @@ from ..common.codec import Payload
 from ..common.kernels import HALF, SMALLEST
 from ..common.layout import BLOCK
 
+_LARGEST_CODE = {"int8": 127, "int4": 7, "e3m0": 1}
+
+
+def _nearest_powers(ratios: Tensor) -> Tensor:
+    bits = ratios.view(torch.int32)
+    exponents = ((((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120).clamp(1, 7)
+    return (exponents * (ratios.abs() >= 2.0**-7) | (bits >> 28 & 8)).to(torch.int8)
+
+
+def _powers(nibbles: Tensor) -> Tensor:
+    exponents = (nibbles & 7).to(torch.int32)
+    sizes = ((exponents + 120) << 23).view(torch.float32)
+    return torch.where(exponents > 0, torch.where(nibbles >= 8, -sizes, sizes), 0.0)
+
 
 def _regions(payload: Payload, offset: int, count: int) -> list[Tensor]:
     """Views of the scales and of the codes, for `count` values from `offset` on."""
@@ -24,12 +38,13 @@ def encode(values: Tensor, into: Payload, offset: int) -> None:
         planes = [rows if into.codec == "fp32" else rows.bfloat16()]
     else:
         largest = rows.abs().amax(dim=1, keepdim=True).nan_to_num(nan=torch.inf, posinf=torch.inf)
-        step = largest * (1 / 127 if into.codec == "int8" else 1 / 7)
+        step = largest * (1 / _LARGEST_CODE[into.codec])
         scale = ((step.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
         scale = torch.where(largest < float(SMALLEST), 0.0, scale)
-        codes = (rows * torch.where(scale > 0, scale.reciprocal(), 0.0)).round().to(torch.int8)
-        if into.codec == "int4":
-            nibbles = (codes + 8).view(torch.uint8)
+        ratios = rows * torch.where(scale > 0, scale.reciprocal(), 0.0)
+        codes = _nearest_powers(ratios) if into.codec == "e3m0" else ratios.round().to(torch.int8)
+        if into.codec != "int8":
+            nibbles = (codes + 8 * (into.codec == "int4")).view(torch.uint8)
             codes = nibbles[:, :HALF] | (nibbles[:, HALF:] << 4)
         planes = [scale.bfloat16(), codes]
     for region, plane in zip(_regions(into, offset, len(values)), planes, strict=True):
@@ -44,4 +59,5 @@ def decode(payload: Payload, offset: int, count: int, device: torch.device) -> T
     scale, codes = planes[0].view(torch.bfloat16).float(), planes[1]
     if payload.codec == "int8":
         return (codes.view(torch.int8).float() * scale).view(-1)
-    return ((torch.cat([codes & 15, codes >> 4], dim=1).float() - 8) * scale).view(-1)
+    nibbles = torch.cat([codes & 15, codes >> 4], dim=1)
+    return ((_powers(nibbles) if payload.codec == "e3m0" else nibbles.float() - 8) * scale).view(-1)

@@ -24,7 +24,6 @@ from .notice import FLUSH_SECONDS, Notice
 from .plan import Plan
 from .ranks import Ranks
 from .replica import Replica
-from .rows import Spans
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +63,6 @@ class Fleet:
     def progress(self) -> float:
         """The whole fleet's progress from 0 to 1, at the step to come. Schedules follow it."""
         return self._plan.progress
-
-    @property
-    def _rows(self) -> tuple[Spans, Spans]:
-        """Those of the coming step, and those likely to follow."""
-        return self._plan.rows, self._plan.likely_next_rows
 
     def step(self, tokens: int, loss: float | None = None) -> None:
         """Call it after each optimizer step, on every rank, with the tokens that rank trained.

@@ -68,9 +68,9 @@ class Job:
         )
         self.optimizer = loop.make_optimizer(self.recipe, self.task.model)
 
-    def train(self, fleet: Fleet | Solo) -> None:
+    def train(self, fleet: Fleet | Solo, slowdown: float = 1.0) -> None:
         feed = Feed(self.task, self.dataset, self.recipe.train.seed, self.ranks)
-        loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet)
+        loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
         for reason, count in feed.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
         for note in sorted(self.inputs.encoder.notes):
@@ -90,7 +90,9 @@ class Job:
         return evaluate.score(self.task, self.held_out, rows, size, self.ranks).loss
 
 
-def join_fleet(join: Join, description: Description, name: str | None, trust: bool) -> None:
+def join_fleet(
+    join: Join, description: Description, name: str | None, trust: bool, slowdown: float
+) -> None:
     with _world() as (ranks, gauge):
         description = ranks.decide(Description, lambda: description)
         run, spec = description.run, description.spec
@@ -109,7 +111,7 @@ def join_fleet(join: Join, description: Description, name: str | None, trust: bo
             signals=(signal.SIGTERM, signal.SIGINT),
         )
         with Fleet(job.task.model, job.optimizer, applicant, ranks) as fleet:
-            job.train(fleet)
+            job.train(fleet, slowdown)
     log.info("The run is finished.")
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
-from . import schedule
 from .feed import Feed
 from .fleet import Fleet
 from .gradients import Gradients
+from .schedule import Schedule
 from .solo import Solo
 
 log = logging.getLogger(__name__)
@@ -39,16 +39,16 @@ def train(
     gradients: Gradients,
     optimizer: torch.optim.Optimizer,
     fleet: Fleet | Solo,
+    slowdown: float,
 ) -> None:
-    logged_at, began_at, steps = -math.inf, 0.0, 0
+    rates, logged_at, steps = Schedule(recipe), -math.inf, 0
     while not fleet.finished:
-        if not optimizer.state:
-            began_at, steps = (fleet.progress if isinstance(fleet, Fleet) else 0.0), 0
-        rate = schedule.learning_rate(recipe, fleet.progress)
+        plan, began = fleet._plan, time.monotonic()
+        rate = rates.next(plan, is_cold=not optimizer.state)
         for group in optimizer.param_groups:
-            group["lr"] = rate * schedule.cold_start_factor(recipe, began_at, steps)
+            group["lr"] = rate
 
-        examples = feed.take(*fleet._rows)
+        examples = feed.take(plan.rows, plan.likely_next_rows)
         loss = gradients.compute(examples)
         if loss is not None:
             if recipe.train.max_grad_norm is not None:
@@ -61,6 +61,8 @@ def train(
             if time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()
                 log.info(
-                    "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * fleet.progress, loss, rate
+                    "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * plan.progress, loss, rate
                 )
+        if slowdown > 1:
+            time.sleep((slowdown - 1) * (time.monotonic() - began))
         fleet.step(sum(example.tokens for example in examples), loss)

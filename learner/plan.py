@@ -17,6 +17,8 @@ class Apply:
     """This learner's own push, if that version holds it."""
     rebase: bool
     """Off during a join, which leaves the weights alone until every fragment has arrived."""
+    blend: float | None = None
+    """In place of the rebase, `w = blend * w + (1 - blend) * A`."""
 
 
 @dataclass(frozen=True)
@@ -41,4 +43,7 @@ class Plan:
     likely_next_rows: Spans = ()
     progress: float = 0.0
     """The fleet's, at the middle of that step."""
+    lr_scale: float = 1.0
+    is_late: bool = False
+    """Rounds had been merged when this incarnation began."""
     finished: bool = False

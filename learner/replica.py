@@ -208,6 +208,8 @@ class Replica:
             rows=rows,
             likely_next_rows=spans(self._rows.peek(self._rows_per_step)),
             progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
+            lr_scale=clock.lr_scale,
+            is_late=any(self._join_at or ()),
             finished=directive.finished and self._holds(directive.versions),
         )
 
@@ -246,7 +248,9 @@ class Replica:
             merged = None
             if fragment.open and fragment.open.push.sequence <= update.resolved:
                 merged, fragment.open = fragment.open.payload, None
-            applies.append(Apply(index, values, update.whole, merged, self._ready))
+            applies.append(
+                Apply(index, values, update.whole, merged, self._ready, self._recipe.sync.blend)
+            )
             fragment.version = update.version
         return applies
 

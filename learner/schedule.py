@@ -3,12 +3,14 @@
 import math
 
 from ..common.recipe import Recipe
+from .plan import Plan
 
 COLD_STEPS = 8
 """AdamW's first steps move every weight by the full rate, so a late joiner ramps up."""
 
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
+    """That of synchronous training."""
     train = recipe.train
     if progress < train.warmup:
         return recipe.peak_lr * progress / train.warmup
@@ -17,10 +19,16 @@ def learning_rate(recipe: Recipe, progress: float) -> float:
     return recipe.peak_lr * shapes[train.schedule]
 
 
-def cold_start_factor(recipe: Recipe, began_at: float, steps: int) -> float:
-    """The share of a step that an optimizer takes, `steps` after it began with no state.
+class Schedule:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._ramp_steps_left = 0
 
-    One that begins during the run's own warm-up, or with the run, needs no other.
-    """
-    is_late = began_at > max(recipe.train.warmup, 0.02)
-    return min(1.0, (steps + 1) / COLD_STEPS) if is_late else 1.0
+    def next(self, plan: Plan, is_cold: bool) -> float:
+        """The rate for a step. `is_cold` says that the optimizer has no state yet."""
+        # One that begins with the run, or during its warm-up, needs no other.
+        if is_cold and plan.is_late and plan.progress > self._recipe.train.warmup:
+            self._ramp_steps_left = COLD_STEPS
+        self._ramp_steps_left = max(0, self._ramp_steps_left - 1)
+        ramp = 1 - self._ramp_steps_left / COLD_STEPS
+        return learning_rate(self._recipe, plan.progress) * plan.lr_scale * ramp

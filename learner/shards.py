@@ -60,10 +60,7 @@ class ShardedFragment:
         return [(shards[tensor][start:stop], at) for tensor, start, stop, at in self._parts]
 
     def own_part(self, payload: Payload) -> Payload:
-        own, blocks = Payload.blank(payload.codec, self.size), self._blocks(self._ranks.rank)
-        for target, source in zip(own.planes, payload.planes, strict=True):
-            np.take(source, blocks, axis=0, out=target)
-        return own
+        return payload.select(self._blocks(self._ranks.rank))
 
     def assemble(self, own: Payload) -> Payload | None:
         """On rank 0, the whole fragment. Shared blocks are right where the others' parts are 0."""

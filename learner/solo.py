@@ -3,8 +3,8 @@
 import math
 
 from ..common.recipe import Recipe
+from .plan import Plan
 from .ranks import Ranks
-from .rows import Spans
 
 
 class Solo:
@@ -15,7 +15,7 @@ class Solo:
         self._batch = recipe.train.batch_size
         self._max_rows = recipe.total_rows(rows) or math.inf
         self._max_tokens = recipe.train.max_tokens or math.inf
-        steps_per_round = recipe.sync.interval_steps / recipe.fragments
+        steps_per_round = recipe.longest_interval / recipe.fragments
         self._max_steps = (recipe.train.max_rounds or math.inf) * steps_per_round
         self.steps = self.rows = self.tokens = 0
 
@@ -24,12 +24,10 @@ class Solo:
         return self._progress(0.0) >= 1
 
     @property
-    def progress(self) -> float:
-        return min(1.0, self._progress(0.5))
-
-    @property
-    def _rows(self) -> tuple[Spans, Spans]:
-        return (self._span(self.rows),), (self._span(self._span(self.rows)[1]),)
+    def _plan(self) -> Plan:
+        rows = self._span(self.rows)
+        progress = min(1.0, self._progress(0.5))
+        return Plan(rows=(rows,), likely_next_rows=(self._span(rows[1]),), progress=progress)
 
     def step(self, tokens: int, loss: float | None = None) -> None:
         self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]

@@ -140,7 +140,12 @@ class Weights:
             own = self._sharded[update.fragment].own_part
             merged = own(update.merged) if update.merged else None
             update = dataclasses.replace(update, values=own(update.values), merged=merged)
-        self.anchors[update.fragment].apply(self._segments(update.fragment), update)
+        anchor, segments = self.anchors[update.fragment], self._segments(update.fragment)
+        if update.blend is None or not update.rebase:
+            anchor.apply(segments, update)
+        else:
+            anchor.apply(segments, dataclasses.replace(update, rebase=False))
+            anchor.blend(segments, update.blend)
 
     def _snapshot(self, snapshot: Snapshot) -> Payload | None:
         anchor, segments = self.anchors[snapshot.fragment], self._segments(snapshot.fragment)

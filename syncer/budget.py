@@ -16,6 +16,12 @@ def step_rates(peers: Sequence[Peer]) -> dict[str, float]:
     return {peer.name: known.get(peer.name, usual) for peer in peers}
 
 
+def effective_size(peers: Sequence[Peer]) -> float:
+    """1 / the sum of the squared weights."""
+    rates = step_rates(peers).values()
+    return sum(rates) ** 2 / sum(rate**2 for rate in rates) if peers else 1.0
+
+
 class Budget:
     def __init__(self, recipe: Recipe, rows_per_epoch: int, state: RunState) -> None:
         self.rows_per_epoch = rows_per_epoch
@@ -49,7 +55,9 @@ class Budget:
         per_step = max(self._row_progress(), self._token_progress(peers))
         return 1 / (per_step * len(peers)) if per_step and peers else math.inf
 
-    def clocks(self, peers: Collection[Peer], working: Sequence[Peer]) -> dict[str, Clock]:
+    def clocks(
+        self, peers: Collection[Peer], working: Sequence[Peer], lr_scale: float
+    ) -> dict[str, Clock]:
         progress, per_step = self._leading(peers, working)
         if not per_step and self._train.max_rounds:
             progress += 0.5 / self._train.max_rounds  # The middle of the round to come.
@@ -60,6 +68,7 @@ class Budget:
                 min(progress, 1.0),
                 per_step * fleet_rate / rates[peer.name] if peer.name in rates else 0.0,
                 peer.steps,
+                lr_scale,
             )
             for peer in peers
         }

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from ..common.codec import Payload, finer
 from ..common.messages import Clock, Directive, Hello, Push, Report, SyncerMessage, Update
 from ..common.run import Run, Spec
-from . import leasing, pacing, screening
-from .budget import Budget
+from . import leasing, pacing, screening, tuning
+from .budget import Budget, effective_size
 from .evaluation import Evaluation
 from .membership import Membership
 from .outlook import Outlook
@@ -48,8 +48,8 @@ class Coordinator:
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
-        self.view = Outlook(now, run.recipe.sync.interval_steps)
-        self._timeline = timeline
+        self.view = Outlook(now, run.recipe.longest_interval)
+        self._timeline, self._sizes = timeline, spec.layout.sizes
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
         self._started_at = now
 
@@ -172,18 +172,23 @@ class Coordinator:
             hold = f"learners: {len(staying)} of the {needed} needed are ready"
         leases_rows = train and self.budget.rows_per_epoch > 0
         run_steps = self.budget.steps_per_learner(staying)
+        setter = pacing.pace_setter(active)
+        interval = pacing.target_interval(self.recipe, self._sizes, run_steps, setter)
+        size, progress = effective_size(working), self.budget.progress(peers)
+        lr_scale = tuning.inner_scale(self.recipe, size, interval, progress)
         return Outlook(
             now=now,
-            interval=pacing.target_interval(self.recipe.sync, len(self.state.versions), run_steps),
+            interval=interval,
+            fleet_size=size,
             peers=peers,
             active=active,
-            setter=pacing.pace_setter(active),
+            setter=setter,
             hold=hold,
             train=train,
             spent=spent,
             draining=spent and bool(active) and all(peer.report.idle for peer in active),
-            progress=self.budget.progress(peers),
-            clocks=self.budget.clocks(peers, working),
+            progress=progress,
+            clocks=self.budget.clocks(peers, working, lr_scale),
             allotment=(
                 leasing.Allotment(self.recipe, self.budget, self.state.ledger, working)
                 if leases_rows

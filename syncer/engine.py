@@ -6,6 +6,7 @@ Everything that touches the coordinator runs on the event loop, and nothing ther
 import asyncio
 import contextlib
 import copy
+import dataclasses
 import logging
 import secrets
 import time
@@ -140,7 +141,8 @@ class Engine:
             await self._log(entry, ())
             return
         async with self._merging[record.fragment]:
-            broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
+            record, broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
+            entry = dataclasses.replace(entry, record=record)
             chunks, _ = await asyncio.gather(
                 asyncio.to_thread(list, wire.to_chunks(broadcast.data)),
                 self._log(entry, (*proposal.pushes, broadcast)),

@@ -24,5 +24,7 @@ class Outlook:
     draining: bool = False
     """And they have all stopped, so only last rounds remain."""
     progress: float = 0.0
+    fleet_size: float = 1.0
+    """How many equal learners would average their noise as far as these do."""
     clocks: dict[str, Clock] = field(default_factory=dict)
     allotment: Allotment | None = None

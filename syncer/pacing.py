@@ -4,22 +4,34 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from ..common.recipe import Sync
+from ..common.codec import encoded_size
+from ..common.recipe import Recipe, Sync
 from .peer import Peer
 
 MIN_MERGES = 12
 """A short run shortens its interval until each fragment merges this many times."""
 
+_SHORTEST_ROUND_SECONDS = 0.1
+"""For an `auto` interval, since each round costs the syncer a write to its disk."""
+
 OUTLIER = 5.0
 """A learner this many times slower than the median does not set the pace."""
 
 
-def target_interval(sync: Sync, fragments: int, run_steps: float) -> int:
-    if math.isinf(run_steps):
-        return sync.interval_steps
+def target_interval(
+    recipe: Recipe, sizes: Sequence[int], run_steps: float, setter: Peer | None
+) -> int:
+    """`sizes` are the fragments', and `run_steps` is the run's length for one learner."""
+    sync = recipe.sync
+    wanted = run_steps / MIN_MERGES
+    if sync.interval_steps == "auto" and recipe.outer.is_automatic and setter:
+        step = setter.report.step_seconds
+        budgeted = encoded_size(sync.codec, sum(sizes)) / sync.auto_bytes_per_second
+        # An answer takes up to a step. The rest is the link, which may be half full.
+        per_round = max(_SHORTEST_ROUND_SECONDS, 2 * (setter.answer_seconds - step))
+        wanted = min(wanted, max(2, math.ceil(max(budgeted, len(sizes) * per_round) / step)))
     # A learner answers `pipeline` rounds at one step boundary, and no more.
-    shortest = math.ceil(fragments / sync.pipeline)
-    return min(sync.interval_steps, max(shortest, int(run_steps / MIN_MERGES)))
+    return int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))
 
 
 def pace_setter(peers: Sequence[Peer]) -> Peer | None:

@@ -32,8 +32,6 @@ class Peer:
         self.steps = max(share.steps for share in member.shares)
         self.tokens = max(share.tokens for share in member.shares)
         self.cursor = max(share.cursor for share in member.shares)
-        self.tokens_at_merge = [share.tokens for share in member.shares]
-        """Its count when each fragment last merged, with or without it."""
         self.held: dict[int, Held] = {}
         self.asked_at: dict[int, float] = {}
         """The fragments for which a push is wanted. A request stands until it is answered."""
@@ -60,6 +58,10 @@ class Peer:
 
     def new_steps(self, fragment: int) -> int:
         return self.steps - self.member.shares[fragment].steps
+
+    def merges_spanned(self, fragment: int) -> int:
+        """How many of the fragment's intervals its held push covers."""
+        return max(1, self.held[fragment].push.version - self.since[fragment])
 
     def is_unsettled(self, fragment: int) -> bool:
         """Whether it holds new steps, or only what quantization left out of its last push."""

@@ -66,6 +66,19 @@ class Contribution:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How a round's deltas lie. Low cosines between them show drift, and a negative one with the
+    momentum shows overshoot."""
+
+    norms: tuple[float, ...]
+    cosines: tuple[float, ...]
+    """Of pushes 0 and 1, 0 and 2, ..., 1 and 2, ... Empty for more than 8 pushes."""
+    mean_cosine: float | None
+    momentum_cosine: float
+    """Of their weighted mean with the momentum."""
+
+
+@dataclass(frozen=True)
 class Merged:
     """A round. In the log it is followed by its pushes, in order, and then by its broadcast."""
 
@@ -79,6 +92,10 @@ class Merged:
     realized_steps: float | None
     """The slowest learner's steps. None for first and last pushes, which are short by design."""
     progress: float
+    rda: bool = False
+    heloco: bool = False
+    agreement: Agreement | None = None
+    """Added by the store, which sees the tensors."""
     event: Literal["round"] = "round"
 
 

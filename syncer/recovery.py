@@ -8,7 +8,7 @@ from ..common import codec
 from ..common.codec import FragmentState, Payload
 from ..common.errors import MalformedError, SkerryError
 from ..common.run import Spec
-from . import journal, snapshots
+from . import journal, merging, snapshots
 from .disk import Disk
 from .journal import Frame, Logged
 from .records import Merged
@@ -84,7 +84,7 @@ def _replay(disk: Disk, run: Recovered, until: float) -> None:
                     isinstance(record := frame.entry.record, Merged)
                     and record.fragment in run.loaded
                 ):
-                    broadcast = _redo(disk, frame, record, run.loaded[record.fragment])
+                    broadcast = _redo(disk, frame, record, run)
                     version = run.state.versions[record.fragment] + 1
                     run.broadcasts.append(Logged.of(frame, record.fragment, version, broadcast))
                 run.state.apply(frame.entry)
@@ -97,7 +97,8 @@ def _replay(disk: Disk, run: Recovered, until: float) -> None:
                 run.problems.append(f"The log ends at global step {run.state.global_step}: {error}")
 
 
-def _redo(disk: Disk, frame: Frame, record: Merged, state: FragmentState) -> Payload:
+def _redo(disk: Disk, frame: Frame, record: Merged, run: Recovered) -> Payload:
+    state = run.loaded[record.fragment]
     body = journal.read_checked(
         disk, frame.segment, frame.body_offset, frame.body_size, frame.body_checksum
     )
@@ -110,7 +111,6 @@ def _redo(disk: Disk, frame: Frame, record: Merged, state: FragmentState) -> Pay
     # The published weights follow the logged broadcast, which is what the learners hold, even
     # if another release would encode it differently.
     scratch = FragmentState(state.master, state.momentum, state.published.copy())
-    weighted = [(it.weight, push) for it, push in zip(record.pushes, pushes, strict=True)]
-    codec.outer_step(scratch, weighted, record.lr, record.momentum, Payload.blank("int4", values))
+    merging.step(run.spec.layout, record, pushes, scratch, Payload.blank("int4", values))
     codec.accumulate(broadcast, state.published)
     return broadcast

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from ..common.codec import finer
 from ..common.recipe import Recipe
+from . import tuning
 from .budget import Budget
 from .outlook import Outlook
 from .pacing import Pacer
 from .peer import Peer
 from .records import Contribution, Merged
+from .shares import merge_weights
 from .state import RunState
 
 
@@ -114,39 +116,24 @@ class Rounds:
 
     def _merge(self, view: Outlook, fragment: int) -> Merged:
         holders = _holders(view, fragment)
-        weights = self._weights(view, fragment)
+        weights = merge_weights(view, fragment, self._recipe.outer)
         pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
         sync, outer = self._recipe.sync, self._recipe.outer
+        lr, momentum = tuning.outer_rates(self._recipe, view.fleet_size, view.interval)
         return Merged(
             fragment=fragment,
             global_step=self._state.global_step + 1,
             pushes=pushes,
-            lr=outer.lr,
+            lr=lr,
             # A last round may carry only residues. With no new work, momentum would coast.
-            momentum=outer.momentum if any(push.new_steps for push in pushes) else 0.0,
+            momentum=momentum if any(push.new_steps for push in pushes) else 0.0,
             codec=finer(sync.codec) if view.draining else sync.codec,
             target_steps=view.interval,
             realized_steps=self._realized(view, fragment),
             progress=view.progress,
+            rda=outer.merge == "rda",
+            heloco=outer.correction == "heloco",
         )
-
-    def _weights(self, view: Outlook, fragment: int) -> dict[str, float]:
-        """Each learner's share of the tokens that the live fleet trains between two merges.
-
-        Absent learners count too: their work arrives later, and must not raise the outer rate.
-        """
-        rates, residues = {}, {}
-        for peer in view.peers:
-            share, held = peer.member.shares[fragment], peer.held.get(fragment)
-            if held and held.push.steps == share.steps:
-                residues[peer.name] = share.weight
-            elif held:
-                tokens = max(1, held.push.tokens - share.tokens)
-                rates[peer.name] = tokens / _merges_spanned(peer, fragment)
-            elif peer in view.active:
-                rates[peer.name] = peer.tokens - peer.tokens_at_merge[fragment]
-        total = sum(rates.values()) or 1.0
-        return {name: rate / total for name, rate in rates.items()} | residues
 
     def _realized(self, view: Outlook, fragment: int) -> float | None:
         if view.setter is None or (held := view.setter.held.get(fragment)) is None:
@@ -154,14 +141,13 @@ class Rounds:
         if held.push.sequence == 1 or held.push.final or self.open[fragment].hurried:
             return None
         steps = held.push.steps - view.setter.member.shares[fragment].steps
-        return steps / _merges_spanned(view.setter, fragment)
+        return steps / view.setter.merges_spanned(fragment)
 
     def merged(self, record: Merged, peers: dict[str, Peer], now: float) -> None:
         fragment = record.fragment
         del self.open[fragment]
         pushed = {push.name for push in record.pushes}
         for peer in peers.values():
-            peer.tokens_at_merge[fragment] = peer.tokens
             if peer.name in pushed:
                 peer.since[fragment] = peer.held.pop(fragment).push.version
             elif not peer.new_steps(fragment) and (peer.is_live(now) or not peer.report.ready):
@@ -182,11 +168,6 @@ class Rounds:
 
 def _holders(view: Outlook, fragment: int) -> list[Peer]:
     return [peer for peer in view.peers if fragment in peer.held]
-
-
-def _merges_spanned(peer: Peer, fragment: int) -> int:
-    """How many of the fragment's intervals a held push covers."""
-    return max(1, peer.held[fragment].push.version - peer.since[fragment])
 
 
 def _can_push(view: Outlook, peer: Peer, fragment: int) -> bool:

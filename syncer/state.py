@@ -87,7 +87,7 @@ class RunState:
     traffic: Traffic = field(default_factory=Traffic)
     progress: float = 0.0
     loss: float | None = None
-    target_steps: float | None = None
+    target_sum: float = 0.0
     realized_sum: float = 0.0
     realized_count: int = 0
     held_out: Evaluated | None = None
@@ -197,8 +197,7 @@ class RunState:
             self.largest_deltas[fragment] = largest
         if losses := [push.loss for push in record.pushes if push.loss is not None]:
             self.loss = sum(losses) / len(losses)
-        if record.realized_steps is not None or self.target_steps is None:
-            self.target_steps = record.target_steps
         if record.realized_steps is not None:
             self.realized_sum += record.realized_steps
+            self.target_sum += record.target_steps
             self.realized_count += 1

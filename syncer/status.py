@@ -26,7 +26,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "trainable_params": 0,
         "fragments": run.recipe.fragments,
         "codec": run.recipe.sync.codec,
-        "interval_steps": {"target": run.recipe.sync.interval_steps, "mean": None},
+        "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},
         "held_out": None,
@@ -43,7 +43,8 @@ def of_fleet(
     waiting_for = (stall or _waiting_for(core)) if live else NOT_RUNNING
     # With no epoch budget, the total is that of the epochs begun.
     begun = max(1, -(-ledger.merged // spec.rows)) * spec.rows if spec.rows else 0
-    in_force = view.interval if running and not view.spent else state.target_steps
+    measured = state.realized_count
+    is_in_force = (running and not view.spent) or not measured
     return before_creation(run, live) | {
         "state": "finished" if state.finished else "running" if running else "waiting",
         "waiting_for": None if state.finished else waiting_for,
@@ -54,8 +55,8 @@ def of_fleet(
         "trainable_params": spec.layout.parameters,
         "fragments": len(state.versions),
         "interval_steps": {
-            "target": round(in_force or view.interval),
-            "mean": state.realized_sum / state.realized_count if state.realized_count else None,
+            "target": view.interval if is_in_force else round(state.target_sum / measured),
+            "mean": state.realized_sum / measured if measured else None,
         },
         "bytes": dict(vars(traffic)),
         "rows": {

@@ -6,6 +6,7 @@ Another may write the snapshot meanwhile, and any may read broadcasts.
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import secrets
 import threading
@@ -19,7 +20,7 @@ from ..common.errors import MalformedError, SkerryError
 from ..common.kernels import Floats
 from ..common.recipe import Snapshots
 from ..common.run import Spec
-from . import journal, recovery, snapshots
+from . import journal, merging, recovery, snapshots
 from .disk import Disk
 from .journal import Logged
 from .records import Ended, Entry, Merged, Traffic
@@ -78,14 +79,14 @@ class Store:
 
     # Rounds
 
-    def merge(self, record: Merged, pushes: Sequence[Payload]) -> Payload:
+    def merge(self, record: Merged, pushes: Sequence[Payload]) -> tuple[Merged, Payload]:
         """Take the outer step in memory. The round must then be logged, however long it takes."""
         self._save_fragment(record.fragment)
-        broadcast = Payload.blank(record.codec, self.spec.layout.sizes[record.fragment])
-        weighted = [(it.weight, push) for it, push in zip(record.pushes, pushes, strict=True)]
-        state = self.fragments[record.fragment]
-        codec.outer_step(state, weighted, record.lr, record.momentum, broadcast)
-        return broadcast
+        layout, state = self.spec.layout, self.fragments[record.fragment]
+        broadcast = Payload.blank(record.codec, layout.sizes[record.fragment])
+        agreement = merging.agreement(record, pushes, state.momentum)
+        merging.step(layout, record, pushes, state, broadcast)
+        return dataclasses.replace(record, agreement=agreement), broadcast
 
     def append(self, entry: Entry, payloads: Sequence[Payload] = ()) -> None:
         """Make an entry durable. After an OSError, call it again with the same arguments."""

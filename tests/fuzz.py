@@ -45,7 +45,7 @@ def damage(data, pick):
 
 def chunks(seed):
     pick = random.Random(seed)
-    name, values = pick.choice(["int4", "int8", "bf16", "fp32"]), 64 * pick.randint(1, 40)
+    name, values = pick.choice(["int4", "e3m0", "int8", "bf16", "fp32"]), 64 * pick.randint(1, 40)
     size = codec.encoded_size(name, values)
     (chunk,) = wire.to_chunks(
         np.random.default_rng(seed).integers(0, pick.choice([3, 256]), size, np.uint8)

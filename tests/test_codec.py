@@ -14,7 +14,7 @@ from skerry.learner import anchors, device_codec
 from skerry.learner.anchors import Anchor, HostAnchor
 from skerry.learner.plan import Apply
 
-CODECS = ["int4", "int8", "bf16", "fp32"]
+CODECS = ["int4", "e3m0", "int8", "bf16", "fp32"]
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -112,7 +112,7 @@ def test_the_outer_step_is_nesterov_sgd(momentum):
     for _ in range(10):
         pushes = [
             (share, encode(random.standard_normal(64 * 70, np.float32), name))
-            for share, name in zip((0.4, 0.3, 0.2, 0.1), CODECS, strict=True)
+            for share, name in zip((0.3, 0.1, 0.3, 0.2, 0.1), CODECS, strict=True)
         ]
         before, broadcast = state.published.copy(), Payload.blank("int4", 64 * 70)
         codec.outer_step(state, pushes, 0.7, momentum, broadcast)

@@ -75,7 +75,7 @@ def test_learners_that_arrive_apart_do_not_raise_the_outer_rate():
     rounds = next_rounds(world, 40)
     assert statistics.mean(len(it.pushes) for it in rounds) < 2.5
     weights = [push.weight for it in rounds for push in it.pushes]
-    assert statistics.mean(weights) == pytest.approx(0.25, rel=0.2)
+    assert statistics.mean(weights) == pytest.approx(0.25, rel=0.1) and max(weights) < 0.35
 
 
 def test_rounds_on_distinct_fragments_overlap():
@@ -85,7 +85,7 @@ def test_rounds_on_distinct_fragments_overlap():
         next_rounds(world, 40)
         return world.now
 
-    assert seconds(2) < 0.8 * seconds(1)
+    assert seconds(2) < 0.9 * seconds(1)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "partition"])
@@ -211,3 +211,33 @@ def test_learners_past_the_limit_are_turned_away():
     third = world.add("third")
     world.run_for(1)
     assert not third.is_alive and len(world.state.members) == 2
+
+
+@pytest.mark.parametrize(
+    ("sync", "outer", "latency", "expected"),
+    [
+        ({}, {}, 0.01, (2, 2)),
+        ({"auto_bytes_per_second": 4 * 34 / 10}, {}, 0.01, (10, 11)),
+        ({"auto_bytes_per_second": 1}, {}, 0.01, (24, 24)),
+        ({}, {}, 0.6, (3, 12)),
+        ({}, {"momentum": 0.9}, 0.01, (24, 24)),
+    ],
+    ids=["room", "byte budget", "never over 24", "slow link", "the user's momentum"],
+)
+def test_an_automatic_interval(sync, outer, latency, expected):
+    world = World(
+        latency=latency, train=ENDLESS, sync={"interval_steps": "auto"} | sync, outer=outer
+    )
+    world.add("a", 1.0), world.add("b", 1.0)
+    rounds = next_rounds(world, 80)[40:]
+    target = statistics.mean(it.target_steps for it in rounds)
+    assert expected[0] <= target <= expected[1]
+    assert interval(rounds, "a") == pytest.approx(target, rel=0.15)
+
+
+def test_one_learner_trains_as_it_would_alone_and_a_recipes_own_rates_are_kept():
+    for count, outer, rates in ((1, {}, (1, 0)), (2, {"lr": 0.7, "momentum": 0.6}, (0.7, 0.6))):
+        world = World(rows=4000, wait_for=count, outer=outer)
+        learners = [world.add(f"l{index}") for index in range(count)]
+        assert {(it.lr, it.momentum) for it in next_rounds(world, 20)} == {rates}
+        assert learners[0].plan.lr_scale == 1

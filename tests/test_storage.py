@@ -46,7 +46,8 @@ def play(disk, until, acknowledged=None):
         push = Payload.exact(np.random.default_rng(step).standard_normal(128, np.float32))
         part = Contribution("a", step, 1.0, "fp32", step, step, 0, False, 1, 1.0, None)
         record = Merged(step % 2, step, (part,), 0.7, 0.9, "int4", 24, None, 0.0)
-        commit(opened, record, (push, opened.merge(record, [push])))
+        record, broadcast = opened.merge(record, [push])
+        commit(opened, record, (push, broadcast))
         if acknowledged is not None:
             acknowledged.append(step)
         # Snapshots overlap the rounds, as they do in the syncer.

@@ -22,6 +22,7 @@ from skerry.learner.admission import _warn_of_batch_statistics
 from skerry.learner.gauge import Gauge
 from skerry.learner.memory import Footprint
 from skerry.learner.order import RowOrder
+from skerry.learner.plan import Plan
 
 ROWS, BATCH, LR = 21, 5, 1e-3
 FULL, FSDP, ONE, TWO = (
@@ -249,8 +250,10 @@ def test_a_late_joiner_has_the_fleets_rate_and_ramps_up_to_it():
     assert [schedule.learning_rate(recipe, p) for p in (0.05, 0.1, 0.55, 1)] == pytest.approx(
         [0.5, 1, 0.5, 0]
     )
-    assert [schedule.cold_start_factor(recipe, 0.5, n) for n in (0, 3, 7, 99)] == [1 / 8, 0.5, 1, 1]
-    assert schedule.cold_start_factor(recipe, 0.0, 0) == 1
+    late, plan = schedule.Schedule(recipe), Plan(progress=0.55, lr_scale=2.0, is_late=True)
+    rates = [late.next(plan, is_cold=step == 0) for step in range(10)]
+    assert rates == pytest.approx([min(1, step / 8) for step in range(1, 11)])
+    assert schedule.Schedule(recipe).next(Plan(progress=0.55), is_cold=True) == pytest.approx(0.5)
 
 
 def test_batch_norm_gets_a_warning():

@@ -16,6 +16,11 @@ def stand_in_loss(fragments):
     return zlib.crc32(b"".join(fragments)) / 2**32
 
 
+class NoAudit:
+    def __getattr__(self, _check):
+        return lambda *_: None
+
+
 class Audit:
     def __init__(self, fragments):
         self.states = [[bits(fragment)] for fragment in fragments]

@@ -27,7 +27,7 @@ def _world(seed):
         train={"batch_size": batch, **budget},
         sync={
             "fragments": pick.randint(1, 4),
-            "interval_steps": pick.randint(2, 6),
+            "interval_steps": pick.choice(["auto", 2, 3, 4, 6]),
             "codec": pick.choice(["int4", "int4", "int8", "bf16", "fp32"]),
             "quorum": pick.choice([1, 1, 1, 2, "all"]),
             "pipeline": pick.randint(1, 3),

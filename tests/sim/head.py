@@ -59,11 +59,12 @@ class Head:
 
     def _commit(self, proposal):
         record, payloads = proposal.record, ()
-        self.committing = Entry(self.core.state.revision + 1, self.world.now, Traffic(), record)
         if isinstance(record, Merged):
-            payloads = (*proposal.pushes, self.store.merge(record, proposal.pushes))
+            record, broadcast = self.store.merge(record, proposal.pushes)
+            payloads = (*proposal.pushes, broadcast)
             fragment = self.store.fragments[record.fragment]
             self.world.audit.round_computed(record, self.core.state.members, fragment)
+        self.committing = Entry(self.core.state.revision + 1, self.world.now, Traffic(), record)
         self.later(self.world.latency() / 4, self._log, payloads)
 
     def _log(self, payloads):

@@ -35,13 +35,7 @@ class Learner:
     def __init__(self, world, name, step_seconds, lr=0.01, slowness=1.0):
         self.world, self.name, self.step_seconds = world, name, step_seconds
         self.lr, self.slowness = lr, slowness
-        self.noise = np.random.default_rng(world.random.getrandbits(32))
-        holds = [world.random.random() < 0.5 for _ in world.initial]
-        self.weights = [
-            values.copy() if held else self.noise.standard_normal(len(values), np.float32)
-            for values, held in zip(world.initial, holds, strict=True)
-        ]
-        self.anchor = [values.copy() for values in self.weights]
+        holds = self.load()
         hello = Hello(name, f"{world.random.getrandbits(32)}", world.run.terms)
         self.replica = Replica(hello, world.run.recipe, holds, world.spec.rows > 0)
         self.incarnation, self.work, self.rows_trained = None, [], []
@@ -153,10 +147,42 @@ class Learner:
     # The training thread
 
     def _boundary(self):
-        audit, replica, was_training = self.world.audit, self.replica, self._in_step
+        replica, was_training = self.replica, self._in_step
         if self.leave_by is not None:
             replica.leave()
         plan = self.plan = replica.boundary(self.world.now)
+        for snapshot, payload in zip(plan.snapshots, self.carry_out(plan), strict=True):
+            replica.encoded(snapshot, payload)
+        if plan.evaluate is not None:
+            replica.evaluated(plan.evaluate, stand_in_loss(self.anchor), seconds=0.01)
+        self._in_step = plan.train
+        if plan.finished or (self.leave_by is not None and self.world.now > self.leave_by):
+            self.exit()
+        elif plan.train:
+            seconds = self.step_seconds * self.world.random.uniform(0.9, 1.1)
+            self.later(seconds, self._step, seconds)
+        elif was_training:
+            self.waits.append(plan.progress)
+
+    def _step(self, seconds):
+        self.replica.stepped(self.train(self.plan), seconds, 1.0)
+        self._boundary()
+
+    # The model, for which a subclass may put a real one
+
+    def load(self):
+        """Returns which fragments are the run's initial weights."""
+        self.noise = np.random.default_rng(self.world.random.getrandbits(32))
+        holds = [self.world.random.random() < 0.5 for _ in self.world.initial]
+        self.weights = [
+            values.copy() if held else self.noise.standard_normal(len(values), np.float32)
+            for values, held in zip(self.world.initial, holds, strict=True)
+        ]
+        self.anchor = [values.copy() for values in self.weights]
+        return holds
+
+    def carry_out(self, plan):
+        audit, replica = self.world.audit, self.replica
         for it in plan.applies:
             weights, anchor = self.weights[it.fragment], self.anchor[it.fragment]
             target = weights if it.rebase else weights.copy()
@@ -173,26 +199,16 @@ class Learner:
         for it in plan.snapshots:
             payload = Payload.blank(it.codec, len(self.anchor[it.fragment]))
             codec.encode_difference(self.weights[it.fragment], self.anchor[it.fragment], payload)
-            replica.encoded(it, payload)
             audit.pushed(self, replica._fragments[it.fragment].open.push, payload)
-        if plan.evaluate is not None:
-            replica.evaluated(plan.evaluate, stand_in_loss(self.anchor), seconds=0.01)
-        self._in_step = plan.train
-        if plan.finished or (self.leave_by is not None and self.world.now > self.leave_by):
-            self.exit()
-        elif plan.train:
-            seconds = self.step_seconds * self.world.random.uniform(0.9, 1.1)
-            self.later(seconds, self._step, seconds)
-        elif was_training:
-            self.waits.append(plan.progress)
+            yield payload
 
-    def _step(self, seconds):
+    def train(self, plan):
+        """Returns the step's tokens."""
         for weights, work in zip(self.weights, self.work, strict=True):
             change = self.lr * self.noise.standard_normal(len(weights), np.float32)
             weights += change
             work += change
-        rows = [row for start, stop in self.plan.rows for row in range(start, stop)]
+        rows = [row for start, stop in plan.rows for row in range(start, stop)]
         self.rows_trained += rows
         self.world.audit.trained.update(rows)
-        self.replica.stepped(10 * max(1, len(rows)), seconds, 1.0)
-        self._boundary()
+        return 10 * max(1, len(rows))

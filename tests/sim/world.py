@@ -13,23 +13,30 @@ from skerry.common.run import Run, Spec
 from skerry.syncer import recovery, store
 from skerry.syncer.records import Evaluated, Merged
 
-from .audit import Audit
+from .audit import Audit, NoAudit
 from .disk import Crash, MemoryDisk
 from .head import Head
 from .learner import Learner
 
 
 class World:
-    def __init__(self, seed=0, rows=0, wait_for=1, latency=0.01, eval_rows=0, **sections):
+    def __init__(
+        self, seed=0, rows=0, wait_for=1, latency=0.01, eval_rows=0, start=None, **sections
+    ):
+        """`start` is a real model's spec and weights. Such a run is not audited."""
         self.random = random.Random(seed)
+        if start is None:
+            sections["sync"] = {"interval_steps": 24} | sections.get("sync", {})
         recipe = Recipe(model={"name": "m"}, data={"path": "d"}, **sections)
-        recipe = recipe.model_copy(update={"task": "custom"})
+        recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
         tensors = [layout.TensorSpec("w", (64 * recipe.fragments,))]
         self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows, eval_rows=eval_rows)
         noise = np.random.default_rng(seed)
         self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]
         self.audit = Audit([FragmentState.starting_at(values) for values in self.initial])
+        if start:
+            (self.spec, self.initial), self.audit = start, NoAudit()
         self.disk = MemoryDisk(self.random)
         store.create(self.disk, self.spec, self.initial)
         self.now, self.wait_for, self.bad_luck, self._latency = 0.0, wait_for, 0.0, latency
