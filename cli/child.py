@@ -16,8 +16,16 @@ from ..common.errors import EXIT_MISCONFIGURED, SkerryError
 from ..common.exits import FAILURE_VARIABLE
 
 _PR_SET_PDEATHSIG = 1
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _CRASHES_IN_A_ROW = 3
 _LINGER_SECONDS = 10.0
+
+
+def torchrun(ranks: int) -> list[str]:
+    """The command of a learner on this machine, to which its own flags are added."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return [*launcher, *rendezvous, "-m", "skerry.learner"]
 
 
 class Child:
@@ -26,7 +34,8 @@ class Child:
     ) -> None:
         self.name, self.log = name, logs / f"{name}.log"
         self._command, self._failure_file = command, scratch / f"{name}.failure"
-        self._environment = os.environ | environment | {FAILURE_VARIABLE: str(self._failure_file)}
+        own = {FAILURE_VARIABLE: str(self._failure_file), "GLOO_SOCKET_IFNAME": _LOOPBACK}
+        self._environment = os.environ | environment | own
         self._process: subprocess.Popen[bytes] | None = None
         self._workers: set[psutil.Process] = set()
         self._has_workers = "torch.distributed.run" in command

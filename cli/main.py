@@ -220,6 +220,43 @@ def evaluate(
 
 
 @app.command()
+def compare(
+    recipe: RecipeFile,
+    out: Annotated[Path, typer.Option(help="For the results. A sweep there resumes.")] = Path(
+        "comparison"
+    ),
+    arms: Annotated[str, typer.Option(help="Names with commas between, or `all`.")] = "default",
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds.")] = 1,
+    learners: Annotated[
+        int, typer.Option(min=1, max=256, help="Times train.batch_size, it is the total batch.")
+    ] = 2,
+    nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
+    try_lr: Annotated[
+        list[float] | None,
+        typer.Option(help="Tune the baseline over these rates. Repeat the flag."),
+    ] = None,
+    baseline_from: Annotated[
+        Path | None, typer.Option(help="Reuse the baselines of the comparison in this folder.")
+    ] = None,
+    keep_runs: Annotated[
+        bool, typer.Option("--keep-runs", help="Keep each trial's files.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials.")] = False,
+    overrides: Overrides = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Train a synchronous baseline and fleets on the same rows, and compare held-out losses."""
+    from ..common.recipe_file import load_recipe
+    from .arms import choose
+    from .compare import Comparison, Sweep
+    from .trial import Bench
+
+    sweep = Sweep(load_recipe(recipe, overrides or ()), choose(arms), seeds, learners, try_lr or ())
+    comparison = Comparison(sweep, Bench(out, nproc, trust_remote_code, keep_runs), baseline_from)
+    comparison.describe() if dry_run else comparison.run()
+
+
+@app.command()
 def rollback(
     directory: Directory,
     to: Annotated[int, typer.Option(metavar="STEP", min=0, help="A kept snapshot's global step.")],

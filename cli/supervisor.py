@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import yaml
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
+from ..common.recipe_file import write_recipe
 from ..common.run import Run
 from ..common.rundir import RunDir
 from ..syncer import daemon
 from . import admin, hardware
 from .admin import Status
-from .child import Child
+from .child import Child, torchrun
 from .status import render
 
 _POLL_SECONDS = 0.5
@@ -46,6 +46,8 @@ class Supervisor:
         self._console = Console(highlight=False, markup=False)
         self._signal: int | None = None
         self.learners: list[Child] = []
+        self.slowdowns: list[float] = []
+        """For each learner, a factor on its step time."""
 
     def run(self, observe: Callable[[Status], None] = lambda _: None) -> None:
         """Return when the run is finished. However it ends, no process is left."""
@@ -128,19 +130,17 @@ class Supervisor:
     def _syncer(self, scratch: Path) -> Child:
         # A restart must not see edits to the recipe's file.
         recipe = scratch / "recipe.yaml"
-        recipe.write_text(yaml.safe_dump(self._recipe.model_dump(mode="json")))
+        write_recipe(self._recipe, recipe)
         command = [sys.executable, "-m", "skerry.cli", "syncer", str(recipe)]
         command += [f"--run-dir={self._directory.path}", f"--wait-for={len(self._shares)}"]
         return Child("syncer", command, {}, self._directory.logs, scratch)
 
     def _learner(self, index: int, scratch: Path) -> Child:
         name = f"learner-{index}"
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self._nproc}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += ["-m", "skerry.learner", f"--join={self._directory.join_file}", f"--name={name}"]
+        command = [*torchrun(self._nproc), f"--join={self._directory.join_file}", f"--name={name}"]
         command += ["--trust-remote-code"] * self._trust
-        loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-        return Child(name, command, loopback | self._shares[index], self._directory.logs, scratch)
+        command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
+        return Child(name, command, self._shares[index], self._directory.logs, scratch)
 
 
 def _one_line(status: Status) -> str:

@@ -1,0 +1,169 @@
+"""One training of a comparison, from its processes to its score."""
+
+import hashlib
+import json
+import math
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..common.errors import SkerryError
+from ..common.recipe_file import write_recipe
+from ..common.run import Run
+from ..common.rundir import RunDir
+from . import admin, hardware
+from .admin import Status
+from .arms import Arm
+from .child import Child, torchrun
+from .supervisor import Supervisor
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A line of results.jsonl."""
+
+    key: str
+    arm: str
+    seed: int
+    lr: float
+    learners: int
+    loss: float | None
+    """None if training diverged."""
+    interval: float | None
+    bytes_up: int
+    bytes_down: int
+    tokens: int
+    rows_repeated: int
+    seconds: float
+    """Start-up included. Of a trial that was interrupted, only the last part."""
+    format: int = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    run: Run
+    learners: int
+    arm: Arm | None = None
+    """None for the baseline."""
+
+    @property
+    def key(self) -> str:
+        """Of all that decides the result. Files count by content, so that they may move."""
+        ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True}
+        ignored |= {"data": {"path", "eval_path"}}
+        if any(file.role == "model" for file in self.run.files):
+            ignored["model"] = {"name"}
+        if self.arm is None:
+            ignored |= {"sync": True, "outer": True}
+        fleet = self.arm and (self.learners, self.arm.speeds, self.arm.kill_every)
+        files = [(file.role, file.sha256) for file in self.run.files]
+        identity = self.run.recipe.model_dump_json(exclude=ignored), files, fleet
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where and how trials run."""
+
+    out: Path
+    nproc: int
+    trust_remote_code: bool
+    keep: bool
+
+    def measure(self, trial: Trial) -> Result:
+        directory = RunDir(self.out / "runs" / f"{trial.name}-{trial.key}")
+        directory.logs.mkdir(parents=True, exist_ok=True)
+        recipe, began = trial.run.recipe, time.monotonic()
+        if trial.arm:
+            self._train_fleet(trial, trial.arm, directory)
+        else:
+            self._train_baseline(trial, directory)
+        seconds, status = time.monotonic() - began, admin.status_of(directory)
+        # In children, so that this process never holds a GPU that the next trial needs.
+        skerry, export = [sys.executable, "-m", "skerry.cli"], str(directory.path / "export")
+        self._complete(
+            "export", [*skerry, "export", str(directory.path), "--out", export], directory
+        )
+        printed = self._complete("eval", [*skerry, "eval", export, "--json"], directory)
+        score = next(it for it in reversed(printed.splitlines()) if it.startswith('{"loss"'))
+        return Result(
+            key=trial.key,
+            arm=trial.name,
+            seed=recipe.train.seed,
+            lr=recipe.peak_lr,
+            learners=trial.learners if trial.arm else 1,
+            loss=loss if math.isfinite(loss := json.loads(score)["loss"]) else None,
+            interval=status["interval_steps"]["mean"],
+            bytes_up=status["bytes"]["up"],
+            bytes_down=status["bytes"]["down"],
+            tokens=status["tokens"],
+            rows_repeated=status["rows"]["repeated"],
+            seconds=round(seconds, 1),
+        )
+
+    def clear(self, trial: Trial) -> None:
+        if not self.keep:
+            shutil.rmtree(self.out / "runs" / f"{trial.name}-{trial.key}", ignore_errors=True)
+
+    def _train_fleet(self, trial: Trial, arm: Arm, directory: RunDir) -> None:
+        supervisor = Supervisor(
+            trial.run.recipe, directory, trial.learners, self.nproc, self.trust_remote_code
+        )
+        supervisor.slowdowns = [max(arm.speeds) / speed for speed in arm.speeds]
+        supervisor.run(_Killer(supervisor, arm.kill_every))
+
+    def _train_baseline(self, trial: Trial, directory: RunDir) -> None:
+        """On the GPUs that the fleet would take."""
+        gpus = hardware.visible_gpus()
+        ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
+        (share,) = hardware.share_out(gpus, hardware.usable_cores(), 1, ranks)
+        write_recipe(trial.run.recipe, recipe := directory.path / "recipe.yaml")
+        command = [*torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
+        self._complete(BASELINE, command, directory, share)
+
+    def _complete(
+        self, name: str, command: list[str], directory: RunDir, share: dict[str, str] | None = None
+    ) -> str:
+        """Run a child to its end, and return its output."""
+        command = command + ["--trust-remote-code"] * self.trust_remote_code
+        with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+            child = Child(name, command, share or {}, directory.logs, Path(scratch))
+            try:
+                child.start()
+                while child.poll() is None:
+                    time.sleep(0.2)
+            finally:
+                child.kill()
+            if child.poll():
+                child.check_restartable(0)
+                raise SkerryError(f"The {name} failed. Its log is {child.log}")
+        return child.log.read_text(errors="replace")
+
+
+@dataclass
+class _Killer:
+    """Kills the learners in turn."""
+
+    supervisor: Supervisor
+    every: int
+    kills: int = 0
+    last_step: int | None = None
+
+    def __call__(self, status: Status) -> None:
+        self.last_step = status["global_step"] if self.last_step is None else self.last_step
+        if (
+            self.every
+            and status["global_step"] >= self.last_step + self.every * status["fragments"]
+        ):
+            victim = self.supervisor.learners[self.kills % len(self.supervisor.learners)]
+            if any(
+                it["name"] == victim.name and it["state"] == "training" for it in status["learners"]
+            ):
+                victim.kill()
+                self.kills, self.last_step = self.kills + 1, status["global_step"]
