@@ -16,9 +16,10 @@ recipe also takes `--set a.b=value`, where a path is relative to the working dir
 key is an error that names the nearest known one.
 
 A run resumes under a changed recipe unless the change touches `task`, `model`, `tuning`, `data`,
-`train.seed` or `sync.fragments`; but `model.dtype`, `model.attn_implementation` and `data.packing`
-may change. Files are compared by content, so they may move. A larger budget reopens a finished
-run. Running learners exit with code 75 if a `train` key other than a budget has changed.
+`train.seed`, `sync.fragments` or `sync.layout`; but `model.dtype`, `model.attn_implementation` and
+`data.packing` may change. Files are compared by content, so they may move. A larger budget
+reopens a finished run. Running learners exit with code 75 if `sync.blend`, or a `train` key other
+than a budget, has changed.
 """
 
 

@@ -55,7 +55,12 @@ class Base:
         """Where its files are, once those of a Hub model are in the cache."""
         if self.revision is None:
             return Path(self.name)
-        patterns = [it for it in MODEL_FILES if weights or it != "*.safetensors"]
+        folder = self._download([it for it in MODEL_FILES if weights or it != "*.safetensors"])
+        if weights and not any(folder.glob("*.safetensors")):
+            self._download(["pytorch_model*.bin"])
+        return folder
+
+    def _download(self, patterns: list[str]) -> Path:
         with loading(self.name):
             return Path(
                 huggingface_hub.snapshot_download(

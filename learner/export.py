@@ -15,7 +15,7 @@ from ..common.errors import SkerryError
 from . import destinations, models, spill
 from .card import model_card
 from .inputs import Inputs
-from .trained import Trained, load_export
+from .trained import Trained, load_export, portable
 
 _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
 # The most that a reloaded model's logits may differ, as a share of their spread.
@@ -68,7 +68,9 @@ def _export_model(trained: Trained, folder: Path, form: Format, dtype: torch.dty
         )
     findings = [f"Reloaded with the stock library in {form.dtype}, its logits differ by {gap:.3%}."]
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
-        quantized = models.load_4_bit(recipe, inputs.base, torch.float32, torch.device("cpu"))
+        quantized = models.load_4_bit(
+            portable(recipe), inputs.base, torch.float32, torch.device("cpu")
+        )
         gap = _gap(expected, _logits(trained.model(inputs.base, quantized), inputs))
         findings.append(f"On the 4-bit base that it was trained on, they differ by {gap:.3%}.")
     return findings

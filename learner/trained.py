@@ -37,10 +37,17 @@ class Trained:
         return model.eval()
 
 
+def portable(recipe: Recipe) -> Recipe:
+    """Without the attention kernel that training chose, which may need a GPU."""
+    assert recipe.model is not None
+    model = recipe.model.model_copy(update={"attn_implementation": "auto"})
+    return recipe.model_copy(update={"model": model})
+
+
 def base_model(recipe: Recipe, base: Base) -> Any:
     """On the CPU, in float32, and in files rather than in memory."""
     with spill.loaded_weights(writable=True):
-        return models.load(recipe, base, torch.float32)
+        return models.load(portable(recipe), base, torch.float32)
 
 
 def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:

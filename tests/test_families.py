@@ -246,3 +246,12 @@ def test_a_config_cannot_name_a_kernel_to_download(prepare, tmp_path):
     )
     with pytest.raises(SkerryError, match="pass --trust-remote-code"):
         ranked.load(recipe)
+
+
+def test_a_run_that_used_flash_attention_exports_without_a_gpu(trained, tmp_path):
+    run, expected = trained(FAMILIES["llama"], tuning={"method": "full"})
+    text = run.run_file.read_text()
+    assert '"attn_implementation": "auto"' in text
+    run.run_file.write_text(text.replace('ation": "auto"', 'ation": "flash_attention_2"'))
+    results.export_run(run, tmp_path / "out")
+    torch.testing.assert_close(logits(stock(tmp_path / "out")), expected)
