@@ -52,7 +52,7 @@ class Link:
         self._closed = threading.Event()
         self._threads = [
             threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
-            for work in (self._keep_session, self._keep_uploading, self._keep_fetching)
+            for work in (self._keep_session, self._keep_uploading, self._keep_fetching, self._watch)
         ]
         for thread in self._threads:
             thread.start()
@@ -104,13 +104,20 @@ class Link:
             with self.changed:
                 if self._closed.is_set():
                     return
-                self._channel = Channel(self._join)
+                self._channel, self._heard_at = Channel(self._join), time.monotonic()
+
+    def _watch(self) -> None:
+        """Ends a session on which nothing arrives, whatever gRPC makes of its connection."""
+        while not self._closed.wait(1.0):
+            with self.changed:
+                if time.monotonic() - self._heard_at > _SILENT_SECONDS:
+                    self._heard_at = time.monotonic()
+                    self._channel.close()
 
     def _session(self) -> None:
         channel, over = self._channel, threading.Event()
-        self._heard_at = time.monotonic()
         try:
-            for envelope in channel.stub.Session(self._outgoing(channel, over)):
+            for envelope in channel.stub.Session(self._outgoing(over)):
                 with self.changed:
                     self._receive(wire.unwrap(envelope))
                     self.changed.notify_all()
@@ -133,7 +140,7 @@ class Link:
                 kind = SkerryError if after == Next.REFUSED else RetryableError
                 raise kind(f"The syncer dismissed this learner: {reason}.")
 
-    def _outgoing(self, channel: Channel, over: threading.Event) -> Iterator[pb.LearnerMessage]:
+    def _outgoing(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
         """Reports: on each change, and as a heartbeat. gRPC runs this in a thread of its own."""
         replica, sent = self._replica, None
 
@@ -151,9 +158,6 @@ class Link:
                 sent = None if replica.connection is None else replica.report()
             if sent is None:
                 continue
-            if time.monotonic() - self._heard_at > _SILENT_SECONDS:
-                channel.close()  # The link swallows packets, or the syncer hangs.
-                return
             yield wire.wrap(pb.LearnerMessage, sent)
             time.sleep(_REPORT_GAP_SECONDS)
 

@@ -181,6 +181,8 @@ class Proxy:
     def close(self):
         self._shut(*self._sockets)
         self.flow(True)
+        for one in self._sockets:
+            one.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -192,8 +194,9 @@ class Proxy:
                     near.close()
                     continue
                 self._sockets += near, far
+                for one in (near, far):
+                    one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for route in ((near, far, "up"), (far, near, "down")):
-                    route[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._relay, args=route, daemon=True).start()
 
     def _relay(self, source, target, direction):
@@ -212,4 +215,3 @@ class Proxy:
         for one in sockets:
             with contextlib.suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
-            one.close()

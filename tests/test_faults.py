@@ -80,6 +80,19 @@ def test_a_link_that_swallows_packets(cluster, toy, proxy):
     assert "another process joined under its name" in str(cut_off.error)
 
 
+def test_a_session_on_which_nothing_arrives_is_opened_again(cluster, toy, proxy, monkeypatch):
+    monkeypatch.setattr("skerry.learner.link._SILENT_SECONDS", 2)
+    cluster.start(sync=FAST)
+    relay = proxy()
+    learner = toy("a", syncer=relay.address)
+    cluster.await_rounds(2)
+    relay.flow(False)
+    wait_for(lambda: learner.fleet._replica.connection is None)
+    relay.flow(True)
+    cluster.await_rounds(8)
+    assert len(cluster.events("join")) == 1
+
+
 def test_a_slow_reader_delays_nobody_and_catches_up_from_the_newest_version(cluster, toy, proxy):
     cluster.start(sync={"interval_steps": 4, "fragments": 1, "max_staleness": 10**6})
     relay = proxy()
