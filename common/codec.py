@@ -207,10 +207,19 @@ def outer_step(
     )
 
 
-def warm_up() -> None:
+def warm_up_syncer() -> None:
     """Compile or load the syncer's kernels now, so that the first round does not."""
     state = FragmentState.starting_at(np.zeros(BLOCK, np.float32))
     broadcast = Payload.blank("int4", BLOCK)
     outer_step(state, [(1.0, Payload.exact(state.master))], 1.0, 0.0, broadcast)
     root_mean_square(broadcast)
     decode(broadcast)
+
+
+def warm_up_learner() -> None:
+    """The same for a learner's, so that no step stalls on them."""
+    weights, anchor = np.zeros((2, BLOCK), np.float32)
+    push = Payload.blank("int4", BLOCK)
+    encode_difference(weights, anchor, push)
+    rebase(weights, anchor, push, push)
+    accumulate(push, anchor)

@@ -39,6 +39,7 @@ class Applicant:
 def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, Weights, list[bool]]:
     """The run's spec, the weights cut by it, and which fragments are its initial ones already."""
     _warn_of_batch_statistics(model)
+    codec.warm_up_learner()
     recipe, spec = applicant.description.run.recipe, applicant.description.spec
     tensors = weights.specs(weights.trainable(model))
     cut = (

@@ -42,7 +42,7 @@ class Host:
 
     async def open(self) -> None:
         opened = await asyncio.to_thread(Store, self._disk, self.run.recipe.snapshots)
-        await asyncio.to_thread(codec.warm_up)
+        await asyncio.to_thread(codec.warm_up_syncer)
         self.engine = Engine(self.run, self._directory, opened, self._wait_for)
         self._task = asyncio.create_task(self.engine.run())
         self._task.add_done_callback(self._engine_ended)
