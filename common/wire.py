@@ -84,7 +84,7 @@ def unwrap(envelope: Any) -> object:
 
 
 def to_chunks(data: Any) -> Iterator[pb.Chunk]:
-    """Cut a buffer into chunks, and compress them for as long as that saves a twentieth."""
+    """Cut a buffer into chunks, and compress them for as long as that saves 2%."""
     view = memoryview(data).cast("B")
     compressor = zstandard.ZstdCompressor(level=1)
     misses = 0
@@ -93,7 +93,7 @@ def to_chunks(data: Any) -> Iterator[pb.Chunk]:
         last = start + CHUNK_BYTES >= len(view)
         if misses < 2 or index % 16 == 0:
             packed = compressor.compress(part)
-            misses = 0 if len(packed) < 0.95 * len(part) else misses + 1
+            misses = 0 if len(packed) < 0.98 * len(part) else misses + 1
             if not misses:
                 yield pb.Chunk(data=packed, compressed=True, last=last)
                 continue

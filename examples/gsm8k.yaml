@@ -10,5 +10,5 @@ data:
 train:
   epochs: 1
   batch_size: 4
-  lr: 2e-4
+  lr: 5e-4
 sync: {codec: int4}
