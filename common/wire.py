@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,7 +84,7 @@ def unwrap(envelope: Any) -> object:
 
 
 def to_chunks(data: Any) -> Iterator[pb.Chunk]:
-    """Cut a buffer into chunks, and compress them for as long as that saves 2%."""
+    """Cut a buffer into chunks, and compress them for as long as that saves a twentieth."""
     view = memoryview(data).cast("B")
     compressor = zstandard.ZstdCompressor(level=1)
     misses = 0
@@ -93,11 +93,19 @@ def to_chunks(data: Any) -> Iterator[pb.Chunk]:
         last = start + CHUNK_BYTES >= len(view)
         if misses < 2 or index % 16 == 0:
             packed = compressor.compress(part)
-            misses = 0 if len(packed) < 0.98 * len(part) else misses + 1
+            misses = 0 if len(packed) < 0.95 * len(part) else misses + 1
             if not misses:
                 yield pb.Chunk(data=packed, compressed=True, last=last)
                 continue
         yield pb.Chunk(data=bytes(part), last=last)
+
+
+def planes_to_chunks(planes: Sequence[Any]) -> Iterator[pb.Chunk]:
+    """One blob, in which no chunk spans two planes: scales compress even where codes do not."""
+    for plane in planes:
+        for chunk in to_chunks(plane):
+            chunk.last = chunk.last and plane is planes[-1]
+            yield chunk
 
 
 def content(chunk: pb.Chunk) -> bytes:

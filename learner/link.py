@@ -186,7 +186,7 @@ class Link:
 
         def frames() -> Iterator[pb.UploadFrame]:
             yield wire.wrap(pb.UploadFrame, push, connection=connection)
-            for chunk in wire.to_chunks(payload.data):
+            for chunk in wire.planes_to_chunks(payload.planes):
                 yield pb.UploadFrame(chunk=chunk)
 
         channel.stub.Upload(frames())

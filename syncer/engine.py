@@ -144,7 +144,7 @@ class Engine:
             record, broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
             entry = dataclasses.replace(entry, record=record)
             chunks, _ = await asyncio.gather(
-                asyncio.to_thread(list, wire.to_chunks(broadcast.data)),
+                asyncio.to_thread(list, wire.planes_to_chunks(broadcast.planes)),
                 self._log(entry, (*proposal.pushes, broadcast)),
             )
             self._newest[record.fragment] = broadcast.codec, chunks
@@ -180,7 +180,7 @@ class Engine:
             if held == newest - 1 and fragment in self._newest:
                 codec, chunks = self._newest[fragment]
             elif logged := await asyncio.to_thread(self._store.broadcast_after, fragment, held):
-                codec, chunks = logged.codec, wire.to_chunks(logged.data)
+                codec, chunks = logged.codec, wire.planes_to_chunks(logged.planes)
             else:
                 version, whole, codec = newest, True, "fp32"
                 spool = self._spools.get((fragment, newest))

@@ -55,7 +55,7 @@ def of_fleet(
         "trainable_params": spec.layout.parameters,
         "fragments": len(state.versions),
         "interval_steps": {
-            "target": view.interval if is_in_force else round(state.target_sum / measured),
+            "target": view.interval if is_in_force else _tidy(state.target_sum / measured),
             "mean": state.realized_sum / measured if measured else None,
         },
         "bytes": dict(vars(traffic)),
@@ -70,6 +70,11 @@ def of_fleet(
             _learner(name, core, live) for name in sorted({*state.members, *state.careers})
         ],
     }
+
+
+def _tidy(value: float) -> float:
+    """Whole where it is nearly so."""
+    return round(value) if abs(value - round(value)) < 0.05 * value else round(value, 1)
 
 
 def _held_out(state: RunState) -> Status | None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from skerry.common import messages, wire
+from skerry.common import codec, messages, wire
 from skerry.common import skerry_pb2 as pb
 from skerry.common.errors import MalformedError
 from skerry.common.messages import Clock, Directive, Dismissal, Lease, Next, Report
@@ -46,6 +46,14 @@ def test_blobs_arrive_whole_and_are_compressed_only_where_it_pays(size, symbols)
     assert chunks[0].compressed == (symbols == 4 and size > 1)
     assert max(chunk.ByteSize() for chunk in chunks) < wire.MAX_MESSAGE_BYTES
     assert wire.collect(chunks, size).data.tobytes() == data.tobytes()
+
+
+def test_scales_compress_where_codes_do_not():
+    values = np.random.default_rng(0).uniform(-1, 1, 1 << 20).astype(np.float32)
+    payload = codec.Payload.blank("int4", len(values))
+    codec.encode_difference(values, np.zeros_like(values), payload)
+    blob = wire.collect(wire.planes_to_chunks(payload.planes), len(payload.data))
+    assert blob.data.tobytes() == payload.data.tobytes() and blob.wire_bytes < 0.52 * len(values)
 
 
 def test_limits_hold_before_anything_is_decompressed():
