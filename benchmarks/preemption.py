@@ -28,7 +28,7 @@ def measure(model, text, faults):
             model={"name": model},
             tuning={"method": "full"},
             data={"path": text},
-            train={"epochs": 2, "lr": 1e-3},
+            train={"epochs": 2, "lr": 5e-3},
             sync={"lease_seconds": 10},
         )
         learners = {name: cluster.learner(name) for name in NAMES}

@@ -106,7 +106,7 @@ def _printable(text: str) -> str:
 
 
 def prefetch(inputs: Inputs) -> None:
-    folder = inputs.base.folder(weights=inputs.model.init == "pretrained")
+    folder = inputs.prefetch_model()
     training, held_out = inputs.training_rows(), inputs.held_out_rows()
     training.require_targets()
     print(f"The model is in {folder}")

@@ -1,6 +1,7 @@
 """The base model, pinned to one revision, and loading its parts with errors in plain words."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 import huggingface_hub
 import transformers
 
+from ..common import documents
 from ..common.errors import SkerryError, first_line
+from ..common.locations import cache_folder
 from ..common.run import MODEL_FILES
 
 
@@ -21,12 +24,19 @@ class Base:
     revision: str | None
     trust_remote_code: bool
     """Only ever from this machine's own command line."""
+    is_prefetched: bool = False
+    """Then the Hub is not asked, since each question would take long to fail with no internet."""
 
     @classmethod
-    def find(cls, name: str, revision: str | None, trust_remote_code: bool) -> "Base":
+    def find(
+        cls, name: str, revision: str | None, trust_remote_code: bool, refresh: bool = False
+    ) -> "Base":
         transformers.logging.disable_progress_bar()
         if Path(name).is_dir():
             return cls(name, None, trust_remote_code)
+        receipt = _receipt(name, revision)
+        if not refresh and receipt.exists() and (folder := Path(receipt.read_text())).is_dir():
+            return cls(name, folder.name, trust_remote_code, is_prefetched=True)
         with loading(name):
             config = transformers.utils.cached_file(name, "config.json", revision=revision)
         return cls(name, Path(config).parent.name, trust_remote_code)
@@ -37,6 +47,7 @@ class Base:
                 self.name,
                 revision=self.revision,
                 trust_remote_code=self.trust_remote_code,
+                local_files_only=self.is_prefetched,
                 **options,
             )
 
@@ -68,8 +79,23 @@ class Base:
                     revision=self.revision,
                     allow_patterns=patterns,
                     ignore_patterns=["*/*", "consolidated*"],
+                    local_files_only=self.is_prefetched,
                 )
             )
+
+
+def prefetch(name: str, revision: str | None, weights: bool) -> Path:
+    """Download what the revision is now. On this machine it means that commit from then on."""
+    base = Base.find(name, revision, trust_remote_code=False, refresh=True)
+    folder = base.folder(weights)
+    for alias in (revision, base.revision) if base.revision and weights else ():
+        _receipt(name, alias).parent.mkdir(parents=True, exist_ok=True)
+        documents.replace_file(_receipt(name, alias), str(folder).encode())
+    return folder
+
+
+def _receipt(name: str, revision: str | None) -> Path:
+    return cache_folder() / "prefetched" / hashlib.sha256(f"{name}@{revision}".encode()).hexdigest()
 
 
 def _needs_trust(name: str) -> SkerryError:

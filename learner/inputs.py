@@ -8,7 +8,7 @@ from ..common.errors import SkerryError
 from ..common.join import Join
 from ..common.run import Run
 from . import enrolment, templates
-from .base import Base
+from .base import Base, prefetch
 from .corpus import Corpus, TextCutter
 from .dataset import Dataset, Encoder
 
@@ -30,10 +30,16 @@ class Inputs:
         return enrolment.local_files(self._run, role, self._join)
 
     @functools.cached_property
-    def base(self) -> Base:
+    def _model_name(self) -> str:
         files = self._files("model")
-        name = str(files[0].parent) if files else self.model.name
-        return Base.find(name, self._revision, self._trust)
+        return str(files[0].parent) if files else self.model.name
+
+    @functools.cached_property
+    def base(self) -> Base:
+        return Base.find(self._model_name, self._revision, self._trust)
+
+    def prefetch_model(self) -> Path:
+        return prefetch(self._model_name, self._revision, weights=self.model.init == "pretrained")
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
+import transformers
 import yaml
 import zstandard
 from harness import SKERRY, call, refusal
@@ -20,7 +22,7 @@ from harness import SKERRY, call, refusal
 from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
-from skerry.learner import readers
+from skerry.learner import base, readers
 from skerry.learner.inputs import Inputs
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
@@ -318,6 +320,19 @@ def test_prefetch_leaves_nothing_for_a_learner_to_fetch(cluster, model, tmp_path
     cluster.start(**tiny.sections(tmp_path, model))
     assert "64 training rows and 32 held-out" in call(*SKERRY, "prefetch", "--join", cluster.join)
     assert len(list((tmp_path / "cache/rows").glob("*/shapes.json"))) == 2
+
+
+def test_a_prefetched_model_loads_without_a_question_to_the_hub(model, tmp_path, monkeypatch):
+    """A folder in the Hub cache's layout stands in for the download."""
+    folder = shutil.copytree(model, tmp_path / "hub/models--org--tiny/snapshots" / ("a" * 40))
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.utils.cached_file", lambda *_, **__: folder / "config.json")
+        patch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
+        assert base.prefetch("org/tiny", None, weights=True) == folder
+    for revision in (None, "a" * 40):
+        found = base.Base.find("org/tiny", revision, trust_remote_code=False)
+        assert found.is_prefetched and found.revision == "a" * 40
+    assert found.load(transformers.AutoConfig, cache_dir=tmp_path / "hub").model_type == "llama"
 
 
 GROWTH = """
