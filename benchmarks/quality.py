@@ -65,13 +65,15 @@ def fleet(task, lr, seed, arm):
 
 
 def tuned_rate(results, task):
-    """Doubles or halves the rate until both neighbours are worse, on the first seed."""
+    """Doubles or halves the rate until both neighbours are worse, in the mean over the seeds."""
+
+    def loss(lr):
+        return sum(results.get(baseline, task, lr, seed) for seed in SEEDS)
+
     lr = 0.016 if task.method == "lora" else 0.008
-    while True:
-        best = min((lr, lr / 2, lr * 2), key=lambda it: results.get(baseline, task, it, SEEDS[0]))
-        if best == lr:
-            return lr
+    while (best := min((lr, lr / 2, lr * 2), key=loss)) != lr:
         lr = best
+    return lr
 
 
 def main(folder, text, other_text):
