@@ -18,11 +18,6 @@ def visible_gpus() -> list[str]:
     return result.stdout.split() if result.returncode == 0 else []
 
 
-def usable_cores() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-
-
 def share_out(gpus: list[str], cores: int, learners: int, nproc: int) -> list[dict[str, str]]:
     """Each learner's environment. With too few GPUs, learners take turns on the same ones."""
     if 0 < len(gpus) < nproc:

@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ..common import cores
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from ..common.recipe_file import write_recipe
@@ -40,9 +41,7 @@ class Supervisor:
             )
         self._recipe, self._directory = recipe, directory
         self._nproc, self._trust = nproc, trust
-        self._shares = hardware.share_out(
-            hardware.visible_gpus(), hardware.usable_cores(), learners, nproc
-        )
+        self._shares = hardware.share_out(hardware.visible_gpus(), cores.usable(), learners, nproc)
         self._console = Console(highlight=False, markup=False)
         self._signal: int | None = None
         self.learners: list[Child] = []

@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..common import cores
 from ..common.errors import SkerryError
 from ..common.recipe_file import write_recipe
 from ..common.run import Run
@@ -122,7 +123,7 @@ class Bench:
         """On the GPUs that the fleet would take."""
         gpus = hardware.visible_gpus()
         ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
-        (share,) = hardware.share_out(gpus, hardware.usable_cores(), 1, ranks)
+        (share,) = hardware.share_out(gpus, cores.usable(), 1, ranks)
         write_recipe(trial.run.recipe, recipe := directory.path / "recipe.yaml")
         command = [*torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
         self._complete(BASELINE, command, directory, share)

@@ -4,18 +4,21 @@ A fragment is a whole number of blocks of 64 values. `fp32` and `bf16` hold each
 endian. `int8` and `int4` hold one bfloat16 scale for each block, then the codes: a signed byte
 for each value, or one byte for values i and i + 32 of a block (low and high nibble, code + 8).
 `e3m0` is laid out as `int4`; a nibble is a sign and an exponent e, for 0 or 2 ** (e - 7).
+`int2` and `sparse` also begin with the scales, and their 2-bit codes c stand for 2c - 3. In `int2`
+a byte holds values i, i + 16, i + 32 and i + 48, from the low bits up. `sparse` has three bytes for
+each block, each a place in it (the high 6 bits) and a code; the other values are 0.
 A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
 """
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import kernels
+from . import cores, kernels
 from .errors import MalformedError
 from .kernels import Bytes, Floats
 from .layout import BLOCK, padded
@@ -27,6 +30,8 @@ _IDS = {
     "bf16": kernels.BF16,
     "fp32": kernels.FP32,
     "e3m0": kernels.E3M0,
+    "int2": kernels.INT2,
+    "sparse": kernels.SPARSE,
 }
 _BLOCK_BYTES = {
     "int4": 2 + BLOCK // 2,
@@ -34,7 +39,10 @@ _BLOCK_BYTES = {
     "bf16": 2 * BLOCK,
     "fp32": 4 * BLOCK,
     "e3m0": 2 + BLOCK // 2,
+    "int2": 2 + BLOCK // 4,
+    "sparse": 2 + kernels.KEPT,
 }
+_VALUES_PER_TASK = 1 << 20
 
 
 def encoded_size(codec: str, values: int) -> int:
@@ -45,7 +53,7 @@ def encoded_size(codec: str, values: int) -> int:
 
 def finer(codec: Codec) -> Codec:
     """The codec for last pushes and broadcasts, whose error nothing feeds back."""
-    return "int8" if codec in ("int4", "e3m0") else codec
+    return "int8" if _BLOCK_BYTES[codec] < _BLOCK_BYTES["int8"] else codec
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +63,8 @@ class Payload:
     codec: str
     values: int
     data: Bytes
+    wait: Callable[[int], object] = lambda _values: None
+    """Returns once that many values are in `data`. A GPU may still be copying them there."""
 
     def __post_init__(self) -> None:
         expected = encoded_size(self.codec, self.values)
@@ -117,7 +127,7 @@ def _check_span(payload: Payload, offset: int, size: int) -> None:
 
 
 def _scratch() -> Floats:
-    return np.zeros(kernels.TILE, np.float32)
+    return np.zeros(kernels.TILE + BLOCK, np.float32)
 
 
 def encode_difference(weights: Floats, anchor: Floats, into: Payload, offset: int = 0) -> None:
@@ -175,10 +185,14 @@ def digest(values: Floats) -> str:
     return hashlib.sha256(values.data).hexdigest()[:32]
 
 
-def root_mean_square(payload: Payload) -> float:
+def sum_of_squares(payload: Payload, blocks: slice = slice(None)) -> float:
     """Not finite if any value is not."""
-    scratch = _scratch()
-    return math.sqrt(kernels.sum_of_squares(payload.raw, scratch.ctypes.data) / payload.values)
+    (start, stop, _), scratch = blocks.indices(payload.values // BLOCK), _scratch()
+    return kernels.sum_of_squares(payload.raw, (start * BLOCK, stop * BLOCK), scratch.ctypes.data)
+
+
+def root_mean_square(payload: Payload) -> float:
+    return math.sqrt(sum_of_squares(payload) / payload.values)
 
 
 def outer_step(
@@ -188,23 +202,21 @@ def outer_step(
     momentum: float,
     broadcast: Payload,
 ) -> None:
-    """Merge weighted pushes into `state` by a Nesterov step, and fill `broadcast`."""
-    size, scratch = broadcast.values, _scratch()
+    """Merge weighted pushes into `state` by a Nesterov step, and fill `broadcast`, on all cores."""
+    size = broadcast.values
     if any(push.values != size for _, push in pushes):
         raise ValueError("the pushes of one round differ in size")
-    kernels.outer_step(
-        np.array([push.raw[:2] for _, push in pushes], np.int64).reshape(-1, 2),
-        np.array([share for share, _ in pushes], np.float32),
-        (
-            _address(state.master, size),
-            _address(state.momentum, size),
-            _address(state.published, size),
-        ),
-        (np.float32(lr), np.float32(momentum)),
-        broadcast.raw,
-        (0, size),
-        scratch.ctypes.data,
-    )
+    sources = np.array([push.raw[:2] for _, push in pushes], np.int64).reshape(-1, 2)
+    shares = np.array([share for share, _ in pushes], np.float32)
+    master, velocity, published = (_address(it, size) for it in vars(state).values())
+    rates = np.float32(lr), np.float32(momentum)
+
+    def run(start: int) -> None:
+        span, scratch = (start, min(size, start + _VALUES_PER_TASK)), _scratch()
+        arrays = master, velocity, published
+        kernels.outer_step(sources, shares, arrays, rates, broadcast.raw, span, scratch.ctypes.data)
+
+    cores.spread(run, range(0, size, _VALUES_PER_TASK))
 
 
 def warm_up_syncer() -> None:

@@ -22,8 +22,10 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Raw = tuple[int, int, int]
 
-INT4, INT8, BF16, FP32, E3M0 = range(5)
-HALF = BLOCK // 2
+INT4, INT8, BF16, FP32, E3M0, INT2, SPARSE = range(7)
+HALF, QUARTER = BLOCK // 2, BLOCK // 4
+KEPT = 3
+"""The values of a block that `sparse` sends."""
 TILE = 2048
 
 # A block below this is sent as zeros, so that the reciprocal of a scale is always finite.
@@ -84,6 +86,24 @@ def _nearest_power(ratio: np.float32) -> int:
 
 
 @_kernel
+def _odd(code: int) -> np.float32:
+    """The value of a 2-bit code in the low bits: -3, -1, 1 or 3."""
+    return np.float32(np.int32(2 * (code & 3) - 3))
+
+
+@_kernel
+def _odd_code(value: np.float32, threshold: np.float32) -> int:
+    return np.uint8((value >= -threshold) + (value >= ZERO) + (value > threshold))  # type: ignore[return-value]
+
+
+@_kernel
+def _coarse(scale: np.float32) -> int:
+    """As bfloat16 with 3 bits of mantissa, which is enough for 2-bit codes, and compresses."""
+    bits = min(int(np.float32(scale).view(np.uint32)) & 0x7FFFFFFF, 0x7F800000)
+    return 0 if scale < SMALLEST else int((bits + 0x80000) >> 20 << 4)
+
+
+@_kernel
 def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) -> None:
     """target[:count] += weight * payload[start:]. `start` and `count` are whole blocks."""
     codec, address, total = payload
@@ -107,6 +127,16 @@ def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) 
             codes = _i8(codes_address + start + BLOCK * block)
             for i in range(BLOCK):
                 row[i] += np.float32(codes[i]) * scale
+        elif codec == INT2:
+            fours = _u8(codes_address + start // 4 + QUARTER * block)
+            for i in range(QUARTER):
+                four = fours[i]
+                for part in range(4):
+                    row[QUARTER * part + i] += _odd(four >> 2 * part) * scale
+        elif codec == SPARSE:
+            entries = _u8(codes_address + KEPT * (start // BLOCK + block))
+            for i in range(KEPT):
+                row[entries[i] >> 2] += _odd(entries[i]) * scale
         elif codec == E3M0:
             pairs = _u8(codes_address + start // 2 + HALF * block)
             for i in range(HALF):
@@ -121,8 +151,52 @@ def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) 
 
 
 @_kernel
+def _encode_int2(source: int, scale_address: int, codes_address: int, work: int) -> None:
+    """One block. Levels of 0.5 and 1.5 times the root mean square suit normal values best."""
+    row, fours, sums = _f32(source), _u8(codes_address), _f32(work)
+    # The order of this sum is fixed, so that torch arrives at the same bits.
+    for i in range(8):
+        total = ZERO
+        for part in range(8):
+            total += row[8 * part + i] * row[8 * part + i]
+        sums[i] = total
+    total = ZERO
+    for i in range(8):
+        total += sums[i]
+    scale = _u16(scale_address)[0] = _coarse(np.sqrt(total) * np.float32(1 / 16))
+    threshold = np.float32(2) * _widen(scale)
+    for i in range(QUARTER):
+        four = 0
+        for part in range(4):
+            four |= _odd_code(row[QUARTER * part + i], threshold) << 2 * part
+        fours[i] = four
+
+
+@_kernel
+def _encode_sparse(source: int, scale_address: int, codes_address: int) -> None:
+    """One block. Kept values over half of the largest are sent as their mean, and others as 1/3."""
+    row, bits, entries = _f32(source), _u32(source), _u8(codes_address)
+    limit, threshold, total, large = np.uint32(0xFFFFFFFF), ZERO, ZERO, ZERO
+    for entry in range(KEPT):
+        # The index in a key's low bits breaks ties, and tells where the largest is.
+        top = np.uint32(0)
+        for i in range(BLOCK):
+            key = np.uint32(bits[i] & 0x7FFFFFC0 | i)
+            top = max(top, key if key < limit else np.uint32(0))
+        limit, value = top, row[top & 63]
+        threshold = threshold if entry else np.float32(0.5) * abs(value)
+        entries[entry] = (top & 63) << 2 | _odd_code(value, threshold)
+        if not entry or abs(value) > threshold:
+            total, large = total + abs(value), large + np.float32(3)
+    _u16(scale_address)[0] = _coarse(total / large)
+
+
+@_kernel
 def _encode(source: int, payload: Raw, start: int, count: int) -> None:
-    """payload[start:] = Q(source[:count]). `start` and `count` are whole blocks."""
+    """payload[start:] = Q(source[:count]). `start` and `count` are whole blocks.
+
+    `source` is the scratch, which has room for one block after its tile.
+    """
     codec, address, total = payload
     if codec == FP32:
         values, floats = _f32(source), _f32(address + 4 * start)
@@ -138,6 +212,16 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
         return
     scales = _u16(address + 2 * (start // BLOCK))
     codes_address = address + 2 * (total // BLOCK)
+    if codec in (INT2, SPARSE):
+        for block in range(start // BLOCK, (start + count) // BLOCK):
+            values_at, scale_at = source + 4 * (BLOCK * block - start), address + 2 * block
+            if codec == INT2:
+                _encode_int2(
+                    values_at, scale_at, codes_address + QUARTER * block, source + 4 * TILE
+                )
+            else:
+                _encode_sparse(values_at, scale_at, codes_address + KEPT * block)
+        return
     step = np.float32(1 / 127 if codec == INT8 else 1 / 7 if codec == INT4 else 1.0)
     for block in range(count // BLOCK):
         # Magnitudes order as their bits do, and a NaN is larger than all of them.
@@ -259,22 +343,37 @@ def outer_step(
         _add(broadcast, start, count, ONE, state[2] + 4 * start)
 
 
-def _sum_of_squares(payload: Raw, scratch: int) -> float:
+@_kernel
+def _code_squares(codec: int, codes_address: int, block: int) -> np.int32:
+    squares = np.int32(0)
+    if codec == INT4:
+        pairs = _u8(codes_address + HALF * block)
+        for i in range(HALF):
+            low, high = np.int16((pairs[i] & 15) - 8), np.int16((pairs[i] >> 4) - 8)
+            squares = np.int32(squares + np.int16(low * low + high * high))
+        return squares
+    # A 2-bit code is -3 or 3 where its two bits are equal.
+    size, parts = (QUARTER, 4) if codec == INT2 else (KEPT, 1)
+    codes = _u8(codes_address + size * block)
+    for i in range(size):
+        equal = ~(codes[i] ^ codes[i] >> 1) & (0x55 if codec == INT2 else 1)
+        large = (equal & 1) + (equal >> 2 & 1) + (equal >> 4 & 1) + (equal >> 6)
+        squares = np.int32(squares + parts + 8 * large)
+    return squares
+
+
+def _sum_of_squares(payload: Raw, span: tuple[int, int], scratch: int) -> float:
     codec, address, total = payload
     result = 0.0
-    if codec == INT4:
-        scales = _u16(address)
-        for block in range(total // BLOCK):
-            pairs = _u8(address + 2 * (total // BLOCK) + HALF * block)
-            squares = np.int32(0)
-            for i in range(HALF):
-                low, high = np.int16((pairs[i] & 15) - 8), np.int16((pairs[i] >> 4) - 8)
-                squares = np.int32(squares + np.int16(low * low + high * high))
+    if codec in (INT4, INT2, SPARSE):
+        scales, codes_address = _u16(address), address + 2 * (total // BLOCK)
+        for block in range(span[0] // BLOCK, span[1] // BLOCK):
+            squares = _code_squares(codec, codes_address, block)
             result += float(_widen(scales[block])) ** 2 * float(squares)
         return result
     tile = _f32(scratch)
-    for start in range(0, total, TILE):
-        count = min(TILE, total - start)
+    for start in range(span[0], span[1], TILE):
+        count = min(TILE, span[1] - start)
         for i in range(count):
             tile[i] = ZERO
         _add(payload, start, count, ONE, scratch)
@@ -284,6 +383,6 @@ def _sum_of_squares(payload: Raw, scratch: int) -> float:
 
 
 # Reordering lets the sum use vectors. NaN and infinity still reach the result.
-sum_of_squares: Callable[[Raw, int], float] = njit(
+sum_of_squares: Callable[[Raw, tuple[int, int], int], float] = njit(
     nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"}
 )(_sum_of_squares)

@@ -125,6 +125,8 @@ class FetchRequest:
     connection: int
     fragment: int
     version: int | None
+    lane: int = 0
+    lanes: int = 1
 
 
 @dataclass(frozen=True)

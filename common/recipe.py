@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .layout import MAX_FRAGMENTS
 
-Codec = Literal["int4", "e3m0", "int8", "bf16", "fp32"]
+Codec = Literal["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -174,7 +174,12 @@ class Sync(Section):
     fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
     """The trainable weights are cut into this many parts, which merge in turn."""
     codec: Codec = "int4"
-    """The encoding of deltas, in both directions."""
+    """The encoding of deltas."""
+    broadcast_codec: Codec | None = None
+    """Of the syncer's broadcasts. Unset, it is `codec`; but int2 where that is `sparse`, since
+    learners each keep other values."""
+    channels: Annotated[Count, Field(le=32)] = 8
+    """Connections over which a learner spreads a large transfer, to fill a long link."""
     layout: Literal["contiguous", "strided"] = "contiguous"
     """`strided` puts layer i in fragment i mod `fragments`."""
     blend: Annotated[Number, Field(le=1)] | None = None
@@ -194,6 +199,10 @@ class Sync(Section):
     """A learner whose work misses this many merges of a fragment is reset."""
     max_learners: Annotated[Count, Field(le=4096)] = 256
     """Learners beyond this number are refused."""
+
+    @property
+    def down_codec(self) -> Codec:
+        return self.broadcast_codec or ("int2" if self.codec == "sparse" else self.codec)
 
 
 class Outer(Section):

@@ -20,6 +20,14 @@ class Chunk(_message.Message):
     last: bool
     def __init__(self, data: _Optional[bytes] = ..., compressed: bool = ..., last: bool = ...) -> None: ...
 
+class Slab(_message.Message):
+    __slots__ = ("index", "planes")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    planes: _containers.RepeatedCompositeFieldContainer[Chunk]
+    def __init__(self, index: _Optional[int] = ..., planes: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ...) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ("protocol",)
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
@@ -27,10 +35,14 @@ class DescribeRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ...) -> None: ...
 
 class FileRequest(_message.Message):
-    __slots__ = ("sha256",)
+    __slots__ = ("sha256", "offset", "size")
     SHA256_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     sha256: str
-    def __init__(self, sha256: _Optional[str] = ...) -> None: ...
+    offset: int
+    size: int
+    def __init__(self, sha256: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
     __slots__ = ("global_step",)
@@ -187,14 +199,14 @@ class Dismissal(_message.Message):
     def __init__(self, next: _Optional[_Union[Dismissal.Next, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class UploadFrame(_message.Message):
-    __slots__ = ("push", "chunk", "connection")
+    __slots__ = ("push", "slab", "connection")
     PUSH_FIELD_NUMBER: _ClassVar[int]
-    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    SLAB_FIELD_NUMBER: _ClassVar[int]
     CONNECTION_FIELD_NUMBER: _ClassVar[int]
     push: Push
-    chunk: Chunk
+    slab: Slab
     connection: int
-    def __init__(self, push: _Optional[_Union[Push, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., connection: _Optional[int] = ...) -> None: ...
+    def __init__(self, push: _Optional[_Union[Push, _Mapping]] = ..., slab: _Optional[_Union[Slab, _Mapping]] = ..., connection: _Optional[int] = ...) -> None: ...
 
 class Push(_message.Message):
     __slots__ = ("fragment", "sequence", "version", "codec", "steps", "tokens", "cursor", "final")
@@ -217,22 +229,26 @@ class Push(_message.Message):
     def __init__(self, fragment: _Optional[int] = ..., sequence: _Optional[int] = ..., version: _Optional[int] = ..., codec: _Optional[str] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., final: bool = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("connection", "fragment", "version")
+    __slots__ = ("connection", "fragment", "version", "lane", "lanes")
     CONNECTION_FIELD_NUMBER: _ClassVar[int]
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     connection: int
     fragment: int
     version: int
-    def __init__(self, connection: _Optional[int] = ..., fragment: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+    lane: int
+    lanes: int
+    def __init__(self, connection: _Optional[int] = ..., fragment: _Optional[int] = ..., version: _Optional[int] = ..., lane: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class FetchFrame(_message.Message):
-    __slots__ = ("update", "chunk")
+    __slots__ = ("update", "slab")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
-    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    SLAB_FIELD_NUMBER: _ClassVar[int]
     update: Update
-    chunk: Chunk
-    def __init__(self, update: _Optional[_Union[Update, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+    slab: Slab
+    def __init__(self, update: _Optional[_Union[Update, _Mapping]] = ..., slab: _Optional[_Union[Slab, _Mapping]] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("fragment", "version", "whole", "codec", "resolved", "revision")

@@ -90,14 +90,15 @@ class SyncerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """A Push, then its delta as one blob. Sending the same push again does no harm.
+        """A Push, then slabs of its delta. Calls on several connections may share one push, which
+        counts once every slab has arrived. Sending any of it again does no harm.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """An Update, then its values as one blob. Fails with ABORTED if there is nothing newer.
+        """An Update, then one lane's slabs of its values. Fails with ABORTED if there is nothing newer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,8 @@ CHUNK_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 2 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
 PING_MS = 2_000
+WORTHWHILE = 0.95
+"""Data is sent compressed if that takes it under this share of its size."""
 
 # Keepalive alone misses a frozen peer, whose kernel still answers: the ping timeout finds it.
 # The timeout is long because a ping queues behind bulk data on a slow link.
@@ -93,19 +95,11 @@ def to_chunks(data: Any) -> Iterator[pb.Chunk]:
         last = start + CHUNK_BYTES >= len(view)
         if misses < 2 or index % 16 == 0:
             packed = compressor.compress(part)
-            misses = 0 if len(packed) < 0.95 * len(part) else misses + 1
+            misses = 0 if len(packed) < WORTHWHILE * len(part) else misses + 1
             if not misses:
                 yield pb.Chunk(data=packed, compressed=True, last=last)
                 continue
         yield pb.Chunk(data=bytes(part), last=last)
-
-
-def planes_to_chunks(planes: Sequence[Any]) -> Iterator[pb.Chunk]:
-    """One blob, in which no chunk spans two planes: scales compress even where codes do not."""
-    for plane in planes:
-        for chunk in to_chunks(plane):
-            chunk.last = chunk.last and plane is planes[-1]
-            yield chunk
 
 
 def content(chunk: pb.Chunk) -> bytes:

@@ -15,6 +15,7 @@ from ..common.messages import check_name
 from ..common.recipe_file import amend, load_recipe
 from ..common.rundir import RunDir
 from . import enrolment
+from .link import Link
 
 log = logging.getLogger("skerry.learner")
 
@@ -89,9 +90,17 @@ def main() -> None:
     run = description.run
     run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), hardware))
     description = dataclasses.replace(description, run=run)
-    from .job import join_fleet
+    link = None
+    if description.spec and os.environ.get("RANK", "0") == "0":
+        link = Link(join, description, description.spec, args.name)
+    try:
+        from .job import join_fleet
 
-    join_fleet(join, description, args.name, args.trust_remote_code, args.slowdown)
+        join_fleet(join, description, args.name, link, args.trust_remote_code, args.slowdown)
+    except BaseException:
+        if link:
+            link.abandon()
+        raise
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from ..common.join import Join
 from ..common.kernels import Floats
 from ..common.run import Description, Spec
 from . import enrolment, spill, weights
+from .link import Link
 from .ranks import Ranks
 from .weights import Weights
 
@@ -34,6 +35,8 @@ class Applicant:
     """Scores the model as it stands, on this many rows."""
     offloads_anchor: bool = False
     signals: Sequence[signal.Signals] = (signal.SIGTERM,)
+    link: Link | None = None
+    """On rank 0, if it has been downloading while the model loaded."""
 
 
 def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, Weights, list[bool]]:

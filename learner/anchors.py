@@ -11,6 +11,7 @@ from ..common.codec import Payload
 from ..common.kernels import Floats
 from ..common.layout import padded
 from . import device_codec
+from .conveyor import conveyor_for
 from .plan import Apply
 
 Segments = Sequence[tuple[Tensor, int]]
@@ -24,7 +25,7 @@ class Anchor:
     """Works in torch, on the weights' device. The anchor itself may be on the host."""
 
     def __init__(self, segments: Segments, size: int, device: torch.device, home: torch.device):
-        self._device = device
+        self._device, self._conveyor = device, conveyor_for(device)
         pinned = home.type == "cpu" and device.type == "cuda"
         self.values = torch.zeros(size, dtype=torch.float32, device=home, pin_memory=pinned)
         for weights, offset in segments:
@@ -49,21 +50,25 @@ class Anchor:
                 theirs.copy_(kept)
 
     def snapshot(self, segments: Segments, codec_name: str) -> Payload:
-        payload = Payload.blank(codec_name, len(self.values))
-        for start, stored, parts in self._windows(segments):
-            difference = self._gather(parts, len(stored)).sub_(stored.to(self._device))
-            device_codec.encode(difference, payload, start)
-        return payload
+        def windows() -> Iterator[list[Tensor]]:
+            for _, stored, parts in self._windows(segments):
+                yield device_codec.encode(self._difference(parts, self._fetch(stored)), codec_name)
+
+        return self._conveyor.to_host(codec_name, len(self.values), windows())
 
     def apply(self, segments: Segments, update: Apply) -> None:
+        def decode(payload: Payload, start: int, size: int) -> Tensor:
+            planes = self._conveyor.to_device(payload, start, size)
+            return device_codec.decode(planes, payload.codec)
+
         for start, stored, parts in self._windows(segments):
-            size, anchor = len(stored), stored.to(self._device)
-            residue = self._gather(parts, size).sub_(anchor)
+            size, anchor = len(stored), self._fetch(stored)
+            residue = self._difference(parts, anchor)
             if update.merged:
-                residue.sub_(device_codec.decode(update.merged, start, size, self._device))
-            values = device_codec.decode(update.values, start, size, self._device)
+                residue.sub_(decode(update.merged, start, size))
+            values = decode(update.values, start, size)
             anchor = values if update.whole else anchor + values
-            stored.copy_(anchor)
+            stored.copy_(anchor, non_blocking=True)
             if update.rebase and parts:
                 residue.add_(anchor)
                 targets = [weights for weights, _ in parts]
@@ -80,11 +85,15 @@ class Anchor:
             ]
             yield start, self.values[start:stop], parts
 
-    def _gather(self, parts: Segments, size: int) -> Tensor:
-        flat = torch.zeros(size, dtype=torch.float32, device=self._device)
+    def _fetch(self, stored: Tensor) -> Tensor:
+        return stored.to(self._device, non_blocking=True)
+
+    def _difference(self, parts: Segments, anchor: Tensor) -> Tensor:
+        """Zero where this rank holds no weight."""
+        flat = anchor.clone()
         if parts:
             torch._foreach_copy_([flat[at : at + len(w)] for w, at in parts], [w for w, _ in parts])
-        return flat
+        return flat.sub_(anchor)
 
 
 class HostAnchor(Anchor):

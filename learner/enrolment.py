@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,12 +14,13 @@ from filelock import FileLock
 
 from ..common import documents, messages, wire
 from ..common import skerry_pb2 as pb
-from ..common.channel import Channel
 from ..common.errors import RetryableError, SkerryError
 from ..common.join import Join
 from ..common.kernels import Floats
 from ..common.locations import cache_folder
+from ..common.recipe import Sync
 from ..common.run import Description, File, Run, Spec, file_digest
+from .transfers import Channels, Download
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,13 @@ CONNECT_SECONDS = 20.0
 _Result = TypeVar("_Result")
 
 
-def _patiently(join: Join, seconds: float, call: Callable[[Channel], _Result]) -> _Result:
+def _patiently(
+    join: Join, seconds: float, call: Callable[[Channels], _Result], lanes: int = 1
+) -> _Result:
     """Try again for `seconds` after the first failure."""
     deadline = None
     while True:
-        with contextlib.closing(Channel(join)) as channel:
+        with contextlib.closing(Channels(join, lanes)) as channel:
             try:
                 with channel.explained():
                     return call(channel)
@@ -63,7 +66,7 @@ def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> N
         for values in fragments:
             yield from wire.to_chunks(values)
 
-    def offer(channel: Channel) -> None:
+    def offer(channel: Channels) -> None:
         while True:
             try:
                 channel.stub.Create(chunks())
@@ -89,7 +92,7 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
     paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
     for file, path in zip(files, paths, strict=True):
         if join:
-            _download(join, run.recipe.sync.outage_seconds, file, path)
+            _download(join, run.recipe.sync, file, path)
         elif not _is_at(path, file):
             raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
     return paths
@@ -113,25 +116,19 @@ def _is_at(path: Path, file: File) -> bool:
         return False
 
 
-def _download(join: Join, seconds: float, file: File, path: Path) -> None:
+def _download(join: Join, sync: Sync, file: File, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial, request = path.with_name(f".{path.name}.partial"), pb.FileRequest(sha256=file.sha256)
+    partial = path.with_name(f".{path.name}.partial")
     with FileLock(path.with_name(f".{path.name}.lock")):
         if _is_at(path, file):
             return
         log.info("Fetching %s (%.1f MB) from the syncer.", file.name, file.size / 1e6)
         try:
-            _patiently(join, seconds, lambda it: _save(it.stub.ReadFile(request), partial, file))
+            with partial.open("wb") as target:
+                download = Download(file.sha256, file.size, target.fileno())
+                _patiently(join, sync.outage_seconds, download.attempt, sync.channels)
             if not _is_at(partial, file):
                 raise SkerryError(f"{file.path} has changed on the head since the syncer started.")
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def _save(chunks: Iterable[pb.Chunk], path: Path, file: File) -> None:
-    with path.open("wb") as target:
-        for chunk in chunks:
-            target.write(wire.content(chunk))
-            if target.tell() > file.size:
-                return

@@ -4,8 +4,6 @@ import dataclasses
 import logging
 import math
 import os
-import secrets
-import socket
 import time
 from types import TracebackType
 from typing import Self
@@ -15,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..common.errors import EXIT_RETRYABLE, SkerryError
 from ..common.join import load_join
-from ..common.messages import HEARTBEAT_SECONDS, Hello, check_name
+from ..common.messages import HEARTBEAT_SECONDS, check_name
 from ..common.run import Description
 from . import enrolment, weights
 from .admission import Applicant, admit
@@ -23,7 +21,6 @@ from .link import Link
 from .notice import FLUSH_SECONDS, Notice
 from .plan import Plan
 from .ranks import Ranks
-from .replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +37,15 @@ class Fleet:
         self._plan = Plan()
         self._is_open = True
         self._leave_by: float | None = None
-        name = applicant.name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
-        check_name(name)
+        if applicant.name:
+            check_name(applicant.name)
         spec, self._weights, holds = admit(model, applicant, ranks)
         self._held_out_loss, self._eval_rows = applicant.held_out_loss, spec.eval_rows
-        hello = Hello(name, secrets.token_hex(8), applicant.description.terms)
-        self._replica = Replica(hello, applicant.description.run.recipe, holds, applicant.rows > 0)
-        self._link = Link(applicant.join, spec.layout, self._replica) if ranks.rank == 0 else None
+        self._link = applicant.link
+        if ranks.rank == 0:
+            where = applicant.join, applicant.description, spec, applicant.name
+            self._link = self._link or Link(*where, holds)
+            self._link.loaded(holds, self._weights.conveyor.allocate)
         self._notice = Notice(applicant.signals)
         try:
             self._await_step(self._is_told_to_leave())
@@ -81,7 +80,9 @@ class Fleet:
         if self._link:
             seconds = time.monotonic() - self._step_began
             with self._link.changed:
-                self._replica.stepped(int(total), seconds, None if loss is None else float(loss))
+                self._link.replica.stepped(
+                    int(total), seconds, None if loss is None else float(loss)
+                )
         self._await_step(notices > 0)
 
     def __enter__(self) -> Self:
@@ -136,7 +137,7 @@ class Fleet:
             with self._link.changed:
                 for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
                     assert payload is not None
-                    self._replica.encoded(snapshot, payload)
+                    self._link.replica.encoded(snapshot, payload)
                 self._link.changed.notify_all()
         self._plan = dataclasses.replace(plan, applies=())
         if plan.evaluate is not None:
@@ -151,13 +152,13 @@ class Fleet:
         self._step_began += seconds
         if self._link:
             with self._link.changed:
-                self._replica.evaluated(global_step, loss, seconds)
+                self._link.replica.evaluated(global_step, loss, seconds)
                 self._link.changed.notify_all()
 
     def _decide(self, wait: bool) -> Plan:
         """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
-        link, replica = self._link, self._replica
-        assert link is not None
+        assert self._link is not None
+        link, replica = self._link, self._link.replica
         with link.changed:
             if wait and not link.failure and not link.has_left:
                 link.changed.wait_for(

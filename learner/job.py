@@ -25,6 +25,7 @@ from .fleet import Fleet
 from .gauge import Gauge, gauge_for
 from .gradients import Gradients
 from .inputs import Inputs
+from .link import Link
 from .ranks import Ranks
 from .solo import Solo
 
@@ -91,7 +92,12 @@ class Job:
 
 
 def join_fleet(
-    join: Join, description: Description, name: str | None, trust: bool, slowdown: float
+    join: Join,
+    description: Description,
+    name: str | None,
+    link: Link | None,
+    trust: bool,
+    slowdown: float,
 ) -> None:
     with _world() as (ranks, gauge):
         description = ranks.decide(Description, lambda: description)
@@ -109,6 +115,7 @@ def join_fleet(
             held_out_loss=job.held_out_loss,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGINT),
+            link=link,
         )
         with Fleet(job.task.model, job.optimizer, applicant, ranks) as fleet:
             job.train(fleet, slowdown)

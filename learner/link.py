@@ -3,33 +3,43 @@
 They compress, send, receive and reconnect, and meet the training thread only in the replica.
 """
 
+import contextlib
 import logging
+import os
 import random
+import secrets
+import socket
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import grpc
+import numpy as np
 
-from ..common import codec, wire
 from ..common import skerry_pb2 as pb
-from ..common.channel import Channel
+from ..common import wire
 from ..common.codec import Payload
-from ..common.errors import MalformedError, RetryableError, SkerryError
+from ..common.errors import RetryableError, SkerryError
 from ..common.join import Join
-from ..common.layout import Layout
+from ..common.kernels import Bytes
+from ..common.locations import cache_folder
 from ..common.messages import (
     HEARTBEAT_SECONDS,
     Directive,
     Dismissal,
     FetchRequest,
+    Hello,
     Next,
     Push,
     Update,
     Welcome,
 )
+from ..common.run import Description, Spec
+from . import transfers
 from .replica import Replica
+from .transfers import Channels
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +50,38 @@ _SILENT_SECONDS = 20.0
 _Job = TypeVar("_Job")
 
 
+def _on_disk(size: int) -> Bytes:
+    """For what may wait long, or be as large as the model. Memory will do if the disk will not."""
+    if size > wire.CHUNK_BYTES and hasattr(os, "posix_fallocate"):
+        with contextlib.suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                return np.asarray(np.memmap(file, np.uint8, "r+", shape=size))
+    return np.empty(size, np.uint8)
+
+
 class Link:
-    def __init__(self, join: Join, layout: Layout, replica: Replica) -> None:
+    def __init__(
+        self,
+        join: Join,
+        description: Description,
+        spec: Spec,
+        name: str | None,
+        holds: Sequence[bool] | None = None,
+    ) -> None:
+        """Without `holds` the model is still loading, and is expected to be the initial one."""
+        name = name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        recipe, self._sizes = description.run.recipe, spec.layout.sizes
+        hello = Hello(name, secrets.token_hex(8), description.terms)
+        self.replica = Replica(hello, recipe, holds or [True] * len(self._sizes), spec.rows > 0)
         self.changed = threading.Condition()
         """Guards the replica, and is notified when it changes."""
         self.failure: SkerryError | None = None
         self.has_left = False
-        self._join, self._layout, self._replica = join, layout, replica
-        self._channel = Channel(join)
-        self._heard_at = time.monotonic()
+        self._join, self._sync = join, recipe.sync
+        self._allocate: Callable[[int], Bytes] = _on_disk
+        self._channel = Channels(join, self._sync.channels)
         self._closed = threading.Event()
         self._threads = [
             threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
@@ -56,6 +89,21 @@ class Link:
         ]
         for thread in self._threads:
             thread.start()
+
+    def loaded(self, holds: Sequence[bool], allocate: Callable[[int], Bytes]) -> None:
+        """The model is in place. From now on broadcasts arrive in memory from `allocate`."""
+        with self.changed:
+            self.replica.loaded(holds)
+            self._allocate = allocate
+            self.changed.notify_all()
+
+    def abandon(self) -> None:
+        """The model did not load. Free this learner's place now, and not when its lease ends."""
+        with self.changed:
+            self.replica.leave()
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.has_left or self._closed.is_set(), 2.0)
+        self.close()
 
     def close(self) -> None:
         with self.changed:
@@ -91,11 +139,11 @@ class Link:
                 problem = self._channel.explain(error)
                 if not isinstance(problem, RetryableError):
                     raise problem from None
-                if self._replica.connection is not None and not self._closed.is_set():
+                if self.replica.connection is not None and not self._closed.is_set():
                     log.warning("%s Training goes on.", problem)
                     delay = _BACKOFF_SECONDS[0]
             with self.changed:
-                self._replica.disconnected()
+                self.replica.disconnected()
                 # A new channel ends the old one's transfers, and has no backoff of its own.
                 self._channel.close()
                 self.changed.notify_all()
@@ -104,14 +152,14 @@ class Link:
             with self.changed:
                 if self._closed.is_set():
                     return
-                self._channel, self._heard_at = Channel(self._join), time.monotonic()
+                self._channel = Channels(self._join, self._sync.channels)
 
     def _watch(self) -> None:
         """Ends a session on which nothing arrives, whatever gRPC makes of its connection."""
         while not self._closed.wait(1.0):
             with self.changed:
-                if time.monotonic() - self._heard_at > _SILENT_SECONDS:
-                    self._heard_at = time.monotonic()
+                if time.monotonic() - self._channel.heard_at > _SILENT_SECONDS:
+                    self._channel.heard_at = time.monotonic()
                     self._channel.close()
 
     def _session(self) -> None:
@@ -125,13 +173,13 @@ class Link:
             over.set()
 
     def _receive(self, message: object) -> None:
-        self._heard_at = time.monotonic()
+        self._channel.heard_at = time.monotonic()
         match message:
             case Welcome():
                 log.info("Connected to the syncer at %s.", self._join.address)
-                self._replica.welcome(message)
+                self.replica.welcome(message)
             case Directive():
-                self._replica.direct(message, self._heard_at)
+                self.replica.direct(message, self._channel.heard_at)
             case Dismissal(Next.DONE):
                 self.has_left = True
             case Dismissal(Next.RECONNECT, reason):
@@ -142,7 +190,7 @@ class Link:
 
     def _outgoing(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
         """Reports: on each change, and as a heartbeat. gRPC runs this in a thread of its own."""
-        replica, sent = self._replica, None
+        replica, sent = self.replica, None
 
         def has_news() -> bool:
             return over.is_set() or (replica.connection is not None and replica.report() != sent)
@@ -162,7 +210,7 @@ class Link:
             time.sleep(_REPORT_GAP_SECONDS)
 
     def _serve(
-        self, next_job: Callable[[], _Job | None], work: Callable[[Channel, _Job], None]
+        self, next_job: Callable[[], _Job | None], work: Callable[[Channels, _Job], None]
     ) -> None:
         while True:
             with self.changed:
@@ -172,40 +220,28 @@ class Link:
                 return
             try:
                 work(channel, job)
-            except (grpc.RpcError, EOFError, ValueError):  # ValueError: the channel is closed.
+            # ValueError: the channel is closed.
+            except (grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError):
                 self._closed.wait(_BACKOFF_SECONDS[0])
 
     def _keep_uploading(self) -> None:
-        self._serve(self._replica.next_upload, self._upload)
+        self._serve(self.replica.next_upload, self._upload)
 
     def _keep_fetching(self) -> None:
-        self._serve(self._replica.next_fetch, self._fetch)
+        self._serve(self.replica.next_fetch, self._fetch)
 
-    def _upload(self, channel: Channel, job: tuple[int, Push, Payload]) -> None:
+    def _upload(self, channels: Channels, job: tuple[int, Push, Payload]) -> None:
         connection, push, payload = job
-
-        def frames() -> Iterator[pb.UploadFrame]:
-            yield wire.wrap(pb.UploadFrame, push, connection=connection)
-            for chunk in wire.planes_to_chunks(payload.planes):
-                yield pb.UploadFrame(chunk=chunk)
-
-        channel.stub.Upload(frames())
+        transfers.upload(channels, connection, push, payload)
         with self.changed:
-            self._replica.uploaded(connection, push)
+            self.replica.uploaded(connection, push)
 
-    def _fetch(self, channel: Channel, request: FetchRequest) -> None:
-        frames = channel.stub.Fetch(pb.FetchRequest(**wire.fields(request)))
-        first = next(frames, None)
-        if first is None:
-            raise EOFError("the stream ended early")
-        update, size = wire.read(Update, first.update), self._layout.sizes[request.fragment]
-        if not update.whole and update.version - 1 != request.version:
-            raise MalformedError("The syncer sent a broadcast that is out of order.")
-        blob = wire.Blob(codec.encoded_size(update.codec, size))
-        for frame in frames:
-            blob.add(frame.chunk)
-            self._heard_at = time.monotonic()
-        values = Payload(update.codec, size, blob.data)
+    def _fetch(self, channels: Channels, request: FetchRequest) -> None:
+        def allocate(update: Update, size: int) -> Bytes:
+            return _on_disk(size) if update.whole else self._allocate(size)
+
+        size = self._sizes[request.fragment]
+        update, values = transfers.fetch(channels, request, size, self._sync.down_codec, allocate)
         with self.changed:
-            self._replica.fetched(request, update, values)
+            self.replica.fetched(request, update, values)
             self.changed.notify_all()

@@ -11,6 +11,18 @@ STATE_CAP = 0.6
 
 
 @dataclass(frozen=True)
+class ModelSize:
+    trainable: int
+    frozen_bytes: int = 0
+    """On a GPU."""
+    row_bytes: int = 0
+    """The activations of one row of the greatest length. An estimate."""
+    parameters: int = 0
+    tokens_per_row: int = 1
+    """At most."""
+
+
+@dataclass(frozen=True)
 class Footprint:
     trainable: int
     """Parameters."""

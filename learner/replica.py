@@ -20,6 +20,7 @@ from .rows import RowQueue, spans
 
 # Downloads stop this far ahead of a training thread that is not applying them.
 _INBOX_UPDATES = 8
+_INBOX_UPDATES_WHILE_LOADING = 32
 _SMOOTHING = 0.3
 
 
@@ -48,7 +49,10 @@ class Replica:
     def __init__(
         self, hello: Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
     ) -> None:
-        """`holds` tells which fragments of the anchor are the run's initial weights already."""
+        """`holds` tells which fragments of the anchor are the run's initial weights already.
+
+        While the model is loading that is a guess, which `loaded` corrects.
+        """
         self._identity = hello
         self._recipe = recipe
         self._rows_per_step = recipe.train.batch_size if uses_rows else 0
@@ -123,11 +127,12 @@ class Replica:
         """For the fragment that is furthest behind."""
         if self.connection is None or self._directive is None:
             return None
+        limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
         behind = [
             (-1 if it.newest is None else it.newest, index)
             for index, it in enumerate(self._fragments)
             if (it.newest is None or it.newest < self._directive.versions[index])
-            and len(it.inbox) < _INBOX_UPDATES
+            and len(it.inbox) < limit
         ]
         if not behind:
             return None
@@ -162,6 +167,15 @@ class Replica:
         self._seen = self._seen[0], max(self._seen[1], revision)
 
     # The training thread's side
+
+    def loaded(self, holds: Sequence[bool]) -> None:
+        """Before the first boundary. Broadcasts that build on other weights are dropped."""
+        for fragment, held in zip(self._fragments, holds, strict=True):
+            if not held:
+                fragment.version = None
+                if fragment.inbox and not fragment.inbox[0][0].whole:
+                    fragment.inbox.clear()
+        self._join_at = self._directive.versions if self._directive else None
 
     def stepped(self, tokens: int, seconds: float, loss: float | None) -> None:
         # A first step pays for warm-up and compilation, so the second replaces it.

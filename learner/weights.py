@@ -14,6 +14,7 @@ from ..common.kernels import Floats
 from ..common.layout import Layout, TensorSpec
 from . import spill
 from .anchors import Anchor, HostAnchor, Segments
+from .conveyor import conveyor_for
 from .plan import Apply, Plan, Snapshot
 from .ranks import Ranks
 from .shards import ShardedFragment, shard_span
@@ -80,13 +81,14 @@ class Weights:
     def __init__(self, model: nn.Module, layout: Layout, ranks: Ranks, offload: bool) -> None:
         parameters = trainable(model)
         layout.require_same_tensors(specs(parameters))
-        self._model, self._layout = model, layout
+        self._model, self._layout, self._ranks = model, layout, ranks
         self._parameters = [parameters[spec.name] for spec in layout.tensors]
         self._sharded: list[ShardedFragment] = []
         if ranks.size > 1 and any(hasattr(it, "to_local") for it in self._parameters):
             self._require_row_shards(ranks)
             self._sharded = [ShardedFragment(layout, f, ranks) for f in range(len(layout.sizes))]
         device = self._parameters[0].device
+        self.conveyor = conveyor_for(device)
         on_host = all(parameter.device.type == "cpu" for parameter in self._parameters)
         kind = HostAnchor if on_host and not self._sharded else Anchor
         home = torch.device("cpu") if offload else device
@@ -148,10 +150,13 @@ class Weights:
             anchor.blend(segments, update.blend)
 
     def _snapshot(self, snapshot: Snapshot) -> Payload | None:
+        if self._ranks.rank and not self._sharded:
+            return None
         anchor, segments = self.anchors[snapshot.fragment], self._segments(snapshot.fragment)
         own = anchor.snapshot(segments, snapshot.codec)
         if not self._sharded:
             return own
+        own.wait(own.values)
         whole = self._sharded[snapshot.fragment].assemble(own)
         self._sharded[snapshot.fragment].mend_shared_blocks(whole, segments, anchor.values)
         return whole

@@ -68,10 +68,14 @@ class Coordinator:
             peer.report, peer.has_reported = _believable(report), True
             peer.saw(report, now)
 
-    def push(self, connection: int, push: Push, payload: Payload, rms: float, now: float) -> None:
+    def lacks(self, connection: int, push: Push) -> bool:
         peer = self.members.connected.get(connection)
-        if peer is None or peer.verdict or push.sequence <= _received(peer, push.fragment):
+        return bool(peer and not peer.verdict and push.sequence > _received(peer, push.fragment))
+
+    def push(self, connection: int, push: Push, payload: Payload, rms: float, now: float) -> None:
+        if not self.lacks(connection, push):
             return
+        peer = self.members.connected[connection]
         if problem := screening.objection(self.recipe, self.state, peer.member, push, rms):
             self.members.strike(peer, push.fragment, problem)
             return

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 import socket
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from .service import Service
 log = logging.getLogger(__name__)
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_OPEN_FILES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,20 @@ class Options:
 def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     run = Run.new("fleet", recipe)
+    _allow_many_connections()
     with directory.locked():
         run, exists = resume(run, directory)
         secret = credentials.obtain(directory.credentials_file, options.certificate)
         asyncio.run(_serve(run, directory, secret, options, exists))
+
+
+def _allow_many_connections() -> None:
+    """Each learner opens several, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:

@@ -11,11 +11,8 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
-from ..common import skerry_pb2 as pb
-from ..common import wire
 from ..common.codec import Payload
 from ..common.messages import (
     HEARTBEAT_SECONDS,
@@ -31,8 +28,8 @@ from ..common.rundir import RunDir
 from . import status
 from .coordinator import Coordinator, Proposal
 from .events import EventLog
+from .outgoing import Broadcast, Outgoing, Spool
 from .records import Entry, Evaluated, Merged
-from .spool import Spool
 from .store import Store
 
 log = logging.getLogger(__name__)
@@ -80,8 +77,9 @@ class Engine:
         self._stall: str | None = None
         # Held from a merge until its commit, when the tensors are ahead of the version.
         self._merging = [asyncio.Lock() for _ in store.fragments]
-        self._newest: dict[int, tuple[str, list[pb.Chunk]]] = {}
-        self._spools: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
+        self._newest: dict[int, Broadcast] = {}
+        # What is being fetched, by fragment, version and whether it is whole.
+        self._outgoing: WeakValueDictionary[tuple[int, int, bool], Outgoing] = WeakValueDictionary()
 
     def wake(self) -> None:
         self._woken.set()
@@ -143,11 +141,9 @@ class Engine:
         async with self._merging[record.fragment]:
             record, broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
             entry = dataclasses.replace(entry, record=record)
-            chunks, _ = await asyncio.gather(
-                asyncio.to_thread(list, wire.planes_to_chunks(broadcast.planes)),
-                self._log(entry, (*proposal.pushes, broadcast)),
-            )
-            self._newest[record.fragment] = broadcast.codec, chunks
+            packed = Broadcast(broadcast)
+            await self._log(entry, (*proposal.pushes, broadcast))
+            self._newest[record.fragment] = packed
 
     async def _log(self, entry: Entry, payloads: tuple[Payload, ...]) -> None:
         while not self._stopping:
@@ -168,26 +164,29 @@ class Engine:
                 log.warning("%s", self.core.state.regression)
             return
 
-    async def update(self, request: FetchRequest) -> tuple[Update, Iterable[pb.Chunk]] | None:
+    async def update(self, request: FetchRequest) -> tuple[Update, Outgoing] | None:
         """The next thing that a learner needs of a fragment, if there is any."""
-        fragment, held, core = request.fragment, request.version, self.core
-        chunks: Iterable[pb.Chunk]
+        fragment, held = request.fragment, request.version
         async with self._merging[fragment]:
-            newest = core.state.versions[fragment]
+            newest = self.core.state.versions[fragment]
             if self._stopping or (held is not None and held >= newest):
                 return None
-            version, whole = (held or 0) + 1, False
-            if held == newest - 1 and fragment in self._newest:
-                codec, chunks = self._newest[fragment]
-            elif logged := await asyncio.to_thread(self._store.broadcast_after, fragment, held):
-                codec, chunks = logged.codec, wire.planes_to_chunks(logged.planes)
-            else:
-                version, whole, codec = newest, True, "fp32"
-                spool = self._spools.get((fragment, newest))
-                if spool is None:
-                    published = self._store.fragments[fragment].published
-                    spool = await asyncio.to_thread(Spool, published, self._directory.path)
-                    self._spools[fragment, newest] = spool
-                chunks = spool
-            header = core.update_for(request.connection, fragment, version, whole, codec)
-        return (header, chunks) if header else None
+            found = None if held is None else await self._broadcast_after(fragment, held, newest)
+            found = found or self._outgoing.get((fragment, newest, True))
+            if found is None:
+                published = self._store.fragments[fragment].published
+                found = await asyncio.to_thread(Spool, published, self._directory.path)
+            version = newest if found.whole or held is None else held + 1
+            self._outgoing[fragment, version, found.whole] = found
+            header = self.core.update_for(
+                request.connection, fragment, version, found.whole, found.codec
+            )
+        return (header, found) if header else None
+
+    async def _broadcast_after(self, fragment: int, held: int, newest: int) -> Outgoing | None:
+        if held == newest - 1 and fragment in self._newest:
+            return self._newest[fragment]
+        if found := self._outgoing.get((fragment, held + 1, False)):
+            return found
+        logged = await asyncio.to_thread(self._store.broadcast_after, fragment, held)
+        return Broadcast(logged) if logged else None

@@ -22,13 +22,22 @@ def target_interval(
     recipe: Recipe, sizes: Sequence[int], run_steps: float, setter: Peer | None
 ) -> int:
     """`sizes` are the fragments', and `run_steps` is the run's length for one learner."""
+    timing = (setter.report.step_seconds, setter.answer_seconds) if setter else None
+    return interval_for(recipe, sizes, run_steps, timing)
+
+
+def interval_for(
+    recipe: Recipe, sizes: Sequence[int], run_steps: float, timing: tuple[float, float] | None
+) -> int:
+    """`timing` is the seconds that a step takes, and that a request for a push takes."""
     sync = recipe.sync
     wanted = run_steps / MIN_MERGES
-    if sync.interval_steps == "auto" and recipe.outer.is_automatic and setter:
-        step = setter.report.step_seconds
-        budgeted = encoded_size(sync.codec, sum(sizes)) / sync.auto_bytes_per_second
+    if sync.interval_steps == "auto" and recipe.outer.is_automatic and timing:
+        step, answer_seconds = timing
+        size = max(encoded_size(it, sum(sizes)) for it in (sync.codec, sync.down_codec))
+        budgeted = size / sync.auto_bytes_per_second
         # An answer takes up to a step. The rest is the link, which may be half full.
-        per_round = max(_SHORTEST_ROUND_SECONDS, 2 * (setter.answer_seconds - step))
+        per_round = max(_SHORTEST_ROUND_SECONDS, 2 * (answer_seconds - step))
         wanted = min(wanted, max(2, math.ceil(max(budgeted, len(sizes) * per_round) / step)))
     # A learner answers `pipeline` rounds at one step boundary, and no more.
     return int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))

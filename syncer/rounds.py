@@ -127,7 +127,7 @@ class Rounds:
             lr=lr,
             # A last round may carry only residues. With no new work, momentum would coast.
             momentum=momentum if any(push.new_steps for push in pushes) else 0.0,
-            codec=finer(sync.codec) if view.draining else sync.codec,
+            codec=finer(sync.down_codec) if view.draining else sync.down_codec,
             target_steps=view.interval,
             realized_steps=self._realized(view, fragment),
             progress=view.progress,

@@ -5,14 +5,14 @@ import hmac
 import json
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, NoReturn
 
 import grpc
 import numpy as np
 import psutil
 
-from ..common import codec, documents, messages, wire
+from ..common import codec, documents, messages, slabs, wire
 from ..common import skerry_pb2 as pb
 from ..common.codec import Payload
 from ..common.errors import MalformedError, SkerryError
@@ -22,6 +22,7 @@ from ..common.run import Spec
 from .credentials import Credentials
 from .engine import Engine
 from .host import Host
+from .incoming import Incoming
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
@@ -45,12 +46,10 @@ async def _next(stream: AsyncIterator[Any]) -> Any:
         raise EOFError("the stream ended early") from None
 
 
-async def _receive(
-    stream: AsyncIterator[Any], limit: int, chunk_of: Callable[[Any], pb.Chunk] = lambda it: it
-) -> wire.Blob:
+async def _receive(stream: AsyncIterator[pb.Chunk], limit: int) -> wire.Blob:
     blob = wire.Blob(limit)
     while not blob.complete:
-        blob.add(chunk_of(await _next(stream)))
+        blob.add(await _next(stream))
     return blob
 
 
@@ -62,7 +61,8 @@ async def _send(context: Context, frames: Iterable[Any]) -> None:
 class Service:
     def __init__(self, host: Host, credentials: Credentials) -> None:
         self._host, self._credentials = host, credentials
-        self._uploads: set[tuple[int, int]] = set()
+        self._incoming: dict[int, dict[int, Incoming]] = {}
+        """By connection and fragment."""
 
     async def _admit(self, context: Context, admin: bool = False) -> None:
         given = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
@@ -99,11 +99,13 @@ class Service:
         file = next((it for it in self._host.run.files if it.sha256 == request.sha256), None)
         if file is None:
             await _refuse(context, Code.NOT_FOUND, "that file is not one of this run's.")
+        left = request.size if request.HasField("size") else file.size
         try:
             with open(file.path, "rb") as source:
-                while block := await asyncio.to_thread(source.read, wire.CHUNK_BYTES):
-                    chunk = next(wire.to_chunks(block))
-                    chunk.last = False
+                source.seek(min(request.offset, file.size))
+                while block := await asyncio.to_thread(source.read, min(left, wire.CHUNK_BYTES)):
+                    chunk = await asyncio.to_thread(next, wire.to_chunks(block))
+                    chunk.last, left = False, left - len(block)
                     await context.write(chunk)
         except OSError as error:
             await _refuse(context, Code.NOT_FOUND, f"it cannot read {file.path}: {error.strerror}.")
@@ -163,6 +165,7 @@ class Service:
     async def Session(self, incoming: AsyncIterator[pb.LearnerMessage], context: Context) -> None:
         engine = await self._engine(context)
         connection, outbox = engine.connect()
+        self._incoming[connection] = {}
 
         async def listen() -> None:
             greeted = False
@@ -187,6 +190,7 @@ class Service:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             engine.disconnect(connection)
+            del self._incoming[connection]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -198,39 +202,46 @@ class Service:
             await self._upload(engine, first.connection, wire.read(Push, first.push), frames)
         except EOFError as error:
             await _refuse(context, Code.ABORTED, str(error))
-        finally:
-            engine.wake()
         return pb.Empty()
 
     async def _upload(
         self, engine: Engine, connection: int, push: Push, frames: AsyncIterator[pb.UploadFrame]
     ) -> None:
-        def chunk_of(frame: pb.UploadFrame) -> pb.Chunk:
-            if not engine.core.heard(connection, time.monotonic()):
-                raise EOFError("the connection is over")
-            return frame.chunk
-
-        key, sizes = (connection, push.fragment), engine.spec.layout.sizes
-        if key in self._uploads or not engine.core.heard(connection, time.monotonic()):
-            raise EOFError("the connection is over, or is sending this fragment already")
-        self._uploads.add(key)
+        """One lane of a push. The lane that brings the last slab hands the push in."""
+        core, sizes = engine.core, engine.spec.layout.sizes
+        begun = self._incoming.get(connection, {})
+        if not core.heard(connection, time.monotonic()):
+            raise EOFError("the connection is over")
         try:
             if push.fragment >= len(sizes):
                 raise MalformedError("there is no such fragment")
-            values = sizes[push.fragment]
-            blob = await _receive(frames, codec.encoded_size(push.codec, values), chunk_of)
-            engine.traffic.up += blob.wire_bytes
-            payload = Payload(push.codec, values, blob.data)
-            rms = await asyncio.to_thread(codec.root_mean_square, payload)
-            engine.core.push(connection, push, payload, rms, time.monotonic())
+            if not core.lacks(connection, push):
+                return
+            if push.fragment not in begun or begun[push.fragment].push != push:
+                begun[push.fragment] = Incoming(push, sizes[push.fragment])
+            incoming = begun[push.fragment]
+            async for frame in frames:
+                if not core.heard(connection, time.monotonic()):
+                    raise EOFError("the connection is over")
+                engine.traffic.up += slabs.wire_bytes(frame.slab)
+                await incoming.add(frame.slab)
+                if incoming.is_complete and begun.get(push.fragment) is incoming:
+                    del begun[push.fragment]
+                    rms = incoming.root_mean_square
+                    core.push(connection, push, incoming.payload, rms, time.monotonic())
+                    engine.wake()
         except MalformedError as error:
-            engine.core.malformed(connection, push.fragment, str(error))
-        finally:
-            self._uploads.discard(key)
+            begun.pop(push.fragment, None)
+            core.malformed(connection, push.fragment, str(error))
+            engine.wake()
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         engine = await self._engine(context)
         wanted, found = wire.read(FetchRequest, request), None
+        lanes = wanted.lanes or 1
+        if not wanted.lane < lanes <= slabs.MAX_LANES:
+            reason = f"a fetch has at most {slabs.MAX_LANES} lanes, numbered from 0."
+            await _refuse(context, Code.INVALID_ARGUMENT, reason)
         is_known = wanted.fragment < len(engine.spec.layout.sizes)
         try:
             if is_known and engine.core.heard(wanted.connection, time.monotonic()):
@@ -239,14 +250,15 @@ class Service:
             await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
         if found is None:
             await _refuse(context, Code.ABORTED, "there is nothing newer for this connection")
-        update, chunks = found
+        update, values = found
         await context.write(wire.wrap(pb.FetchFrame, update))
-        for chunk in chunks:
+        for index in range(wanted.lane, values.count, lanes):
+            frame, size = await values.frame(index)
             if update.whole:
-                engine.traffic.join_down += chunk.ByteSize()
+                engine.traffic.join_down += size
             else:
-                engine.traffic.down += chunk.ByteSize()
-            await context.write(pb.FetchFrame(chunk=chunk))
+                engine.traffic.down += size
+            await context.write(frame)
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Empty:
         await self._admit(context, admin=True)

@@ -5,10 +5,11 @@ is written last: a folder without one is not a snapshot. The manifest's first li
 content, and its second the CRC-32 of the first.
 """
 
+import json
 import zlib
 from dataclasses import dataclass
 
-import safetensors.numpy
+import numpy as np
 
 from ..common import documents
 from ..common.codec import FragmentState
@@ -51,18 +52,35 @@ def _file(revision: int, fragment: int) -> str:
 
 
 def write_fragment(disk: Disk, revision: int, fragment: int, state: FragmentState) -> Stored:
-    data = safetensors.numpy.save(vars(state))
-    disk.write(_file(revision, fragment), 0, [data])
+    """The header is written here, since safetensors' own writer copies every tensor twice."""
+    tensors, size = vars(state), state.master.nbytes
+    header = {
+        name: {"dtype": "F32", "shape": [size // 4], "data_offsets": [at * size, (at + 1) * size]}
+        for at, name in enumerate(tensors)
+    }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    parts = [
+        len(text).to_bytes(8, "little") + text,
+        *(it.data.cast("B") for it in tensors.values()),
+    ]
+    disk.write(_file(revision, fragment), 0, parts)
     disk.sync(_file(revision, fragment), is_new=True)
-    return Stored(len(data), zlib.crc32(data))
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return Stored(sum(map(len, parts)), checksum)
 
 
 def read_fragment(disk: Disk, manifest: Manifest, fragment: int) -> FragmentState:
     name, stored = _file(manifest.state.revision, fragment), manifest.fragments[fragment]
     if disk.size(name) != stored.size:
         raise MalformedError(f"{name} has {disk.size(name)} bytes, not {stored.size}")
-    data = read_checked(disk, name, 0, stored.size, stored.crc32).tobytes()
-    return FragmentState(**safetensors.numpy.load(data))
+    data = read_checked(disk, name, 0, stored.size, stored.crc32)
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    header, body = json.loads(data[8:start].tobytes()), data[start:]
+    spans = {key: slice(*entry["data_offsets"]) for key, entry in header.items()}
+    return FragmentState(**{key: body[span].view(np.float32) for key, span in spans.items()})
 
 
 def write_manifest(disk: Disk, manifest: Manifest) -> None:

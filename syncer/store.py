@@ -35,6 +35,11 @@ _LOG_BYTES_FLOOR = 16 << 20
 _LOG_ENTRIES = 10_000
 
 
+def log_limit(values: int) -> int:
+    """The bytes of log that bring a snapshot."""
+    return max(_LOG_BYTES_FLOOR, _LOG_BYTES_PER_VALUE * values)
+
+
 @dataclass
 class _Snapshot:
     state: RunState
@@ -124,12 +129,11 @@ class Store:
 
     def snapshot_is_due(self, is_wanted: bool = False) -> bool:
         revision, global_step = self._snapshot_at
-        limit = max(_LOG_BYTES_FLOOR, _LOG_BYTES_PER_VALUE * sum(self.spec.layout.sizes))
         rounds = self.state.global_step - global_step
         return not self.is_snapshotting and (
             is_wanted
             or rounds >= (1 if self.state.finished else self._policy.every_rounds)
-            or self._logged_bytes > limit
+            or self._logged_bytes > log_limit(sum(self.spec.layout.sizes))
             or self.state.revision - revision > _LOG_ENTRIES
         )
 

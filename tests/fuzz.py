@@ -11,6 +11,7 @@ import random
 import resource
 import sys
 import time
+import typing
 
 import numpy as np
 import psutil
@@ -18,10 +19,11 @@ from google.protobuf.message import DecodeError
 from sim.audit import bits
 from sim.world import World
 
-from skerry.common import codec, wire
+from skerry.common import codec, slabs
 from skerry.common import skerry_pb2 as pb
 from skerry.common.codec import Payload
 from skerry.common.errors import MalformedError, SkerryError
+from skerry.common.recipe import Codec
 from skerry.syncer import recovery
 
 
@@ -45,15 +47,13 @@ def damage(data, pick):
 
 def chunks(seed):
     pick = random.Random(seed)
-    name, values = pick.choice(["int4", "e3m0", "int8", "bf16", "fp32"]), 64 * pick.randint(1, 40)
-    size = codec.encoded_size(name, values)
-    (chunk,) = wire.to_chunks(
-        np.random.default_rng(seed).integers(0, pick.choice([3, 256]), size, np.uint8)
-    )
+    payload = Payload.blank(pick.choice(typing.get_args(Codec)), 64 * pick.randint(1, 40))
+    symbols = pick.choice([3, 256])
+    payload.data[:] = np.random.default_rng(seed).integers(0, symbols, len(payload.data))
+    damaged = damage(slabs.pack(payload, 0).SerializeToString(), pick)
     try:
-        blob = wire.collect([pb.Chunk.FromString(damage(chunk.SerializeToString(), pick))], size)
-        payload = Payload(name, values, blob.data)
-    except (MalformedError, EOFError, DecodeError):
+        slabs.unpack(pb.Slab.FromString(damaged), payload)
+    except (MalformedError, DecodeError):
         return "refused"
     is_finite = np.isfinite(codec.decode(payload)).all()
     assert is_finite or not codec.root_mean_square(payload) < 1e30

@@ -178,6 +178,13 @@ class Proxy:
         for direction in directions:
             self.flowing[direction].set() if on else self.flowing[direction].clear()
 
+    @property
+    def connections(self):
+        return len(self._sockets) // 2
+
+    def cut_all(self):
+        self._shut(*self._sockets[1:])
+
     def close(self):
         self._shut(*self._sockets)
         self.flow(True)

@@ -14,7 +14,7 @@ from skerry.learner import anchors, device_codec
 from skerry.learner.anchors import Anchor, HostAnchor
 from skerry.learner.plan import Apply
 
-CODECS = ["int4", "e3m0", "int8", "bf16", "fp32"]
+CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -44,6 +44,38 @@ def test_error_is_at_most_half_a_level(name, levels):
     assert (error <= np.maximum(0.505 * largest / levels, 1e-30)).all()
 
 
+@pytest.mark.parametrize(("name", "left"), [("int2", 0.125), ("sparse", 0.76)])
+def test_coarse_codecs_shrink_every_block_so_that_feedback_converges(name, left):
+    def shares(values):
+        error = codec.decode(encode(values, name)).astype(np.float64) - values
+        before, after = (
+            np.square(it.reshape(-1, 64), dtype=float).sum(1) for it in (values, error)
+        )
+        return after[before > 1e-30] / before[before > 1e-30]
+
+    assert shares(np.random.default_rng(0).standard_normal(1 << 16, np.float32)).mean() < left
+    for values in (awkward_values(), np.eye(64, dtype=np.float32).ravel(), np.ones(64, np.float32)):
+        assert shares(values).max() < 0.96
+    assert not codec.decode(encode(np.zeros(64, np.float32), name)).any()
+
+
+def test_int2_and_sparse_have_the_documented_bytes():
+    values = np.repeat(np.float32([-2.8, -0.4, 0.4, 2.8]), 16)
+    assert encode(values, "int2").data.tobytes() == b"\x80\x3f" + b"\xe4" * 16
+    values[[5, 63, 1]] = -25, 23, 9
+    assert encode(values, "sparse").data.tobytes() == b"\x00\x41" + bytes([5 << 2, 255, 1 << 2 | 2])
+
+
+def test_a_round_has_the_same_bits_on_any_number_of_cores(monkeypatch):
+    results = []
+    for task in (64 * 33, 1 << 30):
+        monkeypatch.setattr(codec, "_VALUES_PER_TASK", task)
+        state, broadcast = FragmentState.starting_at(awkward_values()), Payload.blank("int2", 12800)
+        codec.outer_step(state, [(0.5, encode(awkward_values(), "sparse"))], 0.7, 0.6, broadcast)
+        results.append([it.tobytes() for it in (broadcast.data, *vars(state).values())])
+    assert results[0] == results[1]
+
+
 def test_int4_has_the_documented_bytes():
     values = np.zeros(64, np.float32)
     values[[0, 1, 32]] = 7, -7, 2
@@ -55,10 +87,12 @@ def test_int4_has_the_documented_bytes():
 @pytest.mark.parametrize("name", CODECS)
 def test_torch_and_the_kernels_agree_to_the_bit(name, device):
     values = awkward_values()
-    theirs, ours = encode(values, name), Payload.blank(name, len(values))
-    device_codec.encode(torch.from_numpy(values).to(device), ours, 0)
-    assert ours.data.tobytes() == theirs.data.tobytes()
-    decoded = device_codec.decode(theirs, 0, len(values), torch.device(device)).cpu().numpy()
+    theirs, planes = (
+        encode(values, name),
+        device_codec.encode(torch.tensor(values).to(device), name),
+    )
+    assert b"".join(it.cpu().numpy().tobytes() for it in planes) == theirs.data.tobytes()
+    decoded = device_codec.decode(planes, name).cpu().numpy()
     assert (decoded + 0).tobytes() == codec.decode(theirs).tobytes()
 
 
@@ -75,6 +109,7 @@ def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
             for weights, _ in segments:
                 weights += torch.randn(len(weights)).to(place)
             own = anchor.snapshot(segments, name)
+            own.wait(own.values)
             anchor.apply(
                 segments,
                 Apply(
@@ -90,12 +125,13 @@ def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_one_bad_value_shows_in_the_norm(name, poison):
     values = np.ones(4096, np.float32)
-    assert codec.root_mean_square(encode(values, name)) == pytest.approx(1, rel=0.01)
+    sound = encode(awkward_values(), name)
+    expected = np.sqrt(np.square(codec.decode(sound), dtype=np.float64).mean())
+    assert codec.root_mean_square(sound) == pytest.approx(expected)
     values[1234] = poison
     assert not math.isfinite(codec.root_mean_square(encode(values, name)))
-    payload = Payload.blank(name, len(values))
-    device_codec.encode(torch.from_numpy(values), payload, 0)
-    assert not math.isfinite(codec.root_mean_square(payload))
+    planes = device_codec.encode(torch.from_numpy(values), name)
+    assert not device_codec.decode(planes, name).isfinite().all()
 
 
 def test_a_payload_of_the_wrong_length_is_refused():
@@ -112,7 +148,7 @@ def test_the_outer_step_is_nesterov_sgd(momentum):
     for _ in range(10):
         pushes = [
             (share, encode(random.standard_normal(64 * 70, np.float32), name))
-            for share, name in zip((0.3, 0.1, 0.3, 0.2, 0.1), CODECS, strict=True)
+            for share, name in zip((0.1, 0.1, 0.1, 0.1, 0.3, 0.2, 0.1), CODECS, strict=True)
         ]
         before, broadcast = state.published.copy(), Payload.blank("int4", 64 * 70)
         codec.outer_step(state, pushes, 0.7, momentum, broadcast)

@@ -13,9 +13,8 @@ import torch
 from harness import SKERRY, call, contents, refusal, wait_for
 from toy import Toy
 
-from skerry.common import skerry_pb2 as pb
 from skerry.common import wire
-from skerry.common.codec import Payload
+from skerry.learner import transfers
 from skerry.learner.link import Link
 from skerry.syncer import offline, store
 from skerry.syncer.disk import Disk
@@ -36,7 +35,7 @@ def test_work_done_in_an_outage_is_merged_once_and_the_learner_is_soon_back(clus
     learner, join = toy("a", model=model), cluster.join.read_bytes()
     for steps_in_outage in (20, 1000):
         cluster.await_rounds(6)
-        seen = sum(it.version for it in learner.fleet._replica._fragments)
+        seen = sum(it.version for it in learner.fleet._link.replica._fragments)
         cluster.syncer.kill()
         assert cluster.status()["global_step"] >= seen
         goal = learner.steps + steps_in_outage
@@ -87,7 +86,7 @@ def test_a_session_on_which_nothing_arrives_is_opened_again(cluster, toy, proxy,
     learner = toy("a", syncer=relay.address)
     cluster.await_rounds(2)
     relay.flow(False)
-    wait_for(lambda: learner.fleet._replica.connection is None)
+    wait_for(lambda: learner.fleet._link.replica.connection is None)
     relay.flow(True)
     cluster.await_rounds(8)
     assert len(cluster.events("join")) == 1
@@ -133,7 +132,7 @@ def test_half_a_download_changes_nothing_and_the_retry_works(cluster, toy, proxy
         (float("inf"), "NaN or infinity"),
         (1e6, "over the limit"),
         ("scale", "NaN or infinity"),
-        ("length", "bytes in int4"),
+        ("length", "bytes where"),
     ],
 )
 def test_bad_deltas_change_nothing_and_end_in_eviction(cluster, toy, monkeypatch, fault, reason):
@@ -145,11 +144,10 @@ def test_bad_deltas_change_nothing_and_end_in_eviction(cluster, toy, monkeypatch
 
     def tampered(_link, channel, job):
         connection, push, payload = job
-        data = payload.data[:-1] if fault == "length" else payload.data.copy()
+        payload = payload.select(slice(-1 if fault == "length" else None))
         if fault == "scale":
-            Payload(payload.codec, payload.values, data).planes[0][3] = 0x80, 0x7F
-        chunks = [pb.UploadFrame(chunk=chunk) for chunk in wire.to_chunks(data)]
-        channel.stub.Upload(iter([wire.wrap(pb.UploadFrame, push, connection=connection), *chunks]))
+            payload.planes[0][3] = 0x80, 0x7F
+        transfers.upload(channel, connection, push, payload)
 
     model = Toy()
     if isinstance(fault, str):
@@ -255,12 +253,12 @@ def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, mon
     cluster.start(sync=FAST)
     learner = toy("a")
     cluster.await_rounds(2)
-    connection = learner.fleet._replica.connection
+    connection = learner.fleet._link.replica.connection
     pauses = [10.5 * wire.PING_MS / 1000]
     learner.before_step = lambda: pauses and time.sleep(pauses.pop())
     wait_for(lambda: not pauses)
     cluster.await_rounds(8)
-    assert learner.fleet._replica.connection == connection
+    assert learner.fleet._link.replica.connection == connection
 
 
 FORKING = """

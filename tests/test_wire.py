@@ -1,14 +1,16 @@
 import dataclasses
+import typing
 
 import fuzz
 import numpy as np
 import pytest
 import zstandard
 
-from skerry.common import codec, messages, wire
+from skerry.common import codec, messages, slabs, wire
 from skerry.common import skerry_pb2 as pb
 from skerry.common.errors import MalformedError
 from skerry.common.messages import Clock, Directive, Dismissal, Lease, Next, Report
+from skerry.common.recipe import Codec
 
 
 @pytest.mark.parametrize(
@@ -52,8 +54,20 @@ def test_scales_compress_where_codes_do_not():
     values = np.random.default_rng(0).uniform(-1, 1, 1 << 20).astype(np.float32)
     payload = codec.Payload.blank("int4", len(values))
     codec.encode_difference(values, np.zeros_like(values), payload)
-    blob = wire.collect(wire.planes_to_chunks(payload.planes), len(payload.data))
-    assert blob.data.tobytes() == payload.data.tobytes() and blob.wire_bytes < 0.52 * len(values)
+    assert slabs.wire_bytes(slabs.pack(payload, 0)) < 0.52 * len(values)
+
+
+@pytest.mark.parametrize("name", typing.get_args(Codec))
+def test_slabs_rebuild_a_payload_in_any_order(name):
+    values = 64 * (2 * slabs.size(name) // codec.encoded_size(name, 64) + 1)
+    sent, received = codec.Payload.blank(name, values), codec.Payload.blank(name, values)
+    sent.data[:] = np.random.default_rng(0).integers(0, 16, len(sent.data))
+    assert slabs.count(name, values) == 3
+    for index in (2, 0, 1):
+        slabs.unpack(slabs.pack(sent, index), received)
+    assert received.data.tobytes() == sent.data.tobytes()
+    with pytest.raises(MalformedError, match="no slab 3"):
+        slabs.unpack(pb.Slab(index=3), received)
 
 
 def test_limits_hold_before_anything_is_decompressed():

@@ -1,0 +1,25 @@
+"""Spreading work that frees the GIL over this machine's cores."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def usable() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+@functools.cache
+def pool() -> ThreadPoolExecutor:
+    """Nothing that runs in it may wait for it."""
+    return ThreadPoolExecutor(usable(), "skerry-core")
+
+
+def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    return list(pool().map(work, items) if len(items) > 1 and usable() > 1 else map(work, items))
