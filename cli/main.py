@@ -257,6 +257,34 @@ def compare(
 
 
 @app.command()
+def plan(
+    recipe: RecipeFile,
+    learners: Annotated[int, typer.Option(min=1, max=4096, help="How many learners.")] = 2,
+    bandwidth: Annotated[
+        str, typer.Option(metavar="RATE", help="Of each learner, each way: 100Mbit, 20MB/s.")
+    ] = "100Mbit",
+    head_bandwidth: Annotated[str, typer.Option(metavar="RATE", help="Of the head.")] = "10Gbit",
+    step_seconds: Annotated[float, typer.Option(help="Of one optimizer step.")] = 1.0,
+    nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
+    egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
+    parameters: Annotated[
+        int | None, typer.Option(min=1, help="Trainable parameters, for task: custom.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Predict memory, disk, bytes, egress cost and the shortest interval. Loads no weights."""
+    from ..common.recipe_file import load_recipe
+    from .forecast import Setting, parse_rate
+    from .plan import show_plan
+
+    rates = parse_rate(bandwidth, "--bandwidth"), parse_rate(head_bandwidth, "--head-bandwidth")
+    setting = Setting(learners, *rates, step_seconds, nproc, egress_price)
+    show_plan(load_recipe(recipe, overrides or ()), setting, parameters, as_json, trust_remote_code)
+
+
+@app.command()
 def rollback(
     directory: Directory,
     to: Annotated[int, typer.Option(metavar="STEP", min=0, help="A kept snapshot's global step.")],

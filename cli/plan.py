@@ -1,0 +1,70 @@
+"""`skerry plan`: sizing a recipe, and printing the forecast."""
+
+import json
+import logging
+
+from rich.filesize import decimal
+
+from ..common.errors import SkerryError
+from ..common.recipe import Recipe
+from ..common.run import Run
+from ..learner.memory import CAP, ModelSize
+from .forecast import Forecast, Setting, forecast
+
+log = logging.getLogger(__name__)
+
+
+def size_up(recipe: Recipe, trust: bool) -> tuple[ModelSize, int | None]:
+    """The model's size, and the rows in an epoch if the data can be read from here."""
+    from ..learner import sizing
+    from ..learner.base import Base
+    from ..learner.inputs import Inputs
+
+    assert recipe.model is not None
+    size = sizing.measure(recipe, Base.find(recipe.model.name, recipe.model.revision, trust))
+    try:
+        inputs = Inputs(Run.new("fleet", recipe, with_model=False), None, None, trust)
+        return size, len(inputs.training_rows())
+    except SkerryError as error:
+        log.warning("The rows cannot be counted: %s", error)
+        return size, None
+
+
+def show_plan(
+    recipe: Recipe, setting: Setting, parameters: int | None, as_json: bool, trust: bool
+) -> None:
+    if (recipe.task == "custom") != (parameters is not None):
+        raise SkerryError("Give --parameters with task: custom, and only then.")
+    size, rows = (ModelSize(parameters), None) if parameters else size_up(recipe, trust)
+    found = forecast(recipe, size, rows, setting)
+    print(json.dumps(vars(found), indent=2) if as_json else describe(found, setting))
+
+
+def describe(it: Forecast, setting: Setting) -> str:
+    facts = {
+        "trainable": f"{it.trainable_params:,} parameters",
+        "head": f"{decimal(it.head_memory_bytes)} of memory, {decimal(it.head_disk_bytes)} of disk",
+        "each GPU": (
+            f"{decimal(it.gpu_state_bytes)} of state, {decimal(it.gpu_memory_bytes)} with one row: "
+            f"take a card of {decimal(int(it.gpu_memory_bytes / CAP))} or more"
+        ),
+        "each sync": (
+            f"{decimal(it.bytes_up_per_sync)} up and {decimal(it.bytes_down_per_sync)} down for "
+            "each learner, before compression"
+        ),
+        "interval": (
+            f"{it.interval_steps} steps; {it.shortest_interval_steps} at the shortest, because of "
+            f"{it.limited_by}"
+        ),
+        "egress": f"${it.egress_dollars_per_hour:,.2f} an hour",
+    }
+    if it.total_bytes is not None:
+        facts["whole run"] = (
+            f"{it.steps_per_learner:,} steps of each learner, {decimal(it.total_bytes)}, "
+            f"${it.total_egress_dollars:,.2f} of egress"
+        )
+    facts["assuming"] = (
+        f"{setting.learners} learners, steps of {setting.step_seconds:.3g} s, "
+        f"{setting.link * 8e-6:,g} Mbit/s, ${setting.egress_price:g} a GB"
+    )
+    return "\n".join(f"{label:<10} {text}" for label, text in facts.items())
