@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint generate
+.PHONY: install demo test lint bench generate
 
 install: $(INSTALLED)
 
@@ -23,6 +23,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	.ci/typecheck
 	proto/generate --check
+
+# As root, on a quiet machine with 16 GB of memory and 40 GB of disk. It takes about 25 minutes.
+bench: install .venv-torchft/installed
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m speed bench-results
+
+.venv-torchft/installed:
+	$(PYTHON) -m venv .venv-torchft
+	.venv-torchft/bin/pip install -q torch==2.13.0 numpy torchft==0.2.0 \
+	  opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1
+	touch $@
 
 # After a change to the .proto or to the recipe's schema.
 generate: install

@@ -76,15 +76,20 @@ def tuned_rate(results, task):
     return lr
 
 
-def main(folder, text, other_text):
+def pretrained(folder):
     torch.set_num_threads(1)
     folder.mkdir(exist_ok=True)
-    start, results, lines = folder / "start.pt", Results(folder / "results.jsonl"), []
+    start = folder / "start.pt"
     if not start.exists():
         (folder / "help.txt").write_text("".join(it for _, it in sorted(topics.items())))
         model = tiny_fleet.baseline(Task(str(folder / "help.txt"), steps=2500), 0.005, 0)
         torch.save(model.state_dict(), start)
-    for name, task, arm in cases(text, other_text, str(start)):
+    return str(start)
+
+
+def main(folder, text, other_text):
+    start, results, lines = pretrained(folder), Results(folder / "results.jsonl"), []
+    for name, task, arm in cases(text, other_text, start):
         lr = tuned_rate(results, task)
         runs = [results.get(fleet, task, lr, seed, arm) for seed in SEEDS]
         gaps = [

@@ -1,21 +1,23 @@
 """What one round costs the syncer's kernels, in memcpys of the same parameters.
 
-Both sides run on one thread and on memory that is already mapped. The round is the validation of
-each push, the merge, the outer step and the encoding of the broadcast.
+Both sides run on one thread, unless `--all-cores` frees the merge, and on memory that is already
+mapped. The round is the validation of each push, the merge, the outer step and the encoding of the
+broadcast.
 """
 
 import argparse
 import json
 import statistics
 import time
+from unittest import mock
 
 import numpy as np
 
-from skerry.common import codec
+from skerry.common import codec, cores
 from skerry.common.codec import FragmentState, Payload
 
 
-def measure(parameters, learners, name, repeats):
+def measure(parameters=32_000_000, learners=4, name="int4", repeats=9, all_cores=False):
     random = np.random.default_rng(0)
     state = FragmentState.starting_at(random.standard_normal(parameters, np.float32))
     pushes = []
@@ -33,7 +35,8 @@ def measure(parameters, learners, name, repeats):
     for _ in range(repeats + 1):
         for key, call in work.items():
             started = time.perf_counter()
-            call()
+            with mock.patch.object(cores, "usable", cores.usable if all_cores else lambda: 1):
+                call()
             seconds[key].append(time.perf_counter() - started)
     ms = {key: 1000 * statistics.median(values[1:]) for key, values in seconds.items()}
     return {
@@ -49,6 +52,9 @@ if __name__ == "__main__":
     parser.add_argument("--learners", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--codecs", nargs="+", default=["int4"])
+    parser.add_argument("--all-cores", action="store_true")
     args = parser.parse_args()
     for name in args.codecs:
-        print(json.dumps(measure(args.parameters, args.learners, name, args.repeats)))
+        print(
+            json.dumps(measure(args.parameters, args.learners, name, args.repeats, args.all_cores))
+        )

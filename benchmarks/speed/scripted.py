@@ -1,0 +1,87 @@
+"""Learners with the real link and replica, and no model: each sends the same noise every time."""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import wait_for
+
+from skerry.common import codec, layout
+from skerry.common.codec import Payload
+from skerry.common.join import load_join
+from skerry.common.run import Spec
+from skerry.learner import enrolment, transfers
+from skerry.learner.link import Link
+
+from .counters import counters
+
+
+def noise(size):
+    return np.resize(1e-3 * np.random.default_rng(0).standard_normal(1 << 22, np.float32), size)
+
+
+def create(join, parameters):
+    recipe = enrolment.describe(join).run.recipe
+    cut = layout.split([layout.TensorSpec("w", (parameters // 1024, 1024))], recipe.fragments)
+    values = noise(max(cut.sizes))
+    weights = [values[:size] for size in cut.sizes]
+    enrolment.create(join, 60, Spec(cut, tuple(map(codec.digest, weights)), 0), weights)
+    pushes = {size: Payload.blank(recipe.sync.codec, size) for size in cut.sizes}
+    for size, push in pushes.items():
+        codec.encode_difference(values[:size], np.zeros(size, np.float32), push)
+    return enrolment.describe(join), [pushes[size] for size in cut.sizes]
+
+
+def learn(join, description, pushes, name, step_seconds, holds=True):
+    link = Link(join, description, description.spec, name, [holds] * len(pushes))
+    link.loaded([holds] * len(pushes), lambda size: np.empty(size, np.uint8))
+    while not link.failure:
+        with link.changed:
+            link.replica.stepped(1, step_seconds, None)
+            plan = link.replica.boundary(time.monotonic())
+            for snapshot in plan.snapshots:
+                link.replica.encoded(snapshot, pushes[snapshot.fragment])
+            link.changed.notify_all()
+        time.sleep(step_seconds)
+    raise link.failure
+
+
+def time_transfers(direction, seen):
+    """Notes the rate on the interface during each call of the real transfer."""
+    real = getattr(transfers, ("upload", "fetch")[direction])
+
+    def timed(*arguments):
+        began, before = time.perf_counter(), counters("wan")[direction]
+        result = real(*arguments)
+        seconds, size = time.perf_counter() - began, counters("wan")[direction] - before
+        seen.append({"megabits": 8e-6 * size / seconds, "megabytes": size / 1e6})
+        return result
+
+    setattr(transfers, real.__name__, timed)
+
+
+def main(join, parameters, learners, step_seconds, joiner_after=None, timed=False):
+    join = load_join(join)
+    run, up, down = create(join, parameters), [], []
+    if timed:
+        time_transfers(0, up), time_transfers(1, down)
+
+    def start(name, holds):
+        arguments = join, *run, name, step_seconds, holds
+        threading.Thread(target=learn, args=arguments, daemon=True).start()
+
+    for index in range(learners):
+        start(f"learner-{index}", holds=True)
+        time.sleep(step_seconds / learners)
+    if joiner_after is not None:
+        wait_for(lambda: Path(joiner_after).exists(), 3600)
+        start("joiner", holds=False)
+    wait_for(lambda: len(down) > 1, 3600)
+    print("result", json.dumps({"up": up[:2], "down": down[:2]}), flush=True)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

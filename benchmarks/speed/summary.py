@@ -1,0 +1,106 @@
+"""The suite's table and plots. A peer is taken in its best configuration for each row."""
+
+from matplotlib.figure import Figure
+
+from skerry.cli.forecast import Setting, forecast
+from skerry.common.recipe import Recipe
+from skerry.learner.memory import ModelSize
+
+from .peers import PARAMETERS
+
+
+def _best(cases, system, key, pick=min):
+    return pick(result[key] for name, result in cases.items() if name.startswith(system))
+
+
+def _rows(results):
+    """Each is the measure, the figure, the target, whether more is better, and the details."""
+    slow = results["slow_link"]
+    peer = {way: _best(slow, "torchft", way) for way in ("up", "down")}
+    for codec, target, ways in (("int4", 7.5, peer), ("int2", 14, peer), ("sparse", 50, ["up"])):
+        own = slow[f"Skerry, {codec}"]
+        detail = f"{own['up']:.3f} up and {own['down']:.3f} down, against {peer['up']:.2f}"
+        ratio = min(peer[way] / own[way] for way in ways)
+        yield f"Times fewer bytes than torchft, {codec}", ratio, target, True, detail
+    for part, key, measure, target in (
+        ("blocked_time", "blocked_seconds", "Times less blocking of training than torchft", 8),
+        ("serial_sync", "sync_seconds", "Times faster than torchft's full sync on loopback", 1),
+    ):
+        ours, theirs = (_best(results[part], it, key) for it in ("Skerry", "torchft"))
+        yield measure, theirs / ours, target, True, f"{ours:.3f} s against {theirs:.3f} s"
+    ours = slow["Skerry, int4"]["steps_per_second"]
+    for system, target in (("no syncer", 0.95), ("torchft", 1.5), ("DDP", None)):
+        theirs = _best(slow, system, "steps_per_second", max)
+        detail = f"{ours:.2f} steps a second against {theirs:.2f}"
+        yield f"Speed at 100 Mbit/s, over that with {system}", ours / theirs, target, True, detail
+    one, every = (results["kernels"][it]["memcpys_per_round"] for it in ("one core", "all cores"))
+    yield "Memcpys in a round of 4 learners, one core", one, 7, False, f"{every} on all cores"
+    for way in ("up", "down"):
+        one, eight = (results["long_link"][f"channels {n}"][way] for n in (1, 8))
+        first, second, single = (it["megabits"] / 1000 for it in (*eight, one[1]))
+        detail = f"{first:.2f} in the first transfer, {single:.2f} with one channel"
+        yield f"Share of 1 Gbit/s at 100 ms, {way}", second, 0.85, True, detail
+    for name, it in results["size"].items():
+        detail = f"{it['peak_bytes'] / 1e9:.2f} GB of {it['allowed_bytes'] / 1e9:.2f}"
+        share = it["peak_bytes"] / it["allowed_bytes"]
+        yield f"Syncer's peak memory over its allowance, {name}", share, 1, False, detail
+    small, large = results["size"].values()
+    detail = f"{large['sync_seconds']:.2f} s a sync against {small['sync_seconds']:.2f} s"
+    yield "Time, 500M over 50M", large["sync_seconds"] / small["sync_seconds"], 11, False, detail
+    yield "Memory, 500M over 50M", large["peak_bytes"] / small["peak_bytes"], 11, False, ""
+    few, many = (1000 * it["cpu_seconds_per_sync"] for it in results["fleet"].values())
+    detail = f"{many:.0f} ms of processor time a sync against {few:.0f}"
+    yield "Syncer's cost for each learner, 128 over 8", many / few, 1.5, False, detail
+    for name, it in results["goodput"].items():
+        detail = f"{it['failures_per_hour']:.0f} kills an hour, {it['lost_work']:.1%} lost work"
+        yield f"Goodput, {name}", it["goodput"], 0.9, True, detail
+
+
+def _checks_of_plan(results):
+    def planned(parameters, learners, codec="int4"):
+        recipe = Recipe(task="custom", train={"max_tokens": 1}, sync={"codec": codec})
+        return forecast(recipe, ModelSize(parameters), None, Setting(learners, step_seconds=0.25))
+
+    for name, it in results["size"].items():
+        memory = planned(it["parameters"], 3).head_memory_bytes
+        yield f"Head memory at {name}, GB", memory / 1e9, it["peak_bytes"] / 1e9
+    for codec in ("int4", "int2", "sparse"):
+        size = planned(PARAMETERS, 2, codec).bytes_up_per_sync / 1e6
+        sent = results["slow_link"][f"Skerry, {codec}"]["up"] * PARAMETERS / 1e6
+        yield f"One sync upward in {codec}, MB", size, sent
+    for codec, it in results["shortest_interval"].items():
+        steps = planned(PARAMETERS, 2, codec).shortest_interval_steps
+        yield f"Shortest interval at 100 Mbit/s in {codec}, steps", steps, it["interval"]
+
+
+def write(folder, results):
+    lines = ["| Measure | Figure | Target | Details |", "|---|---|---|---|"]
+    for measure, figure, target, more, detail in _rows(results):
+        missed = target is not None and (figure < target if more else figure > target)
+        goal = "" if target is None else f"{'≥' if more else '≤'} {target}"
+        lines.append(f"| {measure} | {figure:.3g} | {goal}{', **missed**' * missed} | {detail} |")
+    lines += ["", "| `skerry plan` | Predicted | Measured |", "|---|---|---|"]
+    lines += ["| {} | {:.3g} | {:.3g} |".format(*row) for row in _checks_of_plan(results)]
+    (folder / "table.md").write_text(table := "\n".join(lines) + "\n")
+    _plot(folder / "speed.png", results)
+    return table
+
+
+def _plot(path, results):
+    slow = results["slow_link"]
+    syncing = {name: it for name, it in slow.items() if name.startswith(("Skerry", "torchft"))}
+    panels = (
+        ("Bytes sent for each parameter in a sync", syncing, "up"),
+        ("Steps a second at 100 Mbit/s", slow, "steps_per_second"),
+        ("Seconds that a sync blocks training", results["blocked_time"], "blocked_seconds"),
+        ("Seconds for a full sync on loopback", results["serial_sync"], "sync_seconds"),
+    )
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    for axis, (title, cases, key) in zip(figure.subplots(2, 2).flat, panels, strict=True):
+        colours = ["#1f6f8b" if name.startswith("Skerry") else "#b8c2c8" for name in cases]
+        bars = axis.barh(list(cases), [it[key] for it in cases.values()], color=colours)
+        axis.bar_label(bars, fmt="%.3g", padding=3)
+        axis.set_title(title, fontsize=10)
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.invert_yaxis()
+    figure.savefig(path, dpi=100)
