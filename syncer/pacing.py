@@ -85,14 +85,18 @@ class Pacer:
             self._owed_steps = max(-bound, min(bound, owed))
         self._last_start, self._mark = now, (setter, setter.steps)
 
-    def grace(self, setter: Peer, interval: int, awaited: Sequence[Peer], elapsed: float) -> float:
+    def grace(
+        self, setter: Peer, interval: int, awaited: Sequence[Peer], elapsed: float, quickest: float
+    ) -> float:
         """How long to wait for `awaited`, once a round has its quorum after `elapsed` seconds.
 
         Always more than one step, since each learner answers at its next step boundary. Longer
-        for a slow link, but only within the time that the pipeline has to spare.
+        for a slow link, but only within the time that the pipeline has to spare, or twice that of
+        the `quickest` answers. Where every link is too slow for the interval, rounds of one push
+        each would multiply the broadcasts that those links must carry.
         """
         step = setter.report.step_seconds
         gap = max(self._sync.min_round_interval, interval / self._fragments * step)
         needed = 1.5 * max(peer.answer_seconds for peer in awaited) + 0.1 - elapsed
-        spare = 0.8 * (self._sync.pipeline * gap - elapsed)
+        spare = max(0.8 * (self._sync.pipeline * gap - elapsed), 2 * quickest - step - elapsed)
         return max(1.25 * step, min(needed, spare))

@@ -110,7 +110,8 @@ class Rounds:
             return []
         if round_.closes_at is None:
             elapsed = view.now - round_.opened_at
-            grace = self._pacer.grace(view.setter, view.interval, punctual, elapsed)
+            quickest = min((p.answer_seconds for p in view.active if p.answer_seconds), default=0)
+            grace = self._pacer.grace(view.setter, view.interval, punctual, elapsed, quickest)
             round_.closes_at = view.now + grace
         return punctual if view.now < round_.closes_at else []
 

@@ -78,6 +78,15 @@ def test_learners_that_arrive_apart_do_not_raise_the_outer_rate():
     assert statistics.mean(weights) == pytest.approx(0.25, rel=0.1) and max(weights) < 0.35
 
 
+def test_links_too_slow_for_the_interval_still_share_their_rounds():
+    world = World(wait_for=4, latency=2.0, train=ENDLESS, sync={"interval_steps": 4})
+    for name in "abcd":
+        world.add(name)
+    next_rounds(world, 20)
+    world.latency = lambda: 2.0 * world.random.uniform(0.9, 1.1)
+    assert statistics.mean(len(it.pushes) for it in next_rounds(world, 60)) > 3.5
+
+
 def test_rounds_on_distinct_fragments_overlap():
     def seconds(pipeline):
         world = World(latency=0.4, train=ENDLESS, sync={"interval_steps": 8, "pipeline": pipeline})
