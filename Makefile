@@ -15,8 +15,13 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/skerry demo
 
-test: install
+test: install .venv-skypilot/installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+.venv-skypilot/installed:
+	$(PYTHON) -m venv .venv-skypilot
+	.venv-skypilot/bin/pip install -q skypilot==0.14.1
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,21 +1,21 @@
 """One supervised process, with its log file and its restarts."""
 
 import contextlib
-import ctypes
-import json
+import math
 import os
-import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+from ..common import hardware
 from ..common.errors import EXIT_MISCONFIGURED, SkerryError
-from ..common.exits import FAILURE_VARIABLE
+from ..common.exits import FAILURE_VARIABLE, recorded_failure
+from ..common.lifetime import end_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _CRASHES_IN_A_ROW = 3
 _LINGER_SECONDS = 10.0
@@ -23,9 +23,8 @@ _LINGER_SECONDS = 10.0
 
 def torchrun(ranks: int) -> list[str]:
     """The command of a learner on this machine, to which its own flags are added."""
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    return [*launcher, *rendezvous, "-m", "skerry.learner"]
+    return [*launcher, *hardware.LOCAL_RENDEZVOUS, "-m", "skerry.learner"]
 
 
 class Child:
@@ -45,7 +44,6 @@ class Child:
     def start(self) -> None:
         self.kill()
         self._failure_file.unlink(missing_ok=True)
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command,
@@ -55,7 +53,7 @@ class Child:
                 stderr=log,
                 # Ctrl-C reaches only the supervisor, which stops learners before their syncer.
                 start_new_session=True,
-                preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
+                preexec_fn=end_with_parent(),
             )
 
     def poll(self) -> int | None:
@@ -78,17 +76,14 @@ class Child:
 
     def check_restartable(self, global_step: int) -> None:
         """Raise if it is misconfigured, or keeps failing by itself while the run stands still."""
-        failure = {}
-        with contextlib.suppress(OSError, ValueError):
-            failure = json.loads(self._failure_file.read_text())
-        if failure.get("exit_code") == EXIT_MISCONFIGURED:
-            raise SkerryError(failure["message"])
-        was_killed = (self.poll() or 0) < 0 and not failure
+        code, cause = recorded_failure(self._failure_file)
+        if code == EXIT_MISCONFIGURED:
+            raise SkerryError(cause)
+        was_killed = (self.poll() or 0) < 0 and code is None
         is_stuck = global_step == self._crashed_at_step
         self._crashes = (self._crashes if is_stuck else 0) + (not was_killed)
         self._crashed_at_step = global_step
         if self._crashes > _CRASHES_IN_A_ROW:
-            cause = failure.get("message", "")
             raise SkerryError(f"{self.name} keeps failing. {cause} Its log is {self.log}")
 
     def terminate(self) -> None:
@@ -108,3 +103,28 @@ class Child:
         while self._workers:
             with contextlib.suppress(psutil.Error):
                 self._workers.pop().kill()
+
+
+def complete(
+    name: str,
+    command: list[str],
+    environment: dict[str, str],
+    logs: Path,
+    deadline: float = math.inf,
+) -> str:
+    """Run a child to its end, once the GPUs are free, and return its output."""
+    hardware.await_free(hardware.visible_gpus())
+    with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+        child = Child(name, command, environment, logs, Path(scratch))
+        try:
+            child.start()
+            while child.poll() is None:
+                if time.monotonic() > deadline:
+                    raise SkerryError(f"The {name} did not end in time. Its log is {child.log}")
+                time.sleep(0.2)
+        finally:
+            child.kill()
+        if child.poll():
+            child.check_restartable(0)
+            raise SkerryError(f"The {name} failed. Its log is {child.log}")
+    return child.log.read_text(errors="replace")

@@ -9,6 +9,8 @@ import typer
 
 from ..common import exits
 from ..common.errors import SkerryError
+from . import launch_commands, watch_commands
+from .options import AsJson, Directory, Overrides, RecipeFile, RunDirOption, Trust
 
 app = typer.Typer(
     help="Fine-tune one model on GPUs that come and go, in any region or cloud.",
@@ -18,16 +20,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, in YAML.")]
-Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
-RunDirOption = Annotated[Path, typer.Option(help="Where the run lives. An existing run resumes.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Trust = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")
-]
 Address = str | None
 
 
@@ -76,7 +68,10 @@ def syncer(
         Address, typer.Option(metavar="HOST:PORT", help="The address to put in join.json.")
     ] = None,
     http: Annotated[
-        Address, typer.Option(metavar="HOST:PORT", help="Serve /status.json here.")
+        Address,
+        typer.Option(
+            metavar="HOST:PORT", help="For the dashboard and /metrics. Default: loopback."
+        ),
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="Your own certificate chain (PEM).")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its private key (PEM).")] = None,
@@ -97,19 +92,6 @@ def syncer(
         raise SkerryError("Your own certificate needs both --tls-cert and --tls-key.")
     options = daemon.Options(listen, advertise, http, own, wait_for)
     daemon.serve(load_recipe(recipe, overrides or ()), RunDir(run_dir), options)
-
-
-@app.command()
-def status(
-    directory: Directory,
-    as_json: AsJson = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh until it is finished.")] = False,
-) -> None:
-    """Show how a run stands, live or stopped."""
-    from ..common.rundir import RunDir
-    from .status import show
-
-    show(RunDir(directory), as_json, watch)
 
 
 class Precision(StrEnum):
@@ -284,17 +266,8 @@ def plan(
     show_plan(load_recipe(recipe, overrides or ()), setting, parameters, as_json, trust_remote_code)
 
 
-@app.command()
-def rollback(
-    directory: Directory,
-    to: Annotated[int, typer.Option(metavar="STEP", min=0, help="A kept snapshot's global step.")],
-) -> None:
-    """Return a run, live or stopped, to a kept snapshot."""
-    from ..common.rundir import RunDir
-    from .admin import roll_back
-
-    roll_back(RunDir(directory), to)
-    print(f"The run is back at global step {to}.")
+app.add_typer(launch_commands.app)
+app.add_typer(watch_commands.app)
 
 
 def main() -> None:

@@ -14,20 +14,21 @@ from .forecast import Forecast, Setting, forecast
 log = logging.getLogger(__name__)
 
 
-def size_up(recipe: Recipe, trust: bool) -> tuple[ModelSize, int | None]:
-    """The model's size, and the rows in an epoch if the data can be read from here."""
+def model_size(recipe: Recipe, trust: bool) -> ModelSize:
     from ..learner import sizing
     from ..learner.base import Base
-    from ..learner.inputs import Inputs
 
     assert recipe.model is not None
-    size = sizing.measure(recipe, Base.find(recipe.model.name, recipe.model.revision, trust))
-    try:
-        inputs = Inputs(Run.new("fleet", recipe, with_model=False), None, None, trust)
-        return size, len(inputs.training_rows())
-    except SkerryError as error:
-        log.warning("The rows cannot be counted: %s", error)
-        return size, None
+    return sizing.measure(recipe, Base.find(recipe.model.name, recipe.model.revision, trust))
+
+
+def count_rows(recipe: Recipe, trust: bool) -> int:
+    """In one epoch."""
+    from ..learner.inputs import Inputs
+
+    return len(
+        Inputs(Run.new("fleet", recipe, with_model=False), None, None, trust).training_rows()
+    )
 
 
 def show_plan(
@@ -35,7 +36,11 @@ def show_plan(
 ) -> None:
     if (recipe.task == "custom") != (parameters is not None):
         raise SkerryError("Give --parameters with task: custom, and only then.")
-    size, rows = (ModelSize(parameters), None) if parameters else size_up(recipe, trust)
+    size, rows = ModelSize(parameters) if parameters else model_size(recipe, trust), None
+    try:
+        rows = None if parameters else count_rows(recipe, trust)
+    except SkerryError as error:
+        log.warning("The rows cannot be counted: %s", error)
     found = forecast(recipe, size, rows, setting)
     print(json.dumps(vars(found), indent=2) if as_json else describe(found, setting))
 

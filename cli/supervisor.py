@@ -1,6 +1,7 @@
 """`skerry run`: a syncer and its torchrun jobs on this machine, restarted when they die."""
 
 import contextlib
+import re
 import signal
 import sys
 import tempfile
@@ -11,14 +12,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..common import cores
+from ..common import cores, hardware
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from ..common.recipe_file import write_recipe
 from ..common.run import Run
 from ..common.rundir import RunDir
 from ..syncer import daemon
-from . import admin, hardware
+from . import admin
 from .admin import Status
 from .child import Child, torchrun
 from .status import render
@@ -66,7 +67,7 @@ class Supervisor:
         if self._signal is not None:
             self._console.print("Stopped. The same command resumes the run.")
             sys.exit(128 + self._signal)
-        self._console.print(render(admin.status_of(self._directory)))
+        self._console.print(render(admin.status_of(self._directory), self._console))
 
     def _interrupt(self, number: int, _frame: object) -> None:
         if self._signal is not None:
@@ -100,6 +101,8 @@ class Supervisor:
 
     def _tend_learners(self, scratch: Path, global_step: int) -> None:
         if not self.learners:
+            log = (self._directory.logs / "syncer.log").read_text(errors="replace")
+            self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
             self.learners = [self._learner(index, scratch) for index in range(len(self._shares))]
             for learner in self.learners:
                 learner.start()

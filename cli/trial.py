@@ -5,20 +5,18 @@ import json
 import math
 import shutil
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common import cores
-from ..common.errors import SkerryError
+from ..common import cores, hardware
 from ..common.recipe_file import write_recipe
 from ..common.run import Run
 from ..common.rundir import RunDir
-from . import admin, hardware
+from . import admin
 from .admin import Status
 from .arms import Arm
-from .child import Child, torchrun
+from .child import complete, torchrun
 from .supervisor import Supervisor
 
 BASELINE = "baseline"
@@ -56,7 +54,7 @@ class Trial:
     @property
     def key(self) -> str:
         """Of all that decides the result. Files count by content, so that they may move."""
-        ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True}
+        ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True, "log": True}
         ignored |= {"data": {"path", "eval_path"}}
         if any(file.role == "model" for file in self.run.files):
             ignored["model"] = {"name"}
@@ -80,6 +78,7 @@ class Bench:
     def measure(self, trial: Trial) -> Result:
         directory = RunDir(self.out / "runs" / f"{trial.name}-{trial.key}")
         directory.logs.mkdir(parents=True, exist_ok=True)
+        hardware.await_free(hardware.visible_gpus())
         recipe, began = trial.run.recipe, time.monotonic()
         if trial.arm:
             self._train_fleet(trial, trial.arm, directory)
@@ -131,20 +130,8 @@ class Bench:
     def _complete(
         self, name: str, command: list[str], directory: RunDir, share: dict[str, str] | None = None
     ) -> str:
-        """Run a child to its end, and return its output."""
         command = command + ["--trust-remote-code"] * self.trust_remote_code
-        with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
-            child = Child(name, command, share or {}, directory.logs, Path(scratch))
-            try:
-                child.start()
-                while child.poll() is None:
-                    time.sleep(0.2)
-            finally:
-                child.kill()
-            if child.poll():
-                child.check_restartable(0)
-                raise SkerryError(f"The {name} failed. Its log is {child.log}")
-        return child.log.read_text(errors="replace")
+        return complete(name, command, share or {}, directory.logs)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The client's end of a connection to the syncer, and its failures in plain words."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _FINAL = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.NOT_FOUND,
 }
+_STATUS_SECONDS = 10.0
 _WRONG_CERTIFICATE = ("CERTIFICATE_VERIFY_FAILED", "verification check failed", "not in peer cert")
 
 
@@ -58,3 +60,10 @@ class Channel:
     def document(self, chunks: Iterable[pb.Chunk]) -> bytes:
         with self.explained():
             return wire.collect(chunks, wire.MAX_DOCUMENT_BYTES).data.tobytes()
+
+
+def status_at(join: Join) -> dict[str, Any]:
+    with contextlib.closing(Channel(join)) as channel:
+        answer = channel.document(channel.stub.Status(pb.Empty(), timeout=_STATUS_SECONDS))
+    status: dict[str, Any] = json.loads(answer)
+    return status

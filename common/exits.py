@@ -37,6 +37,14 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+def recorded_failure(path: Path) -> tuple[int | None, str]:
+    """The exit code and the message that a child left in its failure file, if it did."""
+    with contextlib.suppress(OSError, ValueError):
+        failure = json.loads(path.read_text())
+        return failure["exit_code"], failure["message"]
+    return None, ""
+
+
 def _exit(code: int, message: str) -> None:
     print(f"error: {message}", file=sys.stderr)
     if path := os.environ.get(FAILURE_VARIABLE):

@@ -1,21 +1,48 @@
-"""Sharing this machine's GPUs or cores among local learners."""
+"""This machine's GPUs, seen without torch, and sharing them among local learners."""
 
+import logging
 import os
 import shutil
 import subprocess
+import time
 
-from ..common.errors import SkerryError
+from .errors import SkerryError
+
+log = logging.getLogger(__name__)
+
+LOCAL_RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+"""torchrun's flags for ranks that are all on this machine."""
+
+
+def _query(what: str) -> list[list[str]]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    command = ["nvidia-smi", f"--query-{what}", "--format=csv,noheader"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    lines = result.stdout.splitlines() if result.returncode == 0 else []
+    return [[cell.strip() for cell in line.split(",")] for line in lines if "," in line]
 
 
 def visible_gpus() -> list[str]:
     """Without torch, whose CUDA context would take memory on the first card."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    result = subprocess.run(query, capture_output=True, text=True, check=False)
-    return result.stdout.split() if result.returncode == 0 else []
+    return [uuid for _, uuid, *_ in _query("gpu=index,uuid")]
+
+
+def await_free(gpus: list[str], seconds: float = 60.0) -> None:
+    """Wait until no process holds these cards: one that has ended may keep its memory a while.
+
+    It goes by processes, since the driver may give their sizes as `[N/A]`.
+    """
+    cards = _query("gpu=index,uuid") if gpus else []
+    own = {uuid for index, uuid, *_ in cards if index in gpus or uuid.startswith(tuple(gpus))}
+    deadline = time.monotonic() + seconds
+    while own and (pids := [it[1] for it in _query("compute-apps=gpu_uuid,pid") if it[0] in own]):
+        if time.monotonic() > deadline:
+            log.warning("Process %s still holds a GPU. Going on beside it.", ", ".join(pids))
+            return
+        time.sleep(0.5)
 
 
 def share_out(gpus: list[str], cores: int, learners: int, nproc: int) -> list[dict[str, str]]:

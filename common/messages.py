@@ -50,6 +50,8 @@ class Report:
     evaluated_step: int | None = None
     evaluated_loss: float | None = None
     evaluated_seconds: float = 0.0
+    peak_memory: int = field(default=0, compare=False)
+    gpu_use: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,25 @@ class Update:
     codec: str
     resolved: int
     revision: int
+
+
+class Action(IntEnum):
+    UNKNOWN = 0
+    PAUSE = 1
+    RESUME = 2
+    SNAPSHOT = 3
+    EVICT = 4
+    EXTEND = 5
+    FINISH = 6
+
+
+@dataclass(frozen=True)
+class Order:
+    action: Action
+    learner: str = ""
+    epochs: float | None = None
+    max_tokens: int | None = None
+    max_rounds: int | None = None
 
 
 SyncerMessage = Welcome | Directive | Dismissal

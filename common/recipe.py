@@ -243,6 +243,17 @@ class Snapshots(Section):
     """How many snapshots stay on disk, besides the one with the best held-out loss."""
 
 
+class Log(Section):
+    """Experiment trackers, to which the syncer writes every 5 seconds."""
+
+    name: Text | None = None
+    """What the dashboard and the trackers call the run. Unset, it is its directory's name."""
+    tensorboard: bool = False
+    """Write to `tensorboard/` in the run directory (needs tensorboard)."""
+    wandb_project: Text | None = None
+    """Log to this Weights & Biases project (needs wandb, and `WANDB_API_KEY` on the head)."""
+
+
 class Recipe(Section):
     """Everything that defines a run. The syncer owns it and hands it to learners."""
 
@@ -256,6 +267,7 @@ class Recipe(Section):
     outer: Outer = Outer()
     eval: Eval = Eval()
     snapshots: Snapshots = Snapshots()
+    log: Log = Log()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

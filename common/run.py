@@ -3,7 +3,6 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -133,7 +132,17 @@ def _lookup(value: Any, key: str) -> Any:
     return value
 
 
-def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:
+def local_inputs(recipe: Recipe) -> dict[Role, list[Path]]:
+    """The files of this machine that a recipe names. It fetches nothing."""
+    return _inputs(recipe, with_model=True, with_remote=False)
+
+
+def relative_names(paths: list[Path]) -> list[str]:
+    root = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(root)) for path in paths]
+
+
+def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> dict[Role, list[Path]]:
     found: dict[Role, list[Path]] = {}
     if with_model and recipe.model and Path(recipe.model.name).is_absolute():
         folder = Path(recipe.model.name)
@@ -141,21 +150,24 @@ def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:
             raise SkerryError(f"model.name: {folder} is not a model folder with a config.json.")
         found["model"] = sorted(path for it in MODEL_FILES for path in folder.glob(it))
     if data := recipe.data:
-        found["data"] = data_files(data.path, data.split, data)
-        if data.eval_path or data.eval_split:
-            found["eval"] = data_files(data.eval_path or data.path, data.eval_split, data)
+        if with_remote or Path(data.path).is_absolute():
+            found["data"] = data_files(data.path, data.split, data)
+        held_out = data.eval_path or (data.eval_split and data.path)
+        if held_out and (with_remote or Path(held_out).is_absolute()):
+            found["eval"] = data_files(held_out, data.eval_split, data)
             if not data.eval_path and found["eval"] == found["data"]:
                 raise SkerryError(f"data.eval_split: {data.path} has no other split.")
         if Path(data.chat_template).is_absolute():
             found["template"] = [Path(data.chat_template)]
+    return found
+
+
+def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:
     try:
-        return tuple(file for role, paths in found.items() for file in _pinned(role, paths))
+        return tuple(
+            File(role, str(path), name, path.stat().st_size, file_digest(path))
+            for role, paths in _inputs(recipe, with_model, with_remote=True).items()
+            for path, name in zip(paths, relative_names(paths), strict=True)
+        )
     except OSError as error:
         raise SkerryError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _pinned(role: Role, paths: list[Path]) -> Iterator[File]:
-    root = os.path.commonpath([path.parent for path in paths])
-    for path in paths:
-        name = str(path.relative_to(root))
-        yield File(role, str(path), name, path.stat().st_size, file_digest(path))

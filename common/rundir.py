@@ -32,6 +32,8 @@ class RunDir:
         self.admin_file = path / "admin.json"
         self.credentials_file = path / "credentials.json"
         self.events_file = path / "events.jsonl"
+        self.export_problem = path / "export-problem.txt"
+        """While an unattended export keeps failing, why."""
         self.logs = path / "logs"
         self.baseline_weights = path / "weights.safetensors"
         self.baseline_file = path / "result.json"

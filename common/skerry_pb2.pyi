@@ -50,6 +50,42 @@ class RollbackRequest(_message.Message):
     global_step: int
     def __init__(self, global_step: _Optional[int] = ...) -> None: ...
 
+class Order(_message.Message):
+    __slots__ = ("action", "learner", "epochs", "max_tokens", "max_rounds")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[Order.Action]
+        PAUSE: _ClassVar[Order.Action]
+        RESUME: _ClassVar[Order.Action]
+        SNAPSHOT: _ClassVar[Order.Action]
+        EVICT: _ClassVar[Order.Action]
+        EXTEND: _ClassVar[Order.Action]
+        FINISH: _ClassVar[Order.Action]
+    UNKNOWN: Order.Action
+    PAUSE: Order.Action
+    RESUME: Order.Action
+    SNAPSHOT: Order.Action
+    EVICT: Order.Action
+    EXTEND: Order.Action
+    FINISH: Order.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    LEARNER_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    action: Order.Action
+    learner: str
+    epochs: float
+    max_tokens: int
+    max_rounds: int
+    def __init__(self, action: _Optional[_Union[Order.Action, str]] = ..., learner: _Optional[str] = ..., epochs: _Optional[float] = ..., max_tokens: _Optional[int] = ..., max_rounds: _Optional[int] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("global_step",)
+    GLOBAL_STEP_FIELD_NUMBER: _ClassVar[int]
+    global_step: int
+    def __init__(self, global_step: _Optional[int] = ...) -> None: ...
+
 class LearnerMessage(_message.Message):
     __slots__ = ("hello", "report")
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -99,7 +135,7 @@ class Welcome(_message.Message):
     def __init__(self, connection: _Optional[int] = ..., incarnation: _Optional[int] = ..., history_kept: bool = ..., timeline: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds")
+    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +150,8 @@ class Report(_message.Message):
     EVALUATED_STEP_FIELD_NUMBER: _ClassVar[int]
     EVALUATED_LOSS_FIELD_NUMBER: _ClassVar[int]
     EVALUATED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    GPU_USE_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tokens: int
     cursor: int
@@ -128,7 +166,9 @@ class Report(_message.Message):
     evaluated_step: int
     evaluated_loss: float
     evaluated_seconds: float
-    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ...) -> None: ...
+    peak_memory: int
+    gpu_use: float
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate")

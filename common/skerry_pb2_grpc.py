@@ -54,6 +54,11 @@ class SyncerStub(object):
                 request_serializer=skerry_dot_common_dot_skerry__pb2.RollbackRequest.SerializeToString,
                 response_deserializer=skerry_dot_common_dot_skerry__pb2.Empty.FromString,
                 )
+        self.Steer = channel.unary_unary(
+                '/skerry.v1.Syncer/Steer',
+                request_serializer=skerry_dot_common_dot_skerry__pb2.Order.SerializeToString,
+                response_deserializer=skerry_dot_common_dot_skerry__pb2.Answer.FromString,
+                )
 
 
 class SyncerServicer(object):
@@ -118,6 +123,13 @@ class SyncerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Steer(self, request, context):
+        """Answers once the order is durable. Needs the admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SyncerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -160,6 +172,11 @@ def add_SyncerServicer_to_server(servicer, server):
                     servicer.Rollback,
                     request_deserializer=skerry_dot_common_dot_skerry__pb2.RollbackRequest.FromString,
                     response_serializer=skerry_dot_common_dot_skerry__pb2.Empty.SerializeToString,
+            ),
+            'Steer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Steer,
+                    request_deserializer=skerry_dot_common_dot_skerry__pb2.Order.FromString,
+                    response_serializer=skerry_dot_common_dot_skerry__pb2.Answer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -304,5 +321,22 @@ class Syncer(object):
         return grpc.experimental.unary_unary(request, target, '/skerry.v1.Syncer/Rollback',
             skerry_dot_common_dot_skerry__pb2.RollbackRequest.SerializeToString,
             skerry_dot_common_dot_skerry__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Steer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/skerry.v1.Syncer/Steer',
+            skerry_dot_common_dot_skerry__pb2.Order.SerializeToString,
+            skerry_dot_common_dot_skerry__pb2.Answer.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

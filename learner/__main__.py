@@ -43,6 +43,7 @@ def _arguments() -> argparse.Namespace:
     add("--shard", choices=["auto", "ddp", "fsdp"])
     add("--anchor", choices=["auto", "device", "cpu"])
     add("--micro-batch-size", metavar="ROWS")
+    add("--require-gpu", action="store_true", help="fail rather than train on the CPU")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run its own Python code"
     )
@@ -66,6 +67,13 @@ def _stop_when_orphaned(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _check_hardware(args: argparse.Namespace) -> None:
+    if args.require_gpu:
+        from .placement import require_gpu
+
+        require_gpu()
+
+
 def main() -> None:
     args = _arguments()
     exits.log_to_stderr(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -76,6 +84,7 @@ def main() -> None:
     # torch takes seconds to import, so what can be refused without it is refused first.
     if args.recipe:
         recipe = load_recipe(args.recipe, [*args.set, *hardware])
+        _check_hardware(args)
         from .job import train_alone
 
         train_alone(recipe, RunDir(args.run_dir), args.trust_remote_code)
@@ -94,6 +103,7 @@ def main() -> None:
     if description.spec and os.environ.get("RANK", "0") == "0":
         link = Link(join, description, description.spec, args.name)
     try:
+        _check_hardware(args)
         from .job import join_fleet
 
         join_fleet(join, description, args.name, link, args.trust_remote_code, args.slowdown)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..common.errors import SkerryError, first_line
 from ..common.locations import cache_folder
@@ -12,6 +13,7 @@ from ..common.locations import cache_folder
 RUN_FILE = "skerry.json"
 """The run behind an export. It lets `skerry eval` find the held-out rows."""
 
+_PROBE = ".skerry-probe"
 # Weights of another kind would be loaded in place of the new ones. Other files stay.
 _REPLACED = "adapter_*", "model*.safetensors*", "config.json"
 
@@ -45,6 +47,30 @@ def staged(out: str) -> Iterator[Path]:
     shutil.rmtree(stage)
 
 
+def require_usable(out: str) -> None:
+    """Refuse now what an export would refuse at the end of a long run. It writes no model."""
+    if "://" not in out:
+        if (path := Path(out)).exists():
+            _require_replaceable(
+                out, [it.name for it in path.iterdir()] if path.is_dir() else ["-"]
+            )
+        return
+    try:
+        if out.startswith("hf://"):
+            import huggingface_hub
+
+            name = out.removeprefix("hf://")
+            huggingface_hub.HfApi().create_repo(name, private=True, exist_ok=True)
+            return
+        system, root = _bucket(out)
+        system.pipe_file(f"{root}/{_PROBE}", b"")
+        system.rm_file(f"{root}/{_PROBE}")
+    except SkerryError:
+        raise
+    except Exception as error:  # Each cloud's SDK has failures of its own.
+        raise SkerryError(f"Cannot write to {out}: {first_line(error)}") from None
+
+
 def _require_replaceable(out: str, names: list[str]) -> None:
     if RUN_FILE not in names and any(not name.startswith(".") for name in names):
         raise SkerryError(f"{out} exists, and is not an earlier export. Name another folder.")
@@ -58,13 +84,18 @@ def _to_hub(stage: Path, out: str) -> None:
     api.upload_folder(repo_id=repository, folder_path=stage, delete_patterns=list(_REPLACED))
 
 
-def _to_bucket(stage: Path, out: str) -> None:
+def _bucket(out: str) -> tuple[Any, str]:
     import fsspec
 
     system, root = fsspec.core.url_to_fs(out)
     if system.exists(root):
         _require_replaceable(out, [Path(it).name for it in system.ls(root, detail=False)])
     system.makedirs(root, exist_ok=True)
+    return system, root
+
+
+def _to_bucket(stage: Path, out: str) -> None:
+    system, root = _bucket(out)
     old = {Path(it).name for pattern in _REPLACED for it in system.glob(f"{root}/{pattern}")}
     # The marker goes first, so that an upload that was cut off may be repeated.
     for file in sorted(stage.iterdir(), key=lambda it: it.name != RUN_FILE):

@@ -21,6 +21,7 @@ from .link import Link
 from .notice import FLUSH_SECONDS, Notice
 from .plan import Plan
 from .ranks import Ranks
+from .usage import Meter
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Fleet:
             check_name(applicant.name)
         spec, self._weights, holds = admit(model, applicant, ranks)
         self._held_out_loss, self._eval_rows = applicant.held_out_loss, spec.eval_rows
-        self._link = applicant.link
+        self._link, self._meter = applicant.link, Meter(self._weights.device)
         if ranks.rank == 0:
             where = applicant.join, applicant.description, spec, applicant.name
             self._link = self._link or Link(*where, holds)
@@ -78,8 +79,9 @@ class Fleet:
             return
         total, notices = self._ranks.total([int(tokens), self._notice.deadline is not None])
         if self._link:
-            seconds = time.monotonic() - self._step_began
+            seconds, usage = time.monotonic() - self._step_began, self._meter.read()
             with self._link.changed:
+                self._link.replica.usage = usage
                 self._link.replica.stepped(
                     int(total), seconds, None if loss is None else float(loss)
                 )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +30,34 @@ class Placed:
     """On the device."""
 
 
+def _has_cuda() -> bool:
+    """torch only warns when a GPU is there and will not start, and would train on the CPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    for text in (str(warning.message) for warning in caught):
+        if "Error 802" in text:
+            raise SkerryError(
+                "CUDA fails with error 802: this machine has an NVSwitch, and its fabric manager "
+                "is not running. Start nvidia-fabricmanager, in the driver's version, or use an "
+                "image that has it."
+            )
+        if "CUDA initialization" in text and "driver on your system is too old" in text:
+            raise SkerryError(
+                f"The driver is too old for torch {torch.__version__}. Install the build of torch "
+                "that fits it, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+    return False
+
+
+def require_gpu() -> None:
+    if not _has_cuda():
+        raise SkerryError(f"torch {torch.__version__} finds no GPU. Install a CUDA build of it.")
+
+
 def local_device() -> torch.device:
-    if not torch.cuda.is_available():
+    if not _has_cuda():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= count:

@@ -64,6 +64,8 @@ class Replica:
         self._boundaries = 0
         self._leaving = False
         self.connection: int | None = None
+        self.usage: tuple[int, float | None] = 0, None
+        """Peak memory and GPU use."""
         self.has_news = False
         """Something has arrived since the last boundary."""
         self._begin(0)
@@ -121,6 +123,8 @@ class Replica:
             evaluated_step=self._evaluated[0],
             evaluated_loss=self._evaluated[1],
             evaluated_seconds=self._evaluated[2],
+            peak_memory=self.usage[0],
+            gpu_use=self.usage[1],
         )
 
     def next_fetch(self) -> FetchRequest | None:

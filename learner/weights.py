@@ -87,7 +87,7 @@ class Weights:
         if ranks.size > 1 and any(hasattr(it, "to_local") for it in self._parameters):
             self._require_row_shards(ranks)
             self._sharded = [ShardedFragment(layout, f, ranks) for f in range(len(layout.sizes))]
-        device = self._parameters[0].device
+        device = self.device = self._parameters[0].device
         self.conveyor = conveyor_for(device)
         on_host = all(parameter.device.type == "cpu" for parameter in self._parameters)
         kind = HostAnchor if on_host and not self._sharded else Anchor

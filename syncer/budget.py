@@ -25,15 +25,20 @@ def effective_size(peers: Sequence[Peer]) -> float:
 class Budget:
     def __init__(self, recipe: Recipe, rows_per_epoch: int, state: RunState) -> None:
         self.rows_per_epoch = rows_per_epoch
-        self.total_rows = recipe.total_rows(rows_per_epoch)
-        self._train = recipe.train
-        self._state = state
+        self._recipe, self._state = recipe, state
+        self.refresh()
+
+    def refresh(self) -> None:
+        """After an extension."""
+        recipe = self._state.budgeted(self._recipe)
+        self.total_rows, self._train = recipe.total_rows(self.rows_per_epoch), recipe.train
 
     def is_met(self) -> bool:
         """By merged work, which no kill can take back."""
         state, train = self._state, self._train
         return (
-            state.ledger.merged >= (self.total_rows or math.inf)
+            state.stopping
+            or state.ledger.merged >= (self.total_rows or math.inf)
             or state.merged_tokens >= (train.max_tokens or math.inf)
             or self.rounds_left() <= 0
         )
@@ -75,6 +80,15 @@ class Budget:
 
     def progress(self, peers: Collection[Peer]) -> float:
         return 1.0 if self._state.finished else min(1.0, self._leading(peers, ())[0])
+
+    def seconds_left(self, peers: Collection[Peer], seconds_per_round: float) -> float | None:
+        """At the speed of the learners that are training now."""
+        training = [peer for peer in peers if peer.report.step_seconds and not peer.report.idle]
+        progress, per_step = self._leading(peers, training)
+        speed = per_step * sum(step_rates(training).values())
+        by_work = max(0.0, 1 - progress) / speed if speed else math.inf
+        seconds = min(by_work, self.rounds_left() * seconds_per_round)
+        return seconds if training and math.isfinite(seconds) else None
 
     def _leading(self, peers: Collection[Peer], working: Sequence[Peer]) -> tuple[float, float]:
         """The progress, and what one step of one learner adds to it."""

@@ -13,6 +13,7 @@ crash at any moment takes back nothing that anyone has seen.
 
 import dataclasses
 import math
+from collections import deque
 from dataclasses import dataclass
 
 from ..common.codec import Payload, finer
@@ -24,7 +25,7 @@ from .evaluation import Evaluation
 from .membership import Membership
 from .outlook import Outlook
 from .peer import SILENT_SECONDS, Held, Peer
-from .records import Ended, Entry, Finished, Joined, Merged, Record, Started
+from .records import Ended, Entry, Finished, Joined, Merged, Record, Started, Steered
 from .rounds import Rounds
 from .state import RunState
 
@@ -49,6 +50,8 @@ class Coordinator:
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
         self.view = Outlook(now, run.recipe.longest_interval)
+        self.orders: deque[Steered] = deque()
+        """Accepted, and not yet committed."""
         self._timeline, self._sizes = timeline, spec.layout.sizes
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
         self._started_at = now
@@ -88,11 +91,16 @@ class Coordinator:
         if peer := self.members.connected.get(connection):
             self.members.strike(peer, fragment, problem)
 
-    def heard(self, connection: int, now: float) -> bool:
-        """Note a sign of life, such as a chunk. False if the connection no longer counts."""
+    def heard(self, connection: int, now: float, size: int = 0) -> bool:
+        """Note a sign of life, such as a slab. False if the connection no longer counts."""
         if peer := self.members.connected.get(connection):
             peer.heard_at = now
+            peer.bytes_up += size
         return peer is not None
+
+    def sent(self, connection: int, size: int) -> None:
+        if peer := self.members.connected.get(connection):
+            peer.bytes_down += size
 
     def advance(self, now: float) -> None:
         if now - self.view.now > SILENT_SECONDS:
@@ -127,6 +135,8 @@ class Coordinator:
         state, view = self.state, self.view
         if state.timeline != self._timeline:
             return Proposal(Started(self._timeline, state.finished and self.budget.is_met()))
+        if self.orders:
+            return Proposal(self.orders[0])
         if change := self.members.next_change(view):
             return Proposal(change)
         if state.finished:
@@ -149,6 +159,10 @@ class Coordinator:
                 self.members.joined(record, now)
             case Ended():
                 self.members.ended(record)
+            case Steered():
+                self.orders.popleft()
+                self.budget.refresh()
+                self.rounds.closing = self.rounds.closing and record.action != "extend"
             case Merged():
                 self.rounds.merged(record, self.members.peers, now)
                 for push in record.pushes:
@@ -163,10 +177,10 @@ class Coordinator:
             self._wait_for = 1
         quorum = self.recipe.sync.quorum
         needed = max(self._wait_for, 1 if quorum == "all" else quorum)
-        stop = self.rounds.closing or self.budget.tokens_are_trained(active)
+        stop = self.rounds.closing or self.state.stopping or self.budget.tokens_are_trained(active)
         spent = stop or self.budget.rows_are_trained(active)
         train = len(staying) >= needed and not stop and not self.state.finished
-        train = train and self.budget.rounds_left() > 0
+        train = train and self.budget.rounds_left() > 0 and not self.state.paused
         hold = None
         if now - self._started_at < RECONNECT_SECONDS and any(
             peer.report.ready and not peer.has_reported for peer in peers
@@ -262,6 +276,8 @@ def _believable(report: Report) -> Report:
         report = dataclasses.replace(report, loss=None)
     if not abs(report.evaluated_loss or 0) < 1e30 or not 0 <= report.evaluated_seconds < 1e7:
         report = dataclasses.replace(report, evaluated_loss=None)
+    if report.gpu_use is not None and not 0 <= report.gpu_use <= 1:
+        report = dataclasses.replace(report, gpu_use=None)
     if report.step_seconds and not 1e-7 < report.step_seconds < 1e7:
         report = dataclasses.replace(report, step_seconds=0.0)
     return report

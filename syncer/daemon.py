@@ -9,6 +9,7 @@ import socket
 from dataclasses import dataclass
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ..common import skerry_pb2_grpc, wire
 from ..common.errors import SkerryError
@@ -16,15 +17,17 @@ from ..common.join import load_join, split_address
 from ..common.recipe import Recipe
 from ..common.run import Run
 from ..common.rundir import RunDir
-from . import credentials, recovery, status, web
+from . import credentials, recovery, status, trackers, web
 from .credentials import Credentials, OwnCertificate
 from .disk import Disk
+from .history import History
 from .host import Host
 from .service import Service
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_SERVICE = "skerry.v1.Syncer"
 _OPEN_FILES = 1 << 18
 
 
@@ -58,6 +61,7 @@ def _allow_many_connections() -> None:
 
 def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
     """The run to serve, and whether a learner has created it. Refuses a recipe that misfits."""
+    trackers.require_packages(run.recipe)
     exists = _is_created(run, directory)
     # Until then there is nothing that a new recipe could misfit.
     if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
@@ -69,7 +73,7 @@ def _is_created(run: Run, directory: RunDir) -> bool:
     found = recovery.recover(Disk(directory.path), tensors=False)
     if found is None:
         return False
-    ledger, total = found.state.ledger, run.recipe.total_rows(found.spec.rows)
+    ledger, total = found.state.ledger, found.state.budgeted(run.recipe).total_rows(found.spec.rows)
     if total is not None and total < ledger.next_row:
         raise SkerryError(
             f"The recipe no longer fits this run: train.epochs allows {total} rows, and "
@@ -85,37 +89,45 @@ async def _serve(
     host = Host(run, directory, options.wait_for)
     server = grpc.aio.server(options=wire.SERVER_OPTIONS)
     skerry_pb2_grpc.add_SyncerServicer_to_server(Service(host, secret), server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     bound_host, port = _bind(server, directory, secret, options)
     advertised = _advertised(options.advertise, bound_host, port)
 
     async def current_status() -> status.Status:
         return host.status()
 
-    if options.http:
-        pages = web.serve(
-            options.http,
-            secret.token,
-            lambda: asyncio.run_coroutine_threadsafe(current_status(), loop).result(),
-        )
-        log.info("Status is at http://%s:%s/status.json", *pages.server_address[:2])
+    def ask() -> status.Status:
+        return asyncio.run_coroutine_threadsafe(current_status(), loop).result()
+
+    title = run.recipe.log.name or directory.path.resolve().name
+    site = web.Site(title, secret.token, ask, History(directory.events_file))
+    pages = web.serve(options.http, site)
+    log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, host.end)
     if exists:
         await host.open()
+    following = trackers.Trackers(run, directory, ask)
     try:
+        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await server.start()
         directory.write(run)
         secret.write(directory.credentials_file)
         local = f"{_LOOPBACK_OF.get(bound_host, bound_host)}:{port}"
         secret.join(local, admin=True).write(directory.admin_file)
         secret.join(advertised).write(directory.join_file)
+        site.ready.set()
         log.info("Listening on %s:%d. Learners join with %s", bound_host, port, directory.join_file)
         if web.is_loopback(bound_host) and not options.advertise:
             log.info("Only this machine can connect. For others, pass --advertise HOST:PORT.")
         await host.ended
     finally:
+        site.ready.clear()
+        await checks.enter_graceful_shutdown()
         await host.close()
         await server.stop(grace=0.2)
+        await asyncio.to_thread(following.close)
 
 
 def _bind(

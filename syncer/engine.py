@@ -9,25 +9,28 @@ import copy
 import dataclasses
 import logging
 import secrets
+import shutil
 import time
-from collections import deque
+from collections.abc import Callable, Iterator
 from weakref import WeakValueDictionary
 
 from ..common.codec import Payload
+from ..common.errors import RetryableError
 from ..common.messages import (
     HEARTBEAT_SECONDS,
-    Directive,
+    Action,
     Dismissal,
     FetchRequest,
     Next,
-    SyncerMessage,
+    Order,
     Update,
 )
 from ..common.run import Run
 from ..common.rundir import RunDir
-from . import status
+from . import status, steering
 from .coordinator import Coordinator, Proposal
 from .events import EventLog
+from .outbox import Outbox
 from .outgoing import Broadcast, Outgoing, Spool
 from .records import Entry, Evaluated, Merged
 from .store import Store
@@ -36,31 +39,6 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = HEARTBEAT_SECONDS / 2
 _DISK_RETRY_SECONDS = 1.0
-
-
-class Outbox:
-    """What a connection has yet to be sent. A slow reader's old directive is replaced."""
-
-    def __init__(self) -> None:
-        self._messages: deque[SyncerMessage] = deque()
-        self._filled = asyncio.Event()
-        self._last: tuple[Directive | None, float] = None, 0.0
-
-    def put(self, message: SyncerMessage, now: float) -> None:
-        if isinstance(message, Directive):
-            if message == self._last[0] and now - self._last[1] < HEARTBEAT_SECONDS / 2:
-                return
-            self._last = message, now
-            if self._messages and isinstance(self._messages[-1], Directive):
-                self._messages.pop()
-        self._messages.append(message)
-        self._filled.set()
-
-    async def get(self) -> SyncerMessage:
-        while not self._messages:
-            self._filled.clear()
-            await self._filled.wait()
-        return self._messages.popleft()
 
 
 class Engine:
@@ -75,6 +53,8 @@ class Engine:
         self._woken = asyncio.Event()
         self._stopping = False
         self._stall: str | None = None
+        self._asked_snapshots: list[asyncio.Future[tuple[int, int]]] = []
+        """Each gets the revision and the global step of the next snapshot, once it has ended."""
         # Held from a merge until its commit, when the tensors are ahead of the version.
         self._merging = [asyncio.Lock() for _ in store.fragments]
         self._newest: dict[int, Broadcast] = {}
@@ -100,7 +80,43 @@ class Engine:
         self.wake()
 
     def status(self) -> status.Status:
-        return status.of_fleet(self._run, self.spec, self.core, self.traffic, True, self._stall)
+        found = status.of_fleet(self._run, self.spec, self.core, self.traffic, True, self._stall)
+        with contextlib.suppress(OSError):
+            found["warnings"] += self._problems_of_the_head()
+        return found
+
+    def _problems_of_the_head(self) -> Iterator[str]:
+        if self._stall:
+            yield f"No round can be merged because of {self._stall}. Make room there."
+        elif shutil.disk_usage(self._directory.path).free < 24 * self.spec.layout.parameters:
+            yield "The head's disk has room for fewer than two more snapshots."
+        if self._directory.export_problem.exists():
+            yield self._directory.export_problem.read_text(errors="replace")
+
+    async def steer(self, order: Order) -> int:
+        """Returns the global step at which the order has become durable."""
+        core = self.core
+        if order.action == Action.SNAPSHOT:
+            self._asked_snapshots.append(asked := asyncio.get_running_loop().create_future())
+            await self._until(asked.done)
+            revision, global_step = asked.result()
+            await asyncio.to_thread(self._store.keep_snapshot, revision)
+            return int(global_step)
+        if order.action == Action.EVICT:
+            core.members.evict(order.learner)
+            await self._until(lambda: order.learner not in core.members.peers)
+        else:
+            await self._until(lambda: not core.orders)
+            core.orders.append(steering.record_for(order, self._run.recipe, core.state))
+            await self._until(lambda: not core.orders)
+        return core.state.global_step
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        self.wake()
+        while not condition():
+            if self._stopping:
+                raise RetryableError("the syncer is stopping")
+            await asyncio.sleep(0.02)
 
     async def run(self) -> None:
         commit: asyncio.Task[None] | None = None
@@ -110,9 +126,12 @@ class Engine:
                 now = time.monotonic()
                 self.core.advance(now)
                 if commit is None or commit.done():
-                    if self._store.snapshot_is_due(self.core.wants_snapshot()):
+                    is_wanted = self.core.wants_snapshot() or bool(self._asked_snapshots)
+                    if self._store.snapshot_is_due(is_wanted):
                         self._store.begin_snapshot(self.core.snapshot_begins())
-                        tasks.create_task(self._write_snapshot())
+                        asked, self._asked_snapshots = self._asked_snapshots, []
+                        moment = self.core.state.revision, self.core.state.global_step
+                        tasks.create_task(self._write_snapshot(asked, moment))
                     if proposal := self.core.propose():
                         commit = tasks.create_task(self._commit(proposal))
                         commit.add_done_callback(lambda _: self.wake())
@@ -128,9 +147,13 @@ class Engine:
         for outbox in self._outboxes.values():
             outbox.put(Dismissal(Next.RECONNECT, "the syncer is stopping"), 0.0)
 
-    async def _write_snapshot(self) -> None:
+    async def _write_snapshot(
+        self, asked: list[asyncio.Future[tuple[int, int]]], moment: tuple[int, int]
+    ) -> None:
         while await asyncio.to_thread(self._store.continue_snapshot):
             pass
+        for future in asked:
+            future.set_result(moment)
 
     async def _commit(self, proposal: Proposal) -> None:
         record = proposal.record

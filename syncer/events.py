@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from .records import Ended, Entry, Evaluated, Finished, Joined, Leased
+from .records import Ended, Entry, Evaluated, Finished, Joined, Leased, Steered
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ class EventLog:
                 log.info("%s is out (%s): %s.", record.name, record.cause, record.reason)
             case Evaluated():
                 log.info("Held-out loss at step %d: %.4f", record.global_step, record.loss)
+            case Steered():
+                log.info("An operator says: %s.", record.action)
             case Finished():
                 log.info("The run is finished.")
         if line := _line(entry):

@@ -17,6 +17,7 @@ from .state import RunState
 STRIKES = 3
 """Refused pushes that get a name evicted, unless good ones come between."""
 
+_BANNED = "an operator has evicted it"
 _AFTER_END = {
     "left": Next.DONE,
     "finished": Next.DONE,
@@ -33,6 +34,7 @@ class Membership:
         self.notices: dict[int, Welcome | Dismissal] = {}
         self._applicants: dict[int, Hello] = {}
         self._strikes: Counter[str] = Counter()
+        self._banned: set[str] = set()
 
     def hello(self, connection: int, hello: Hello) -> None:
         self._applicants[connection] = hello
@@ -48,6 +50,14 @@ class Membership:
             self._strikes[peer.name] += 1
             cause: Cause = "evicted" if self._strikes[peer.name] >= STRIKES else "reset"
             peer.verdict = cause, f"its push of fragment {fragment} was refused: {problem}"
+
+    def evict(self, name: str) -> None:
+        if name not in self.peers and name not in self._state.careers:
+            known = ", ".join(sorted(self.peers)[:20]) or "none"
+            raise SkerryError(f"the run has no learner {name[:100]!r}. It has: {known}.")
+        self._banned.add(name)
+        if peer := self.peers.get(name):
+            peer.verdict = "evicted", _BANNED
 
     def forgive(self, peer: Peer) -> None:
         if min(share.sequence for share in peer.member.shares) >= STRIKES:
@@ -117,6 +127,8 @@ class Membership:
             return Dismissal(Next.REFUSED, "its instance id is too long")
         if hello.terms != self._terms:
             return Dismissal(Next.RESTART, "the run or its recipe has changed since it started")
+        if hello.name in self._banned:
+            return Dismissal(Next.REFUSED, _BANNED)
         if self._strikes[hello.name] >= STRIKES:
             reason = f"it was evicted after {STRIKES} bad pushes. Check its hardware and train.lr"
             return Dismissal(Next.REFUSED, reason)

@@ -1,10 +1,11 @@
 """What the syncer knows of a learner besides the log. A restart forgets all of it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from ..common.codec import Payload
 from ..common.messages import Push, Report
-from .records import Cause
+from .records import Cause, Usage
 from .state import Member
 
 SILENT_SECONDS = 3.0
@@ -32,6 +33,7 @@ class Peer:
         self.steps = max(share.steps for share in member.shares)
         self.tokens = max(share.tokens for share in member.shares)
         self.cursor = max(share.cursor for share in member.shares)
+        self.bytes_up, self.bytes_down = member.usage.bytes_up, member.usage.bytes_down
         self.held: dict[int, Held] = {}
         self.asked_at: dict[int, float] = {}
         """The fragments for which a push is wanted. A request stands until it is answered."""
@@ -45,6 +47,15 @@ class Peer:
     @property
     def name(self) -> str:
         return self.member.name
+
+    @property
+    def usage(self) -> Usage:
+        report, logged = self.report, self.member.usage
+        if not report.step_seconds:
+            return dataclasses.replace(logged, bytes_up=self.bytes_up, bytes_down=self.bytes_down)
+        use = None if report.gpu_use is None else round(report.gpu_use, 2)
+        seconds = float(f"{report.step_seconds:.4g}")
+        return Usage(seconds, self.bytes_up, self.bytes_down, report.peak_memory, use)
 
     def is_live(self, now: float) -> bool:
         fresh = now - self.heard_at < SILENT_SECONDS

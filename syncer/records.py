@@ -49,6 +49,17 @@ class Leased:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What an incarnation has used so far. It is only shown."""
+
+    step_seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    peak_memory: int = 0
+    gpu_use: float | None = None
+
+
+@dataclass(frozen=True)
 class Contribution:
     """One push in a round. `steps`, `tokens` and `cursor` run from the incarnation's start."""
 
@@ -63,6 +74,7 @@ class Contribution:
     new_steps: int
     rms: float
     loss: float | None
+    usage: Usage = Usage()
 
 
 @dataclass(frozen=True)
@@ -114,7 +126,18 @@ class Finished:
     event: Literal["finish"] = "finish"
 
 
-Record = Started | Joined | Ended | Leased | Merged | Evaluated | Finished
+@dataclass(frozen=True)
+class Steered:
+    """An operator's order. The budgets are new totals, with `extend`."""
+
+    action: Literal["pause", "resume", "finish", "extend"]
+    epochs: float | None = None
+    max_tokens: int | None = None
+    max_rounds: int | None = None
+    event: Literal["steer"] = "steer"
+
+
+Record = Started | Joined | Ended | Leased | Merged | Evaluated | Finished | Steered
 
 
 @dataclass

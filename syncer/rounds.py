@@ -200,4 +200,5 @@ def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
         new_steps=push.steps - peer.member.shares[fragment].steps,
         rms=held.rms,
         loss=peer.report.loss,
+        usage=peer.usage,
     )

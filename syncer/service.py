@@ -15,9 +15,9 @@ import psutil
 from ..common import codec, documents, messages, slabs, wire
 from ..common import skerry_pb2 as pb
 from ..common.codec import Payload
-from ..common.errors import MalformedError, SkerryError
+from ..common.errors import MalformedError, RetryableError, SkerryError
 from ..common.kernels import Floats
-from ..common.messages import Dismissal, FetchRequest, Hello, Push, Report
+from ..common.messages import Action, Dismissal, FetchRequest, Hello, Order, Push, Report
 from ..common.run import Spec
 from .credentials import Credentials
 from .engine import Engine
@@ -221,9 +221,10 @@ class Service:
                 begun[push.fragment] = Incoming(push, sizes[push.fragment])
             incoming = begun[push.fragment]
             async for frame in frames:
-                if not core.heard(connection, time.monotonic()):
+                size = slabs.wire_bytes(frame.slab)
+                if not core.heard(connection, time.monotonic(), size):
                     raise EOFError("the connection is over")
-                engine.traffic.up += slabs.wire_bytes(frame.slab)
+                engine.traffic.up += size
                 await incoming.add(frame.slab)
                 if incoming.is_complete and begun.get(push.fragment) is incoming:
                     del begun[push.fragment]
@@ -258,6 +259,7 @@ class Service:
                 engine.traffic.join_down += size
             else:
                 engine.traffic.down += size
+            engine.core.sent(wanted.connection, size)
             await context.write(frame)
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Empty:
@@ -267,3 +269,17 @@ class Service:
         except (SkerryError, OSError) as error:
             await _refuse(context, Code.FAILED_PRECONDITION, str(error))
         return pb.Empty()
+
+    async def Steer(self, request: pb.Order, context: Context) -> pb.Answer:
+        await self._admit(context, admin=True)
+        if not Action.UNKNOWN < request.action <= max(Action):
+            await _refuse(context, Code.INVALID_ARGUMENT, "it does not know that order.")
+        if self._host.engine is None:
+            await _refuse(context, Code.FAILED_PRECONDITION, "no learner has joined the run yet.")
+        try:
+            order = asyncio.shield(self._host.engine.steer(wire.read(Order, request)))
+            return pb.Answer(global_step=await order)
+        except RetryableError as error:
+            await _refuse(context, Code.UNAVAILABLE, str(error))
+        except (SkerryError, OSError) as error:
+            await _refuse(context, Code.FAILED_PRECONDITION, str(error))

@@ -21,6 +21,7 @@ from .state import RunState
 
 FOLDER = "snapshots"
 _MANIFEST = "manifest.json"
+_KEEP = "keep"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,16 @@ def read_manifest(disk: Disk, revision: int) -> Manifest:
     if manifest.state.revision != revision:
         raise MalformedError(f"{name} belongs to revision {manifest.state.revision}")
     return manifest
+
+
+def keep(disk: Disk, revision: int) -> None:
+    """Spare it from pruning, until the user deletes the file that this writes."""
+    disk.write(f"{folder(revision)}/{_KEEP}", 0, [])
+    disk.sync(f"{folder(revision)}/{_KEEP}", is_new=True)
+
+
+def is_kept(disk: Disk, revision: int) -> bool:
+    return _KEEP in disk.names(folder(revision))
 
 
 def remove(disk: Disk, revision: int) -> None:

@@ -3,8 +3,21 @@
 from dataclasses import dataclass, field
 
 from ..common.messages import Lease
+from ..common.recipe import Recipe
 from .ledger import Ledger
-from .records import Ended, Entry, Evaluated, Finished, Joined, Leased, Merged, Started, Traffic
+from .records import (
+    Ended,
+    Entry,
+    Evaluated,
+    Finished,
+    Joined,
+    Leased,
+    Merged,
+    Started,
+    Steered,
+    Traffic,
+    Usage,
+)
 
 _TIMELINES_KEPT = 256
 _DEPARTED_KEPT = 256
@@ -35,6 +48,10 @@ class Member:
     leases: list[Lease] = field(default_factory=list)
     """Its rows that some fragment still lacks, in the order in which it trains them."""
     queue_end: int = 0
+    usage: Usage = field(default_factory=Usage)
+    """As of its last merged push."""
+    interval: float | None = None
+    """Its steps between two merges of a fragment, smoothed."""
 
     @property
     def merged_steps(self) -> int:
@@ -66,6 +83,10 @@ class Career:
     wasted_steps: int = 0
     cause: str = ""
     reason: str = ""
+    bytes_up: int = 0
+    bytes_down: int = 0
+    last_usage: Usage = field(default_factory=Usage)
+    last_interval: float | None = None
 
 
 @dataclass
@@ -93,6 +114,11 @@ class RunState:
     held_out: Evaluated | None = None
     best_held_out: Evaluated | None = None
     base_loss: float | None = None
+    paused: bool = False
+    stopping: bool = False
+    """Told to finish, whatever is left of the budget."""
+    extensions: dict[str, int | float] = field(default_factory=dict)
+    """Budgets that an operator has raised, by their keys in the recipe's `train`."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -103,6 +129,12 @@ class RunState:
         if timeline == self.timeline:
             return revision <= self.revision
         return timeline == 0 or revision <= dict(self.past_timelines).get(timeline, -1)
+
+    def budgeted(self, recipe: Recipe) -> Recipe:
+        """With the larger of each budget and its extension."""
+        train = recipe.train
+        raised = {key: max(it, getattr(train, key) or 0) for key, it in self.extensions.items()}
+        return recipe.model_copy(update={"train": train.model_copy(update=raised)})
 
     def apply(self, entry: Entry) -> None:
         match record := entry.record:
@@ -124,7 +156,21 @@ class RunState:
                 self._evaluate(record)
             case Finished():
                 self.finished, self.progress = True, 1.0
+            case Steered():
+                self._steer(record)
         self.revision, self.traffic = entry.revision, entry.traffic
+
+    def _steer(self, record: Steered) -> None:
+        if record.action == "pause":
+            self.paused = True
+        elif record.action == "finish":
+            self.paused, self.stopping = False, True
+        else:
+            self.paused = self.paused and record.action == "extend"
+            self.stopping = self.finished = False
+            for key in ("epochs", "max_tokens", "max_rounds"):
+                if total := getattr(record, key):
+                    self.extensions[key] = total
 
     def close_timeline(self) -> None:
         if self.timeline:
@@ -142,6 +188,10 @@ class RunState:
         career.merged_steps += member.merged_steps
         career.wasted_steps += record.steps - member.merged_steps
         career.cause, career.reason = record.cause, record.reason
+        career.bytes_up += member.usage.bytes_up
+        career.bytes_down += member.usage.bytes_down
+        if member.usage.step_seconds:
+            career.last_usage, career.last_interval = member.usage, member.interval
         self.careers[record.name] = career
         if len(self.careers) > _DEPARTED_KEPT:
             del self.careers[next(iter(self.careers))]
@@ -191,6 +241,10 @@ class RunState:
                 push.final,
             )
             self.merged_tokens += member.merged_tokens
+            member.usage = push.usage
+            if push.sequence > 1 and not push.final:
+                last = member.interval or push.new_steps
+                member.interval = last + 0.1 * (push.new_steps - last)
             covered = member.remove(0, min(share.cursor for share in member.shares))
             self.ledger.merged += sum(lease.count for lease in covered)
             largest = max(self.largest_deltas[fragment], (push.rms, push.new_steps))

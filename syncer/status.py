@@ -3,9 +3,10 @@
 from typing import Any
 
 from ..common.run import Run, Spec
+from . import advice
 from .coordinator import Coordinator
 from .peer import Peer
-from .records import Traffic
+from .records import Traffic, Usage
 from .state import Career, RunState
 
 Status = dict[str, Any]
@@ -18,9 +19,12 @@ def before_creation(run: Run, live: bool) -> Status:
         "kind": run.kind,
         "state": "waiting",
         "live": live,
+        "paused": False,
+        "connections": 0,
         "waiting_for": "the first learner" if live else NOT_RUNNING,
         "global_step": 0,
         "progress": 0.0,
+        "seconds_left": None,
         "loss": None,
         "tokens": 0,
         "trainable_params": 0,
@@ -39,13 +43,20 @@ def of_fleet(
     run: Run, spec: Spec, core: Coordinator, traffic: Traffic, live: bool, stall: str | None = None
 ) -> Status:
     state, view, ledger = core.state, core.view, core.state.ledger
-    running = live and bool(view.active) and not view.hold and not stall
+    running = live and bool(view.active) and not (view.hold or stall or state.paused)
     waiting_for = (stall or _waiting_for(core)) if live else NOT_RUNNING
     # With no epoch budget, the total is that of the epochs begun.
     begun = max(1, -(-ledger.merged // spec.rows)) * spec.rows if spec.rows else 0
     measured = state.realized_count
     is_in_force = (running and not view.spent) or not measured
+    learners = [_learner(name, core, live) for name in sorted({*state.members, *state.careers})]
+    warnings = [state.regression] if state.regression else []
+    if live and not state.finished:
+        warnings += advice.about_learners(learners, view.interval)
     return before_creation(run, live) | {
+        "paused": state.paused,
+        "connections": len(core.members.connected),
+        "seconds_left": _seconds_left(core) if running and not state.finished else None,
         "state": "finished" if state.finished else "running" if running else "waiting",
         "waiting_for": None if state.finished else waiting_for,
         "global_step": state.global_step,
@@ -65,11 +76,17 @@ def of_fleet(
             "repeated": ledger.repeated,
         },
         "held_out": _held_out(state),
-        "warnings": [state.regression] if state.regression else [],
-        "learners": [
-            _learner(name, core, live) for name in sorted({*state.members, *state.careers})
-        ],
+        "warnings": warnings,
+        "learners": learners,
     }
+
+
+def _seconds_left(core: Coordinator) -> float | None:
+    view = core.view
+    if view.setter is None:
+        return None
+    gap = view.interval / len(core.state.versions) * view.setter.report.step_seconds
+    return core.budget.seconds_left(view.active, max(gap, core.recipe.sync.min_round_interval))
 
 
 def _tidy(value: float) -> float:
@@ -91,6 +108,8 @@ def _held_out(state: RunState) -> Status | None:
 
 def _waiting_for(core: Coordinator) -> str | None:
     view = core.view
+    if core.state.paused:
+        return "`skerry resume`"
     if reason := view.hold or core.rounds.waiting_for(view):
         return reason
     if evaluator := core.evaluation.evaluator:
@@ -104,6 +123,9 @@ def _waiting_for(core: Coordinator) -> str | None:
 def _learner(name: str, core: Coordinator, live: bool) -> Status:
     peer, career = core.members.peers.get(name), core.state.careers.get(name, Career())
     merged_steps = peer.member.merged_steps if peer else 0
+    own = peer.usage if peer else Usage()
+    usage = own if own.step_seconds else career.last_usage
+    tokens_per_step = peer.tokens / peer.steps if peer and peer.steps else None
     return {
         "name": name,
         "state": _activity(peer, core, live) if peer else career.cause,
@@ -112,7 +134,15 @@ def _learner(name: str, core: Coordinator, live: bool) -> Status:
         "merged_steps": career.merged_steps + merged_steps,
         "unmerged_steps": peer.steps - merged_steps if peer else 0,
         "wasted_steps": career.wasted_steps,
-        "step_seconds": (peer.report.step_seconds or None) if peer else None,
+        "step_seconds": usage.step_seconds or None,
+        "tokens_per_second": (
+            tokens_per_step / own.step_seconds if tokens_per_step and own.step_seconds else None
+        ),
+        "interval_steps": peer.member.interval if peer else career.last_interval,
+        "bytes_up": career.bytes_up + own.bytes_up,
+        "bytes_down": career.bytes_down + own.bytes_down,
+        "peak_memory_bytes": usage.peak_memory or None,
+        "gpu_use": usage.gpu_use,
         "loss": peer.report.loss if peer else None,
     }
 

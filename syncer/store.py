@@ -71,6 +71,7 @@ class Store:
         self._logged_bytes = sum(frame.body_size for frame in found.frames)
         self._snapshot_at = found.snapshot_revision, found.snapshot_step
         self._snapshot: _Snapshot | None = None
+        self._last_failed = False
         self._fragment_locks = [threading.Lock() for _ in self.fragments]
 
     def _tidy(self, found: recovery.Recovered) -> None:
@@ -142,7 +143,7 @@ class Store:
 
         No tensor is copied: a round that would change a fragment first writes it out.
         """
-        if self.state.revision == self._snapshot_at[0]:
+        if self.state.revision == self._snapshot_at[0] and not self._last_failed:
             return
         self._snapshot = _Snapshot(copy.deepcopy(self.state), spared)
         self._segment, self._offset = journal.segment_name(self.state.revision + 1), 0
@@ -156,6 +157,7 @@ class Store:
         snapshot = self._snapshot
         if snapshot is None:
             return False
+        self._last_failed = snapshot.failed
         if snapshot.failed:
             with contextlib.suppress(OSError):
                 snapshots.remove(self._disk, snapshot.state.revision)
@@ -180,6 +182,11 @@ class Store:
         self._snapshot = None
         return False
 
+    def keep_snapshot(self, revision: int) -> None:
+        if revision not in snapshots.revisions(self._disk):
+            raise SkerryError("the snapshot could not be written. The syncer's log says why.")
+        snapshots.keep(self._disk, revision)
+
     def _save_fragment(self, fragment: int) -> None:
         with self._fragment_locks[fragment]:
             snapshot = self._snapshot
@@ -196,7 +203,7 @@ class Store:
         """The log reaches back to the snapshot before the newest, in case that one is damaged."""
         kept = snapshots.revisions(self._disk)
         for revision in kept[: -self._policy.keep] + snapshots.revisions(self._disk, False):
-            if revision not in spared:
+            if revision not in spared and not snapshots.is_kept(self._disk, revision):
                 snapshots.remove(self._disk, revision)
         for first in journal.segments(self._disk):
             if len(kept) > 1 and first <= kept[-2]:

@@ -11,6 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SKERRY_STATE", str(tmp_path / "state"))
     monkeypatch.delenv("SKERRY_JOIN", raising=False)
 
 
@@ -18,6 +19,11 @@ def private_cache(tmp_path, monkeypatch):
 def cluster(tmp_path):
     with Cluster(tmp_path) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def isolated(cluster):
+    return cluster.machine() or pytest.skip("needs root and iproute2, to make a network namespace")
 
 
 @pytest.fixture

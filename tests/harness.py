@@ -3,6 +3,9 @@
 import contextlib
 import json
 import os
+import re
+import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,6 +24,9 @@ from skerry.common.rundir import RunDir
 SKERRY = [sys.executable, "-m", "skerry.cli"]
 LEARNER = [sys.executable, "-m", "skerry.learner"]
 TOY = Path(__file__).with_name("toy.py")
+FAKES = Path(__file__).with_name("fakes")
+HOSTILE = """it's "a" $HOME $(touch expanded) `touch expanded` %j"""
+"""A name for runs and folders, which no script may read as anything but text."""
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200"}
 
 
@@ -37,9 +43,8 @@ def wait_for(condition, seconds=120):
     return result
 
 
-def call(*command, code=0, env=None, **options):
-    """Run a command to its end, and return what it printed."""
-    result = subprocess.run(
+def run(*command, env=None, **options):
+    return subprocess.run(
         [str(part) for part in command],
         env=os.environ | ENVIRONMENT | (env or {}),
         capture_output=True,
@@ -47,6 +52,11 @@ def call(*command, code=0, env=None, **options):
         check=False,
         **options,
     )
+
+
+def call(*command, code=0, **options):
+    """Run a command to its end, and return what it printed."""
+    result = run(*command, **options)
     assert result.returncode == code, result.stdout + result.stderr
     return result.stdout if code == 0 else result.stderr
 
@@ -108,6 +118,19 @@ class Cluster(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
+    def machine(self):
+        """The prefix of a command in a new network namespace that has only loopback.
+
+        None where this user cannot make one.
+        """
+        name = f"skerry-{secrets.token_hex(4)}"
+        if os.geteuid() or not shutil.which("ip") or run("ip", "netns", "add", name).returncode:
+            return None
+        self.callback(call, "ip", "netns", "delete", name)
+        prefix = ["ip", "netns", "exec", name]
+        call(*prefix, "ip", "link", "set", "lo", "up")
+        return prefix
+
     def write_recipe(self, **sections):
         custom = {} if "model" in sections else {"task": "custom", "train": {"max_tokens": 10**12}}
         self.recipe.write_text(yaml.safe_dump(custom | sections))
@@ -132,7 +155,9 @@ class Cluster(contextlib.ExitStack):
 
     def toy(self, name, *flags, ranks=0, prefix=()):
         launcher = torchrun(ranks) if ranks else [sys.executable]
-        return self.spawn(name, [*prefix, *launcher, TOY, self.join, name, *flags])
+        return self.spawn(
+            re.sub(r"\W", "-", name), [*prefix, *launcher, TOY, self.join, name, *flags]
+        )
 
     @property
     def address(self):

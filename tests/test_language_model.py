@@ -12,7 +12,8 @@ import torch
 import transformers
 from harness import LEARNER, SKERRY, call, refusal, wait_for
 
-from skerry.cli import hardware, results
+from skerry.cli import results
+from skerry.common import hardware
 from skerry.common.errors import SkerryError
 from skerry.learner.export import Format
 from skerry.learner.inputs import Inputs

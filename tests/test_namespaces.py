@@ -1,10 +1,5 @@
 """A head and a learner in network namespaces of their own, joined by a slow link."""
 
-import os
-import secrets
-import shutil
-import subprocess
-
 import pytest
 from harness import SKERRY, call, wait_for
 
@@ -12,24 +7,16 @@ HEAD, REMOTE = "10.77.0.1", "10.77.0.2"
 
 
 @pytest.fixture
-def hosts(cluster):
+def hosts(cluster, isolated):
     """The command prefix of each. Neither has a route to anything but the other."""
-    names = [f"skerry-{role}-{secrets.token_hex(3)}" for role in ("head", "remote")]
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
-        pytest.skip("needs root and iproute2")
-    for name in names:
-        if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
-            pytest.skip("needs the right to make network namespaces")
-        cluster.callback(call, "ip", "netns", "delete", name)
-    prefixes = [["ip", "netns", "exec", name] for name in names]
+    prefixes = [isolated, cluster.machine()]
     call(
         *prefixes[0],
         *["ip", "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns"],
-        names[1],
+        prefixes[1][-1],
     )
     for prefix, address in zip(prefixes, (HEAD, REMOTE), strict=True):
         for command in (
-            "ip link set lo up",
             f"ip address add {address}/30 dev wan",
             "ip link set wan up",
             "tc qdisc add dev wan root tbf rate 20mbit burst 32kb latency 200ms",

@@ -48,7 +48,7 @@ class ToyThread(threading.Thread):
                     self.model.train_step(self.lr)
                     time.sleep(self.step_seconds)
                     self.steps += 1
-                    self.fleet.step(tokens=10)
+                    self.fleet.step(tokens=10, loss=1 / self.steps)
         except Exception as error:
             self.error = error
 
@@ -80,7 +80,7 @@ def main():
             model.train_step(0.01)
             is_slow = args.slow_from is not None and len(times) >= args.slow_from
             time.sleep(args.step_seconds * (1 + is_slow))
-            fleet.step(tokens=10)
+            fleet.step(tokens=10, loss=1 / (1 + len(times)))
             times.append(time.time())
     if args.times:
         args.times.write_text(json.dumps(times))

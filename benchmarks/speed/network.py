@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import select
 import struct
 import sys
@@ -16,16 +15,6 @@ HEAD = "10.78.0.1"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
-def machine(cluster):
-    """Returns the prefix that runs a command on it."""
-    name = f"skerry-bench-{secrets.token_hex(3)}"
-    call("ip", "netns", "add", name)
-    cluster.callback(call, "ip", "netns", "delete", name)
-    prefix = ["ip", "netns", "exec", name]
-    _run(prefix, "ip link set lo up")
-    return prefix
-
-
 def _run(prefix, *commands):
     for command in commands:
         call(*prefix, *command.split())
@@ -33,7 +22,7 @@ def _run(prefix, *commands):
 
 def star(cluster, learners, megabits):
     """A head that also routes, and for each learner a link of its own, called `wan` there."""
-    head, spokes = machine(cluster), [machine(cluster) for _ in range(learners)]
+    head, spokes = cluster.machine(), [cluster.machine() for _ in range(learners)]
     _run(head, f"ip address add {HEAD}/32 dev lo")
     call(*head, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
     shape = f"root tbf rate {megabits}mbit burst 128kb latency 100ms"
@@ -57,7 +46,7 @@ def star(cluster, learners, megabits):
 
 def long_link(cluster, megabits, round_trip):
     """A head and a learner. A process between two TUN devices is the delay, in place of netem."""
-    head, far = machine(cluster), machine(cluster)
+    head, far = cluster.machine(), cluster.machine()
     line = cluster.spawn("line", [*head, sys.executable, __file__, round_trip / 2])
     wait_for(lambda: "ready" in line.log.read_text())
     _run(head, f"ip link set far netns {far[-1]}")

@@ -32,7 +32,7 @@ def measure(system, megabits, job, **options):
             head, machines = network.star(cluster, 2, megabits)
             address, own, interface = network.HEAD, ["10.78.1.2", "10.78.2.2"], "wan"
         else:
-            head = network.machine(cluster)
+            head = cluster.machine()
             machines, address, own, interface = [head] * 2, "127.0.0.1", ["127.0.0.1"] * 2, "lo"
         if system == "skerry":
             sync = {"interval_steps": job["interval"], "fragments": job["fragments"], **options}

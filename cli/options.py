@@ -1,0 +1,17 @@
+"""The arguments and flags that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, in YAML.")]
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+RunDirOption = Annotated[Path, typer.Option(help="Where the run lives. An existing run resumes.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")
+]

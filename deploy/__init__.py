@@ -1,0 +1,1 @@
+"""Putting a run on machines that others schedule: SkyPilot, Slurm and Kubernetes."""

@@ -1,0 +1,114 @@
+"""What travels to the machines: this very build of Skerry, and the recipe with its local files."""
+
+import base64
+import hashlib
+import os
+import re
+import shutil
+import sys
+import zipfile
+from importlib import metadata, resources
+from pathlib import Path
+
+from ..common.errors import SkerryError
+from ..common.recipe import Recipe
+from ..common.recipe_file import write_recipe
+from ..common.run import local_inputs, relative_names
+
+_PACKAGES = "common", "syncer", "learner", "cli", "deploy"
+_BUCKET_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+def write_wheel(folder: Path) -> Path:
+    """From the files that are imported now, so that it needs no source tree and no index."""
+    own = metadata.distribution("skerry")
+    info = f"skerry-{own.version}.dist-info"
+    files = {
+        f"skerry/{package}/{file.name}": file.read_bytes()
+        for package in _PACKAGES
+        for file in resources.files(f"skerry.{package}").iterdir()
+        if file.is_file() and not file.name.startswith(".")
+    }
+    for name in ("METADATA", "entry_points.txt"):
+        files[f"{info}/{name}"] = (own.read_text(name) or "").encode()
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = "".join(
+        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()[:-1]},"
+        f"{len(data)}\n"
+        for name, data in files.items()
+    )
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+    path = folder / f"skerry-{own.version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, data in files.items():
+            wheel.writestr(name, data)
+    return path
+
+
+def _pinned(package: str) -> str:
+    """At this machine's version, if it has one. A local tag such as +cpu is not a version."""
+    try:
+        return f"{package}=={metadata.version(package).partition('+')[0]}"
+    except metadata.PackageNotFoundError:
+        return package
+
+
+def _extra_packages(recipe: Recipe, output: str) -> set[str]:
+    data = recipe.data
+    places = [it for it in (data.path, data.eval_path) if it] if data else []
+    schemes = {it.partition("://")[0] for it in (*places, output) if "://" in it}
+    is_needed = {
+        "datasets": any(not Path(it).is_absolute() for it in places),
+        "bitsandbytes": recipe.tuning.method == "qlora",
+        "tensorboard": recipe.log.tensorboard,
+        "wandb": recipe.log.wandb_project,
+        "aiohttp": schemes & {"http", "https"},
+    }
+    buckets = {_BUCKET_PACKAGES[it] for it in schemes if it in _BUCKET_PACKAGES}
+    return buckets | {package for package, needed in is_needed.items() if needed}
+
+
+def write_build(folder: Path, recipe: Recipe, output: str) -> None:
+    """For `setup.sh`, which it holds too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    wheel = write_wheel(folder)
+    required = (it for it in metadata.requires("skerry") or () if "extra ==" not in it)
+    packages = {re.split(r"[^\w.-]", it)[0] for it in required} | _extra_packages(recipe, output)
+    # The bucket packages each need one exact version of fsspec.
+    pins = [_pinned(it) for it in sorted(packages - {"torch", "fsspec"})]
+    (folder / "requirements.txt").write_text("\n".join([f"./{wheel.name}", *pins, ""]))
+    (folder / "torch.txt").write_text(_pinned("torch") + "\n")
+    (folder / "python.txt").write_text("{}.{}\n".format(*sys.version_info))
+    (folder / "setup.sh").write_bytes(
+        resources.files(__package__).joinpath("setup.sh").read_bytes()
+    )
+
+
+def write_inputs(folder: Path, recipe: Recipe) -> None:
+    """`recipe.yaml`, and beside it the local files that it names. Remote ones stay remote."""
+    folder.mkdir(parents=True, exist_ok=True)
+    document = recipe.model_dump()
+    for role, paths in local_inputs(recipe).items():
+        names = relative_names(paths)
+        for path, name in zip(paths, names, strict=True):
+            _link(path, folder / role / name)
+        place = f"./{role}/{names[0]}" if len(names) == 1 else f"./{role}/**/*"
+        if role == "model":
+            document["model"]["name"] = "./model"
+        elif role == "template":
+            document["data"]["chat_template"] = place
+        else:
+            prefix = "eval_" * (role == "eval")
+            document["data"] |= {f"{prefix}path": place, f"{prefix}split": None}
+    write_recipe(Recipe.model_validate(document), folder / "recipe.yaml")
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    if not source.is_file():
+        raise SkerryError(f"Cannot read {source}: there is no such file.")
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,140 @@
+"""An unattended head: it keeps the syncer up, and exports the model when the run is over.
+
+Its machine is torn down when it ends. So once there are weights it ends only after an export, or
+when it is told to stop.
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..common import channel, documents, exits
+from ..common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
+from ..common.join import load_join
+from ..common.rundir import RunDir
+from .process import Process
+
+log = logging.getLogger("skerry.head")
+
+_POLL_SECONDS = 1.0
+_GOODBYE_SECONDS = 90.0
+_LONGEST_RETRY_SECONDS = 600.0
+_PRESENT = "joining", "training", "idle", "leaving"
+_SKERRY = sys.executable, "-m", "skerry.cli"
+
+
+class Head:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._directory = args, RunDir(args.run_dir)
+        command = [*_SKERRY, "syncer", str(args.recipe), f"--run-dir={args.run_dir}"]
+        flags = ((name, getattr(args, name)) for name in ("listen", "advertise", "http"))
+        self.syncer = Process(command + [f"--{name}={value}" for name, value in flags if value])
+
+    def run(self) -> None:
+        while True:
+            is_finished = self._await_end()
+            if not self._has_weights():
+                raise SkerryError("No learner has joined in time. There is nothing to export.")
+            self._export()
+            deadline = time.monotonic() + _GOODBYE_SECONDS
+            while (status := self._status()) and time.monotonic() < deadline:
+                if status["state"] != "finished" or not status["connections"]:
+                    break
+                time.sleep(_POLL_SECONDS)
+            # Meanwhile the budget may have been extended, or learners may have come back.
+            if (
+                not status
+                or status["state"] == "finished"
+                or not (is_finished or _is_manned(status))
+            ):
+                return
+
+    def _has_weights(self) -> bool:
+        return any(self._directory.path.glob("snapshots/*/manifest.json"))
+
+    def _status(self) -> dict[str, Any] | None:
+        """It starts the syncer if that is not running."""
+        if (code := self.syncer.poll()) is not None:
+            if code == EXIT_MISCONFIGURED and not self._has_weights():
+                raise SkerryError("The syncer cannot start.")
+            self.syncer.start()
+        with contextlib.suppress(SkerryError):
+            return channel.status_at(load_join(self._directory.admin_file))
+        return None
+
+    def _await_end(self) -> bool:
+        """Whether the run is finished, and not deserted."""
+        seen_at = time.monotonic()
+        while time.monotonic() - seen_at < 3600 * self._args.give_up_hours:
+            if (status := self._status()) and status["state"] == "finished":
+                return True
+            if status and (status["paused"] or _is_manned(status)):
+                seen_at = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+        log.warning("No learner for %g hours. Giving up.", self._args.give_up_hours)
+        return False
+
+    def _export(self) -> None:
+        args, problem, delay = self._args, self._directory.export_problem, 2.0
+        command = [*_SKERRY, "export", str(args.run_dir), f"--out={args.output}"]
+        command += ["--merge"] * args.merge + ["--trust-remote-code"] * args.trust_remote_code
+        scratch = self._directory.path / "export-cache"
+        while True:
+            environment = os.environ | {"SKERRY_CACHE": str(scratch)}
+            result = subprocess.run(command, env=environment, stderr=subprocess.PIPE, check=False)
+            errors = result.stderr.decode(errors="replace").strip()
+            print(errors, file=sys.stderr, flush=True)
+            # A failed upload leaves a copy of the model there, and many would fill the disk.
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not result.returncode:
+                problem.unlink(missing_ok=True)
+                return
+            cause = errors.rpartition("\n")[2].partition(" The export is in")[0]
+            with contextlib.suppress(OSError):
+                problem.write_text(
+                    f"The export keeps failing, so the head stays up with the model in "
+                    f"{args.run_dir}. {cause.removeprefix('error: ') or 'It was killed.'}"
+                )
+            self._status()
+            time.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+
+
+def _is_manned(status: dict[str, Any]) -> bool:
+    return any(learner["state"] in _PRESENT for learner in status["learners"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m skerry.deploy.head", description=__doc__)
+    parser.add_argument("recipe", type=Path)
+    parser.add_argument("--run-dir", type=Path, required=True)
+    parser.add_argument("--output", required=True)
+    parser.add_argument("--credentials", type=Path, help="for a run that has none yet")
+    parser.add_argument("--give-up-hours", type=float, default=24.0)
+    for flag in ("--listen", "--advertise", "--http"):
+        parser.add_argument(flag, metavar="HOST:PORT")
+    for flag in ("--merge", "--trust-remote-code"):
+        parser.add_argument(flag, action="store_true")
+    args = parser.parse_args()
+    exits.log_to_stderr()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_RETRYABLE))
+    own = RunDir(args.run_dir).credentials_file
+    if args.credentials and not own.exists():
+        args.run_dir.mkdir(parents=True, exist_ok=True)
+        documents.replace_file(own, args.credentials.read_bytes(), mode=0o600)
+    head = Head(args)
+    with contextlib.closing(head.syncer):
+        head.run()
+
+
+if __name__ == "__main__":
+    with exits.plain_errors():
+        main()

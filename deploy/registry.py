@@ -1,0 +1,64 @@
+"""The runs that were launched from this machine, each with a folder of its own."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..common import documents
+from ..common.errors import SkerryError
+
+Engine = Literal["skypilot", "slurm", "kubernetes"]
+_FILE = "launch.json"
+
+
+def _root() -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "skerry"
+    return Path(os.environ.get("SKERRY_STATE") or default).absolute() / "runs"
+
+
+@dataclass
+class Launched:
+    """It is saved before anything is submitted, so that `skerry down` finds all that was."""
+
+    name: str
+    id: str
+    engine: Engine
+    output: str
+    time: float
+    learners: tuple[str, ...]
+    jobs: dict[str, int] = field(default_factory=dict)
+    """The engine's numbers for the head and the learners."""
+    run_dir: str | None = None
+    """Where this machine sees it, under Slurm."""
+    kubectl: tuple[str, ...] = ()
+    """The flags that choose its context and namespace."""
+    format: int = 1
+
+    @property
+    def folder(self) -> Path:
+        return _root() / self.id
+
+    def save(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        documents.replace_file(self.folder / _FILE, documents.dump(self, indent=2))
+
+    def forget(self) -> None:
+        shutil.rmtree(self.folder)
+
+
+def known() -> list[Launched]:
+    runs = (documents.parse(Launched, it.read_bytes(), it) for it in _root().glob(f"*/{_FILE}"))
+    return sorted(runs, key=lambda it: it.time)
+
+
+def find(name: str) -> Launched | None:
+    return next((it for it in known() if name in (it.name, it.id)), None)
+
+
+def require(name: str) -> Launched:
+    if found := find(name):
+        return found
+    names = ", ".join(it.name for it in known()) or "none"
+    raise SkerryError(f"No run called {name!r} was launched from here. Known runs: {names}.")

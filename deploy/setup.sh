@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs the Skerry beside this script into ../venv. Its argument is cpu, or auto for a GPU.
+set -euo pipefail
+cd "$(dirname "$0")"
+backend=$1
+
+# Without the fabric manager, CUDA fails on an NVSwitch machine with error 802.
+if compgen -G '/proc/driver/nvidia-nvswitch/devices/*' >/dev/null &&
+  ! sudo systemctl start nvidia-fabricmanager; then
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n 1p)
+  sudo apt-get update -qq
+  sudo apt-get install -qq -y "nvidia-fabricmanager-${driver%%.*}=$driver-*" ||
+    sudo apt-get install -qq -y "nvidia-fabricmanager=$driver-*"
+  sudo systemctl start nvidia-fabricmanager
+fi
+
+# SkyPilot puts uv there.
+export PATH="$PATH:$HOME/.local/bin"
+command -v uv >/dev/null || python3 -m pip install -q --user uv
+uv venv --allow-existing --python "$(cat python.txt)" ../venv
+# torch goes first, in the build that fits the driver. Other packages would pull the default one.
+uv pip install --python ../venv --torch-backend "$backend" -r torch.txt
+uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r requirements.txt

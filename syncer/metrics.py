@@ -1,0 +1,73 @@
+"""A status as numbers, for Prometheus and for experiment trackers."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .status import Status
+
+_OF_A_LEARNER = {
+    "step_seconds": "Smoothed time of one step",
+    "tokens_per_second": "Speed",
+    "interval_steps": "Its steps between two merges of a fragment",
+    "loss": "Smoothed training loss",
+    "peak_memory_bytes": "On its first rank's device",
+    "gpu_use": "The share of the time in which its first GPU is busy",
+}
+_COUNTED_FOR_A_LEARNER = {
+    "incarnations": "Starts",
+    "merged_steps": "Steps that every fragment holds",
+    "wasted_steps": "Steps that were lost with it",
+    "bytes_up": "Sent",
+    "bytes_down": "Received",
+}
+
+
+def of_run(status: Status) -> dict[str, tuple[float, str]]:
+    """The figures that are known, each with its meaning."""
+    held_out, states = status["held_out"] or {}, [it["state"] for it in status["learners"]]
+    figures = {
+        "global_step": (status["global_step"], "Rounds merged"),
+        "progress": (status["progress"], "From 0 to 1"),
+        "seconds_left": (status["seconds_left"], "At the present speed"),
+        "running": (status["state"] == "running", "1 while it trains"),
+        "finished": (status["state"] == "finished", "1 once it is finished"),
+        "warnings": (len(status["warnings"]), "How many the status shows"),
+        "training_loss": (status["loss"], "Smoothed, over the learners"),
+        "held_out_loss": (held_out.get("loss"), "The latest"),
+        "tokens": (status["tokens"], "Merged"),
+        "rows_merged": (status["rows"]["merged"], "Over all epochs"),
+        "rows_repeated": (status["rows"]["repeated"], "After kills"),
+        "interval_steps": (status["interval_steps"]["mean"], "Realized, in the mean"),
+        "learners_training": (states.count("training"), "Learners that are in a step"),
+    }
+    return {key: (float(it), about) for key, (it, about) in figures.items() if it is not None}
+
+
+class _Scrape(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (value, about) in of_run(self._status).items():
+            yield GaugeMetricFamily(f"skerry_{name}", about, value)
+        traffic = CounterMetricFamily("skerry_bytes", "On the wire", labels=["kind"])
+        for kind, size in self._status["bytes"].items():
+            traffic.add_metric([kind], size)
+        yield traffic
+        for key, about in (_OF_A_LEARNER | _COUNTED_FOR_A_LEARNER).items():
+            family = (GaugeMetricFamily if key in _OF_A_LEARNER else CounterMetricFamily)(
+                f"skerry_learner_{key}", about, labels=["learner"]
+            )
+            for learner in self._status["learners"]:
+                if learner[key] is not None:
+                    family.add_metric([learner["name"]], learner[key])
+            yield family
+
+
+def exposition(status: Status) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Scrape(status))
+    return generate_latest(registry)
