@@ -29,8 +29,9 @@ def write_wheel(folder: Path) -> Path:
         for file in resources.files(f"skerry.{package}").iterdir()
         if file.is_file() and not file.name.startswith(".")
     }
-    for name in ("METADATA", "entry_points.txt"):
-        files[f"{info}/{name}"] = (own.read_text(name) or "").encode()
+    # In a source tree the metadata is in setuptools' egg-info, under its older name.
+    files[f"{info}/METADATA"] = (own.read_text("METADATA") or own.read_text("PKG-INFO") or "").encode()
+    files[f"{info}/entry_points.txt"] = (own.read_text("entry_points.txt") or "").encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = "".join(
         f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()[:-1]},"

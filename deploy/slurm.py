@@ -61,7 +61,7 @@ def head_script(request: Request, folder: Path) -> str:
     return _script(
         request,
         HEAD,
-        [*options, *request.head_sbatch],
+        [*options, *request.sbatch, *request.head_sbatch],
         f"srun {shlex.join([sys.executable, *arguments])}",
         f'case $code in 0 | 2) for name in {names}; do scancel --name="$name"; done ;; esac',
     )
