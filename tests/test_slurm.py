@@ -41,6 +41,11 @@ def slurm(cluster, isolated, monkeypatch):
     # Its sockets need a short path.
     folder = Path(cluster.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder))
+    (folder / "spool").mkdir()
+    # Naming the plugin keeps slurmd from looking for control groups, which nothing here uses.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    # With only 127.0.0.1, getaddrinfo takes the machine to have no IPv4.
+    call(*isolated, "ip", "address", "add", "127.0.0.2/8", "dev", "lo")
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     named = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "-"]
     for daemon in ("slurmctld", "slurmd"):
