@@ -175,10 +175,12 @@ def fleet(task, lr, seed, arm):
     model, learners = task.model(seed), len(arm.speeds)
     sections = {
         "train": task.train_section(lr, seed, learners),
+        "tuning": {"method": task.method},
         "sync": arm.sync,
         "outer": arm.outer,
     }
-    recipe = Recipe(model={"name": "m"}, data={"path": "d"}, **sections)
+    sections["model"] = {"name": "m", "init": "pretrained" if task.start else "random"}
+    recipe = Recipe(data={"path": "d"}, **sections)
     cut = layout.split(
         weights.specs(weights.trainable(model)), recipe.fragments, recipe.sync.layout == "strided"
     )

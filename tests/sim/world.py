@@ -27,7 +27,7 @@ class World:
         self.random = random.Random(seed)
         if start is None:
             sections["sync"] = {"interval_steps": 24} | sections.get("sync", {})
-        recipe = Recipe(model={"name": "m"}, data={"path": "d"}, **sections)
+        recipe = Recipe(**{"model": {"name": "m"}, "data": {"path": "d"}} | sections)
         recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
         tensors = [layout.TensorSpec("w", (64 * recipe.fragments,))]
