@@ -22,11 +22,12 @@ from skerry.cli import results
 from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
 from skerry.common.rundir import RunDir
-from skerry.learner import placement
-from skerry.learner.export import Format
+from skerry.learner import language_placement
 from skerry.learner.gauge import Gauge
-from skerry.learner.inputs import Inputs
+from skerry.learner.language import Language
 from skerry.learner.ranks import Ranks
+from skerry.learner.seam import Format
+from skerry.learner.source import Source
 
 
 def anonymous_mb():
@@ -36,8 +37,8 @@ def anonymous_mb():
 def measure(case, recipe, *overrides):
     import peft  # noqa: F401
 
-    inputs = Inputs(
-        Run.new("fleet", load_recipe(Path(recipe), overrides), False), None, None, False
+    inputs = Language(
+        Source(Run.new("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
     )
     _ = inputs.encoder, transformers.LlamaForCausalLM
     if "RANK" in os.environ:
@@ -56,7 +57,7 @@ def measure(case, recipe, *overrides):
             rows[index]
         rows.longest_length()
     elif case == "load":
-        placement.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
+        language_placement.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
     else:
         run = Path(recipe).with_name("run")
         results.export_run(RunDir(run), run.with_name("out"), Format(True, max_shard_size="100MB"))

@@ -17,6 +17,11 @@ ALIASES = {
     "gpt-oss-20b": ("openai/gpt-oss-20b", 21e9),
     "qwen3-32b": ("Qwen/Qwen3-32B", 32.8e9),
     "llama3.3-70b": ("meta-llama/Llama-3.3-70B-Instruct", 70.6e9),
+    # Of a diffusion pipeline, the size is the denoiser's.
+    "sd1.5": ("stable-diffusion-v1-5/stable-diffusion-v1-5", 0.86e9),
+    "wan2.1-1.3b": ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 1.3e9),
+    "sdxl": ("stabilityai/stable-diffusion-xl-base-1.0", 2.6e9),
+    "flux1-dev": ("black-forest-labs/FLUX.1-dev", 12e9),
 }
 _UNITS = {"B": 1e9, "M": 1e6, "K": 1e3, "": 1}
 

@@ -10,7 +10,9 @@ from rich.text import Text
 
 from ..common.errors import SkerryError
 from ..learner.dataset import IGNORED, Dataset, Example
-from ..learner.inputs import Inputs
+from ..learner.kinds import kind_of
+from ..learner.language import Language
+from ..learner.source import Source
 
 _PLACES_SHOWN = 3
 
@@ -56,15 +58,27 @@ def _quantile(counts: Counter[int], share: float) -> int:
     return next((v for v, n in zip(values, running, strict=True) if n >= share * counts.total()), 0)
 
 
-def check(inputs: Inputs, examples: int, as_json: bool) -> None:
+def check(source: Source, examples: int, as_json: bool) -> None:
+    kind = kind_of(source)
+    if isinstance(kind, Language):
+        _check_text(kind, examples, as_json)
+        return
+    report = kind.survey(examples)
+    lines = ["{file}, {size}: {caption}".format(**it) for it in report["examples"]]
+    lines += [
+        "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out".format(**report)
+    ]
+    lines += [f"{count:,} at {size}" for size, count in report.get("buckets", {}).items()]
+    print(json.dumps(report) if as_json else _printable("\n".join(lines + report.get("notes", []))))
+
+
+def _check_text(inputs: Language, examples: int, as_json: bool) -> None:
     report, held_out = survey(inputs.all_rows(), examples), inputs.held_out_rows()
     report["training_rows"] = len(inputs.training_rows())
     report["held_out_rows"] = len(held_out) if held_out else 0
     if held_out and held_out.corpus is not inputs.all_rows().corpus:
         survey(held_out, 0)
-    report["notes"] = [
-        f"The chat template has no place for {it}." for it in sorted(inputs.encoder.notes)
-    ]
+    report["notes"] = inputs.notes()
     if inputs.template_to_export() and inputs.data.chat_template == "auto":
         report["notes"].append("The model has no chat template, so `plain` is used, and exported.")
     if as_json:
@@ -105,9 +119,9 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
-def prefetch(inputs: Inputs) -> None:
-    folder = inputs.prefetch_model()
-    training, held_out = inputs.training_rows(), inputs.held_out_rows()
-    training.require_targets()
-    print(f"The model is in {folder}")
+def prefetch(source: Source) -> None:
+    kind = kind_of(source)
+    if folder := kind.prefetch():
+        print(f"The model is in {folder}")
+    training, held_out = kind.training_rows(), kind.held_out_rows()
     print(f"{len(training):,} training rows and {len(held_out or ()):,} held-out rows are cached.")

@@ -115,8 +115,9 @@ class Launcher:
                 raise
             log.warning("%s", error)
             return None
-        assert recipe.data is not None
-        places = recipe.data.path, recipe.data.eval_path or recipe.data.path
+        places = (
+            (recipe.data.path, recipe.data.eval_path or recipe.data.path) if recipe.data else ()
+        )
         # Remote data may be large, and readable only from the head.
         is_local = all(Path(it).is_absolute() for it in places)
         rows = plan.count_rows(recipe, wishes.trust) if is_local and not self._is_dry else None

@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import re
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -113,9 +115,13 @@ def export(
     step: Annotated[int | None, typer.Option(min=0, help="Take a kept snapshot's weights.")] = None,
     dtype: Annotated[Precision, typer.Option(help="Of the weights written.")] = Precision.float32,
     max_shard_size: Annotated[str, typer.Option(help="Of one safetensors file.")] = "2GB",
+    sample: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PROMPT", help="Diffusion: a row of samples.png. Repeat the flag."),
+    ] = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Write the merged weights as a folder that transformers or peft loads."""
+    """Write the merged weights as a folder that transformers, peft or diffusers loads."""
     from ..common.rundir import RunDir
 
     if best and step is not None:
@@ -123,10 +129,10 @@ def export(
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
     RunDir(directory).read()
-    from ..learner.export import Format
+    from ..learner.seam import Format
     from .results import export_run
 
-    form = Format(merge, dtype.value, max_shard_size, trust_remote_code)
+    form = Format(merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ()))
     export_run(RunDir(directory), out, form, "best" if best else "latest" if step is None else step)
 
 
@@ -143,10 +149,10 @@ def check(
     from ..common.run import Run
 
     planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
-    from ..learner.inputs import Inputs
+    from ..learner.source import Source
     from .check import check
 
-    check(Inputs(planned, None, None, trust_remote_code), examples, as_json)
+    check(Source(planned, None, None, trust_remote_code), examples, as_json)
 
 
 @app.command()
@@ -163,17 +169,19 @@ def prefetch(
     from ..common.recipe_file import load_recipe
     from ..common.run import Run
     from ..learner import enrolment
-    from ..learner.inputs import Inputs
+    from ..learner.source import Source
     from .check import prefetch
 
     if recipe:
-        planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
-        prefetch(Inputs(planned, None, None, trust_remote_code))
+        loaded = load_recipe(recipe, overrides or ())
+        # Cached latents go by the content of the model that made them.
+        planned = Run.new("fleet", loaded, with_model=loaded.task == "diffusion")
+        prefetch(Source(planned, None, None, trust_remote_code))
         return
     where = load_join(join)
     found = enrolment.describe(where)
     prefetch(
-        Inputs(
+        Source(
             found.run, where, found.spec.model_revision if found.spec else None, trust_remote_code
         )
     )
@@ -271,6 +279,8 @@ app.add_typer(watch_commands.app)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Rows and names may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     exits.log_to_stderr()
     with exits.plain_errors():
         app(prog_name="skerry")

@@ -1,7 +1,9 @@
 """`skerry plan`: sizing a recipe, and printing the forecast."""
 
+import dataclasses
 import json
 import logging
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
@@ -9,26 +11,29 @@ from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from ..common.run import Run
 from ..learner.memory import CAP, ModelSize
+from ..learner.source import Source
 from .forecast import Forecast, Setting, forecast
+
+if TYPE_CHECKING:
+    from ..learner.seam import Kind
 
 log = logging.getLogger(__name__)
 
 
-def model_size(recipe: Recipe, trust: bool) -> ModelSize:
-    from ..learner import sizing
-    from ..learner.base import Base
+def _kind(recipe: Recipe, trust: bool, with_data: bool) -> "Kind":
+    from ..learner.kinds import kind_of
 
-    assert recipe.model is not None
-    return sizing.measure(recipe, Base.find(recipe.model.name, recipe.model.revision, trust))
+    run = Run.new("fleet", recipe if with_data else recipe.model_copy(update={"data": None}), False)
+    return kind_of(Source(dataclasses.replace(run, recipe=recipe), None, None, trust))
+
+
+def model_size(recipe: Recipe, trust: bool) -> ModelSize:
+    return _kind(recipe, trust, with_data=False).size()
 
 
 def count_rows(recipe: Recipe, trust: bool) -> int:
     """In one epoch."""
-    from ..learner.inputs import Inputs
-
-    return len(
-        Inputs(Run.new("fleet", recipe, with_model=False), None, None, trust).training_rows()
-    )
+    return len(_kind(recipe, trust, with_data=True).training_rows())
 
 
 def show_plan(

@@ -12,10 +12,11 @@ from ..common.errors import SkerryError
 from ..common.recipe_file import amend, load_recipe
 from ..common.run import Run
 from ..common.rundir import RunDir
+from ..learner.source import Source
 
 if TYPE_CHECKING:
     from ..learner.evaluate import Score
-    from ..learner.export import Format
+    from ..learner.seam import Format
     from ..learner.trained import Trained
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,8 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
 def export_run(
     directory: RunDir, out: str | Path, form: "Format | None" = None, moment: Moment = "latest"
 ) -> None:
-    from ..learner.export import Format, export
+    from ..learner.export import export
+    from ..learner.seam import Format
 
     trained = load_trained(directory, moment)
     findings = export(trained, str(out), form or Format())
@@ -70,10 +72,10 @@ def export_run(
 def score(target: Path, how: Scoring) -> "Score":
     if not target.is_dir():
         raise SkerryError(f"{target} is neither a run directory nor an exported model.")
+    from ..learner import evaluate
     from ..learner.destinations import RUN_FILE
-    from ..learner.evaluate import evaluate
-    from ..learner.inputs import Inputs
-    from ..learner.trained import base_model, load_export
+    from ..learner.kinds import kind_of
+    from ..learner.ranks import Ranks
 
     trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
@@ -88,14 +90,9 @@ def score(target: Path, how: Scoring) -> "Score":
     if given or how.overrides:
         run = run.scoring_on(given or amend(run.recipe, target, how.overrides))
     revision = trained.spec.model_revision if trained else None
-    inputs = Inputs(run, None, revision, how.trust_remote_code)
-    if (dataset := inputs.held_out_rows()) is None:
+    kind = kind_of(Source(run, None, revision, how.trust_remote_code))
+    if (rows := kind.held_out_rows()) is None:
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
-    dataset.require_targets()
-    if how.before_training:
-        model = base_model(run.recipe, inputs.base)
-    elif trained:
-        model = dataclasses.replace(trained, run=run).model(inputs.base)
-    else:
-        model = load_export(target, run.recipe, inputs.base)
-    return evaluate(model, inputs, dataset, how.max_rows)
+    what = dataclasses.replace(trained, run=run) if trained else target
+    objective, size = kind.for_scoring(None if how.before_training else what)
+    return evaluate.score(objective, rows, how.max_rows or len(rows), size, Ranks())

@@ -56,13 +56,16 @@ class Trial:
         """Of all that decides the result. Files count by content, so that they may move."""
         ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True, "log": True}
         ignored |= {"data": {"path", "eval_path"}}
+        if any(file.role == "code" for file in self.run.files):
+            ignored["task_class"] = True
         if any(file.role == "model" for file in self.run.files):
             ignored["model"] = {"name"}
         if self.arm is None:
             ignored |= {"sync": True, "outer": True}
         fleet = self.arm and (self.learners, self.arm.speeds, self.arm.kill_every)
         files = [(file.role, file.sha256) for file in self.run.files]
-        identity = self.run.recipe.model_dump_json(exclude=ignored), files, fleet
+        name = (self.run.recipe.task_class or "").rpartition(":")[2]
+        identity = self.run.recipe.model_dump_json(exclude=ignored), name, files, fleet
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 

@@ -10,12 +10,13 @@ import json
 import logging
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
-from . import documents
+from . import documents, media
 from .errors import SkerryError, first_line
 from .recipe import Data
 
@@ -48,16 +49,20 @@ def is_hub_id(text: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and format_of(name) is None
 
 
-def data_files(location: str, split: str | None, data: Data) -> list[Path]:
+def data_files(
+    location: str, split: str | None, data: Data, of_pictures: bool = False
+) -> list[Path]:
     """`split` is set where the user chose one, or where `location` must have it."""
     if is_hub_id(location):
         return [_from_hub(location.removeprefix(_HUB_PREFIX), split or "train", data)]
     if "://" in location:
-        return _from_bucket(location, split)
+        return _from_bucket(location, split, of_pictures)
     path = Path(location)
+    if of_pictures and media.is_metadata(path.name) and path.is_file():
+        path = path.parent
     if path.is_dir():
         names = [str(it.relative_to(path)) for it in path.rglob("*") if it.is_file()]
-        return [path / name for name in _of_folder(location, names, split)]
+        return [path / name for name in _of_folder(location, names, split, of_pictures)]
     if path.exists() or not re.search(r"[*?[]", location):
         return [path]
     matches = sorted(it for it in glob.glob(location, recursive=True) if os.path.isfile(it))
@@ -66,8 +71,12 @@ def data_files(location: str, split: str | None, data: Data) -> list[Path]:
     return [Path(match) for match in matches]
 
 
-def _of_folder(folder: str, names: list[str], split: str | None) -> list[str]:
+def _of_folder(folder: str, names: list[str], split: str | None, of_pictures: bool) -> list[str]:
     """Its data files. Where they are named after splits, only those of one."""
+    if of_pictures and any(map(media.is_media, names)):
+        if found := media.of_folder(folder, names, split):
+            return found
+        raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
 
     def is_data(path: PurePosixPath) -> bool:
         is_hidden = any(part.startswith((".", "__", "cache-")) for part in path.parts)
@@ -114,19 +123,28 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
     with FileLock(f"{folder}.lock"):
         if not path.exists():
             folder.mkdir(exist_ok=True)
+            # A picture that is a file of the Hub's cache would reach no learner.
+            if any(type(it).__name__ in ("Image", "Video") for it in rows.features.values()):
+                rows = rows.with_format("arrow").map(
+                    datasets.table.embed_table_storage, batched=True
+                )
             rows.to_parquet(folder / "partial")
             (folder / "partial").replace(path)
     return path
 
 
-def _from_bucket(url: str, split: str | None) -> list[Path]:
+def _from_bucket(url: str, split: str | None, of_pictures: bool) -> list[Path]:
     import fsspec
 
     listing = _entry("buckets", url, split).with_suffix(".json")
     try:
         system, path = fsspec.core.url_to_fs(url)
         with FileLock(f"{listing}.lock"):
-            files = [_copy(system, remote) for remote in _remote_files(system, path, url, split)]
+            remotes = _remote_files(system, path, url, split, of_pictures)
+            with ThreadPoolExecutor(8) as pool:
+                files = list(pool.map(lambda remote: _copy(system, remote), remotes))
+            if any(map(media.is_media, remotes)):
+                files = _side_by_side(remotes, files)
     except SkerryError:
         raise
     except Exception as error:  # Each cloud's SDK has failures of its own.
@@ -141,7 +159,9 @@ def _from_bucket(url: str, split: str | None) -> list[Path]:
     return files
 
 
-def _remote_files(system: Any, path: str, url: str, split: str | None) -> list[str]:
+def _remote_files(
+    system: Any, path: str, url: str, split: str | None, of_pictures: bool
+) -> list[str]:
     if "*" in path:
         if matches := sorted(it for it in system.glob(path) if system.isfile(it)):
             return matches
@@ -150,7 +170,18 @@ def _remote_files(system: Any, path: str, url: str, split: str | None) -> list[s
         return [path]
     root = path.rstrip("/") + "/"
     names = [found.removeprefix(root) for found in system.find(path)]
-    return [root + name for name in _of_folder(url, names, split)]
+    return [root + name for name in _of_folder(url, names, split, of_pictures)]
+
+
+def _side_by_side(remotes: list[str], copies: list[Path]) -> list[Path]:
+    """Under the names that they have in the bucket, by which captions find their pictures."""
+    folder, root = _entry("buckets", copies), os.path.commonpath(map(os.path.dirname, remotes))
+    paths = [folder / os.path.relpath(remote, root) for remote in remotes]
+    for path, copy in zip(paths, copies, strict=True):
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.link(copy, path)
+    return paths
 
 
 def _copy(system: Any, remote: str) -> Path:

@@ -1,9 +1,18 @@
 """The recipe: every option of a run, defined and documented once."""
 
 import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
 
 from .layout import MAX_FRAGMENTS
 
@@ -30,6 +39,12 @@ def _encoding(name: str) -> str:
     except LookupError:
         raise ValueError("no text encoding has that name") from None
     return codecs.lookup(name).name
+
+
+def _class_name(name: str) -> str:
+    if not re.fullmatch(r"(.+\.py|[\w.]+):\w+", name):
+        raise ValueError("expected FILE.py:CLASS or MODULE:CLASS")
+    return name
 
 
 Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
@@ -75,7 +90,7 @@ class Tuning(Section):
     """Dropout on the adapter's input."""
     targets: tuple[Text, ...] | None = None
     """Names of the modules to adapt. Unset, it is every linear layer and expert of the language
-    model, but not its routers or its output head."""
+    model, but not its routers or its output head; or the attention layers of a denoiser."""
     modules_to_save: tuple[Text, ...] = ()
     """Modules that train in full beside the adapter, such as `lm_head`."""
 
@@ -91,6 +106,10 @@ class Columns(Section):
     """The column with the answer."""
     text: Text | None = None
     """The column with plain text."""
+    image: Text | None = None
+    """Diffusion: the column with the picture or clip, its file's name, or its URL."""
+    caption: Text | None = None
+    """Diffusion: the column with the caption."""
 
 
 class Data(Section):
@@ -122,6 +141,14 @@ class Data(Section):
     """Which tokens are targets."""
     packing: bool = False
     """Join a step's rows into sequences of up to `max_length`. Rows do not attend to each other."""
+    resolution: Annotated[Count, Field(ge=8, le=8192)] | Literal["auto"] = "auto"
+    """Diffusion: pictures get about the area of a square of this side. `auto` is the model's."""
+    frames: Annotated[Count, Field(le=1024)] = 17
+    """Diffusion: a clip's first frames are used, up to this many."""
+    caption: str | None = None
+    """Diffusion: for pictures that have none."""
+    caption_dropout: Fraction = 0.0
+    """Diffusion: the share of rows that train with an empty caption, which guidance needs."""
 
 
 class Train(Section):
@@ -257,8 +284,12 @@ class Log(Section):
 class Recipe(Section):
     """Everything that defines a run. The syncer owns it and hands it to learners."""
 
-    task: Literal["causal_lm", "custom"] = "causal_lm"
+    task: Literal["causal_lm", "diffusion", "custom"] = "causal_lm"
     """`custom` is your own loop around `connect`, and needs no model or data."""
+    task_class: Annotated[str, AfterValidator(_class_name)] | None = None
+    """A `skerry.learner.Task` in place of the built-in one: `FILE.py:CLASS` or `MODULE:CLASS`."""
+    task_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to that class as they are."""
     model: Model | None = None
     tuning: Tuning = Tuning()
     data: Data | None = None
@@ -272,8 +303,16 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.task == "custom":
-            if self.train.max_tokens is None and self.train.max_rounds is None:
-                raise ValueError("task: custom needs train.max_tokens or train.max_rounds")
+            if not (self.train.max_tokens or self.train.max_rounds or self.train.epochs):
+                raise ValueError("task: custom needs train.max_tokens, max_rounds or epochs")
+            if self.task_class:
+                raise ValueError("task: custom is your own loop, and takes no task_class")
+        elif self.task_class:
+            pass
+        elif self.task == "diffusion" and (
+            self.tuning.method == "qlora" or self.tuning.modules_to_save
+        ):
+            raise ValueError("task: diffusion takes neither qlora nor tuning.modules_to_save")
         elif self.model is None:
             raise ValueError("model.name is required")
         elif self.data is None:

@@ -73,6 +73,10 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         if isinstance(values, dict) and isinstance(values.get(name), str) and values[name]:
             folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
             values[name] = _locate(key, values[name], folders)
+    where, _, name = str(document.get("task_class")).rpartition(":")
+    if where.endswith(".py"):
+        folder = Path.cwd() if "task_class" in overridden else path.parent
+        document["task_class"] = f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
     try:
         return Recipe.model_validate(document)
     except ValidationError as error:
@@ -118,7 +122,9 @@ def _override(document: dict[str, Any], override: str) -> str:
         if not isinstance(document.setdefault(section, {}), dict):
             raise SkerryError(f"--set {key}: {section} is not a section.")
         document = document[section]
-    takes_text = name.endswith(("name", "path", "revision", "split", "subset")) and text != "null"
+    takes_text = (
+        name.endswith(("name", "path", "revision", "split", "subset", "class")) and text != "null"
+    )
     document[name] = text if takes_text else _parse(text, f"--set {key}")
     return key
 

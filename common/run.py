@@ -13,7 +13,7 @@ from .locations import data_files
 from .recipe import Recipe
 from .recipe_file import keys
 
-Role = Literal["model", "data", "eval", "template"]
+Role = Literal["model", "data", "eval", "template", "code"]
 
 # Of a model's folder, only what transformers may read. Pickled weights are never served.
 MODEL_FILES = (
@@ -26,6 +26,7 @@ _FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments", 
 _FREE = ("model.dtype", "model.attn_implementation", "data.packing")
 # Files are compared by content, so that they may move.
 _ROLES = {
+    "task_class": "code",
     "model.name": "model",
     **dict.fromkeys(["data.path", "data.split", "data.subset", "data.revision"], "data"),
     **dict.fromkeys(["data.eval_path", "data.eval_split"], "eval"),
@@ -85,9 +86,8 @@ class Run:
 
     def scoring_on(self, recipe: Recipe) -> "Run":
         """This run's model with another recipe's data."""
-        files = tuple(file for file in self.files if file.role == "model") + _pin_files(
-            recipe, False
-        )
+        own = tuple(file for file in self.files if file.role in ("model", "code"))
+        files = own + tuple(file for file in _pin_files(recipe, False) if file.role != "code")
         return Run(self.kind, self.id, self.recipe.model_copy(update={"data": recipe.data}), files)
 
     def require_fit(self, other: "Run") -> None:
@@ -146,20 +146,34 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> dict[Role, l
     found: dict[Role, list[Path]] = {}
     if with_model and recipe.model and Path(recipe.model.name).is_absolute():
         folder = Path(recipe.model.name)
-        if not (folder / "config.json").is_file():
-            raise SkerryError(f"model.name: {folder} is not a model folder with a config.json.")
-        found["model"] = sorted(path for it in MODEL_FILES for path in folder.glob(it))
+        found["model"] = _model_files(folder, recipe)
+    if (code := (recipe.task_class or "").rpartition(":")[0]).endswith(".py"):
+        found["code"] = [Path(code)]
     if data := recipe.data:
+        of_pictures = recipe.task == "diffusion"
         if with_remote or Path(data.path).is_absolute():
-            found["data"] = data_files(data.path, data.split, data)
+            found["data"] = data_files(data.path, data.split, data, of_pictures)
         held_out = data.eval_path or (data.eval_split and data.path)
         if held_out and (with_remote or Path(held_out).is_absolute()):
-            found["eval"] = data_files(held_out, data.eval_split, data)
+            found["eval"] = data_files(held_out, data.eval_split, data, of_pictures)
             if not data.eval_path and found["eval"] == found["data"]:
                 raise SkerryError(f"data.eval_split: {data.path} has no other split.")
         if Path(data.chat_template).is_absolute():
             found["template"] = [Path(data.chat_template)]
     return found
+
+
+def _model_files(folder: Path, recipe: Recipe) -> list[Path]:
+    """A pipeline has a subfolder for each of its parts."""
+    is_nested = recipe.task == "diffusion" or recipe.task_class
+    marker = "model_index.json" if is_nested else "config.json"
+    if not (folder.is_dir() if recipe.task_class else (folder / marker).is_file()):
+        hint = " For a pipeline, set task: diffusion." * (folder / "model_index.json").is_file()
+        raise SkerryError(f"model.name: {folder} is not a model folder with a {marker}.{hint}")
+    patterns = [*MODEL_FILES, *(f"[!.]*/{it}" for it in MODEL_FILES if is_nested)]
+    if not (paths := sorted(path for pattern in patterns for path in folder.glob(pattern))):
+        raise SkerryError(f"model.name: {folder} holds no safetensors or JSON.")
+    return paths
 
 
 def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:

@@ -10,6 +10,7 @@ import zipfile
 from importlib import metadata, resources
 from pathlib import Path
 
+from ..common import media
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from ..common.recipe_file import write_recipe
@@ -30,7 +31,9 @@ def write_wheel(folder: Path) -> Path:
         if file.is_file() and not file.name.startswith(".")
     }
     # In a source tree the metadata is in setuptools' egg-info, under its older name.
-    files[f"{info}/METADATA"] = (own.read_text("METADATA") or own.read_text("PKG-INFO") or "").encode()
+    files[f"{info}/METADATA"] = (
+        own.read_text("METADATA") or own.read_text("PKG-INFO") or ""
+    ).encode()
     files[f"{info}/entry_points.txt"] = (own.read_text("entry_points.txt") or "").encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = "".join(
@@ -60,11 +63,14 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
     schemes = {it.partition("://")[0] for it in (*places, output) if "://" in it}
     is_needed = {
         "datasets": any(not Path(it).is_absolute() for it in places),
+        **dict.fromkeys(["diffusers", "av", "pillow"], recipe.task == "diffusion"),
         "bitsandbytes": recipe.tuning.method == "qlora",
         "tensorboard": recipe.log.tensorboard,
         "wandb": recipe.log.wandb_project,
         "aiohttp": schemes & {"http", "https"},
     }
+    if recipe.task == "diffusion":  # A list of pictures may name any bucket.
+        schemes |= {"s3", "gs"}
     buckets = {_BUCKET_PACKAGES[it] for it in schemes if it in _BUCKET_PACKAGES}
     return buckets | {package for package, needed in is_needed.items() if needed}
 
@@ -94,8 +100,12 @@ def write_inputs(folder: Path, recipe: Recipe) -> None:
         for path, name in zip(paths, names, strict=True):
             _link(path, folder / role / name)
         place = f"./{role}/{names[0]}" if len(names) == 1 else f"./{role}/**/*"
+        if recipe.task == "diffusion" and any(map(media.is_media, names)):
+            place = f"./{role}"
         if role == "model":
             document["model"]["name"] = "./model"
+        elif role == "code":
+            document["task_class"] = f"{place}:{document['task_class'].rpartition(':')[2]}"
         elif role == "template":
             document["data"]["chat_template"] = place
         else:

@@ -8,7 +8,7 @@ RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu 
 
 ARG PACKAGES="s3fs gcsfs"
 COPY . /source
-RUN pip install --no-cache-dir "/source[datasets,tensorboard,wandb]" $PACKAGES \
+RUN pip install --no-cache-dir "/source[datasets,diffusers,tensorboard,wandb]" $PACKAGES \
  && useradd --create-home --uid 1000 skerry && install -d -o skerry /data
 
 USER 1000

@@ -71,7 +71,9 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
 
 def _offer(row: dict[str, str], where: str) -> Offer:
     price = re.sub(r"US\$|USD|\$|\s", "", row["price"])
-    if not re.fullmatch(r"\d*[.,]?\d+([eE][-+]?0?\d)?", price) or re.match(r"[1-9]\d*,\d{3}$", price):
+    if not re.fullmatch(r"\d*[.,]?\d+([eE][-+]?0?\d)?", price) or re.match(
+        r"[1-9]\d*,\d{3}$", price
+    ):
         raise SkerryError(f"{where}: {row['price']!r} is not a price in dollars, such as 12.50.")
     if not (dollars := float(price.replace(",", "."))):
         raise SkerryError(f"{where}: a price must be above 0.")
@@ -83,4 +85,6 @@ def _offer(row: dict[str, str], where: str) -> Offer:
     try:
         return Offer(parse_machines(f"{row['cloud']}:{count[1]}x{gpu}{region}"), dollars)
     except SkerryError:
-        raise SkerryError(f"{where}: its cloud, region and count must be like aws, us-east-2 and 8.") from None
+        raise SkerryError(
+            f"{where}: its cloud, region and count must be like aws, us-east-2 and 8."
+        ) from None

@@ -38,7 +38,7 @@ def page():
             lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         default = "unset" if info.default is None else "required"
         if not info.is_required() and info.default is not None:
-            default = "`" + json.dumps(info.default).strip('"') + "`"
+            default = "`" + json.dumps(info.get_default(call_default_factory=True)).strip('"') + "`"
         named = [f"`{choice}`" for choice in choices(info.annotation)]
         options = f" One of {', '.join(named)}." if len(named) > 1 else ""
         lines.append(f"| `{key}` | {default} | {' '.join(info.description.split())}{options} |")

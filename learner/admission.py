@@ -35,6 +35,7 @@ class Applicant:
     """Scores the model as it stands, on this many rows."""
     offloads_anchor: bool = False
     signals: Sequence[signal.Signals] = (signal.SIGTERM,)
+    wants_sampler: bool = False
     link: Link | None = None
     """On rank 0, if it has been downloading while the model loaded."""
 

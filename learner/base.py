@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import huggingface_hub
 import transformers
@@ -20,6 +20,9 @@ from ..common.run import MODEL_FILES
 class Base:
     """A folder, or a Hub id at one commit."""
 
+    MARKER: ClassVar[str] = "config.json"
+    """A file that every such model has."""
+
     name: str
     revision: str | None
     trust_remote_code: bool
@@ -30,7 +33,7 @@ class Base:
     @classmethod
     def find(
         cls, name: str, revision: str | None, trust_remote_code: bool, refresh: bool = False
-    ) -> "Base":
+    ) -> Self:
         transformers.logging.disable_progress_bar()
         if Path(name).is_dir():
             return cls(name, None, trust_remote_code)
@@ -38,7 +41,7 @@ class Base:
         if not refresh and receipt.exists() and (folder := Path(receipt.read_text())).is_dir():
             return cls(name, folder.name, trust_remote_code, is_prefetched=True)
         with loading(name):
-            config = transformers.utils.cached_file(name, "config.json", revision=revision)
+            config = transformers.utils.cached_file(name, cls.MARKER, revision=revision)
         return cls(name, Path(config).parent.name, trust_remote_code)
 
     def load(self, kind: Any, **options: Any) -> Any:
@@ -71,22 +74,24 @@ class Base:
             self._download(["pytorch_model*.bin"])
         return folder
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(
+        self, patterns: list[str], ignored: Sequence[str] = ("*/*", "consolidated*")
+    ) -> Path:
         with loading(self.name):
             return Path(
                 huggingface_hub.snapshot_download(
                     self.name,
                     revision=self.revision,
                     allow_patterns=patterns,
-                    ignore_patterns=["*/*", "consolidated*"],
+                    ignore_patterns=list(ignored),
                     local_files_only=self.is_prefetched,
                 )
             )
 
 
-def prefetch(name: str, revision: str | None, weights: bool) -> Path:
+def prefetch(name: str, revision: str | None, weights: bool, kind: type[Base] = Base) -> Path:
     """Download what the revision is now. On this machine it means that commit from then on."""
-    base = Base.find(name, revision, trust_remote_code=False, refresh=True)
+    base = kind.find(name, revision, trust_remote_code=False, refresh=True)
     folder = base.folder(weights)
     for alias in (revision, base.revision) if base.revision and weights else ():
         _receipt(name, alias).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The language-model task: a model, its examples, and their loss."""
+"""A language model's examples, and their loss."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from ..common.errors import SkerryError
 from . import models
 from .dataset import IGNORED, Example
+from .seam import Objective
 
 
-class CausalLM:
+class CausalLM(Objective[Example]):
     def __init__(
         self, model: Any, device: torch.device, dtype: torch.dtype, pack_to: int | None = None
     ) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from ..common.errors import SkerryError
 from .answers import Answers, Span
 from .corpus import Corpus
-from .order import RowOrder
 from .readers import BadRow
+from .seam import shuffled
 from .shapes import Row
 from .templates import Template, said
 
@@ -19,9 +19,6 @@ IGNORED = -100
 
 NO_ANSWER = "no answer"
 ANSWER_CUT_OFF = "no target within data.max_length"
-
-# Which rows are held out depends on neither the run nor its seed, so that runs compare.
-_SPLIT_SEED = 2**32
 
 
 @dataclass(frozen=True)
@@ -135,15 +132,15 @@ class Dataset:
 
     def __init__(self, corpus: Corpus, encoder: Encoder, part: range | None = None) -> None:
         self.corpus, self.encoder, self._part = corpus, encoder, part
-        self._shuffle = RowOrder(len(corpus), _SPLIT_SEED)
 
     def __len__(self) -> int:
         return len(self.corpus if self._part is None else self._part)
 
     def __getitem__(self, index: int) -> Example | str:
-        if self._part is not None:
-            index = self._shuffle.index(self._part[index])
-        return self.encode(index)
+        return self.encode(shuffled(len(self.corpus), self._part, index))
+
+    def example(self, index: int, seed: int | None) -> Example | str:
+        return self[index]
 
     def encode(self, corpus_index: int) -> Example | str:
         try:

@@ -15,7 +15,7 @@ RUN_FILE = "skerry.json"
 
 _PROBE = ".skerry-probe"
 # Weights of another kind would be loaded in place of the new ones. Other files stay.
-_REPLACED = "adapter_*", "model*.safetensors*", "config.json"
+_REPLACED = "adapter_*", "model*.safetensors*", "config.json", "model_index.json", "pytorch_lora_*"
 
 
 @contextlib.contextmanager
@@ -43,6 +43,8 @@ def staged(out: str) -> Iterator[Path]:
         for old in (file for pattern in _REPLACED for file in parent.glob(pattern)):
             old.unlink()
         for file in stage.iterdir():
+            if (parent / file.name).is_dir():
+                shutil.rmtree(parent / file.name)
             file.replace(parent / file.name)
     shutil.rmtree(stage)
 
@@ -81,7 +83,8 @@ def _to_hub(stage: Path, out: str) -> None:
 
     api = huggingface_hub.HfApi()
     repository = api.create_repo(out.removeprefix("hf://"), private=True, exist_ok=True).repo_id
-    api.upload_folder(repo_id=repository, folder_path=stage, delete_patterns=list(_REPLACED))
+    replaced = [*_REPLACED, *(f"{it.name}/*" for it in stage.iterdir() if it.is_dir())]
+    api.upload_folder(repo_id=repository, folder_path=stage, delete_patterns=replaced)
 
 
 def _bucket(out: str) -> tuple[Any, str]:
@@ -98,7 +101,13 @@ def _to_bucket(stage: Path, out: str) -> None:
     system, root = _bucket(out)
     old = {Path(it).name for pattern in _REPLACED for it in system.glob(f"{root}/{pattern}")}
     # The marker goes first, so that an upload that was cut off may be repeated.
-    for file in sorted(stage.iterdir(), key=lambda it: it.name != RUN_FILE):
-        system.put_file(str(file), f"{root}/{file.name}")
+    for file in sorted(stage.rglob("*"), key=lambda it: (it.name != RUN_FILE, it)):
+        target = f"{root}/{file.relative_to(stage)}"
+        if file.is_file():
+            system.put_file(str(file), target)
+            continue
+        if system.exists(target):  # Shards of an earlier pipeline would be loaded with the new.
+            system.rm(target, recursive=True)
+        system.makedirs(target, exist_ok=True)
     for name in old - {file.name for file in stage.iterdir()}:
         system.rm_file(f"{root}/{name}")

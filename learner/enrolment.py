@@ -6,6 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ from .transfers import Channels, Download
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 20.0
+_FILES_AT_ONCE = 16
 
 _Result = TypeVar("_Result")
 
@@ -90,11 +92,19 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
     # A model's files must lie together, so the folder is named after all of them.
     key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode())
     paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
-    for file, path in zip(files, paths, strict=True):
-        if join:
-            _download(join, run.recipe.sync, file, path)
-        elif not _is_at(path, file):
-            raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
+    missing = [pair for pair in zip(files, paths, strict=True) if not _is_at(pair[1], pair[0])]
+    if missing and join is None:
+        raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
+    if missing and join:
+        size = sum(file.size for file, _ in missing) / 1e6
+        log.info(
+            "Fetching %s (%d files, %.1f MB) from the syncer.",
+            missing[0][0].name,
+            len(missing),
+            size,
+        )
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            list(pool.map(lambda pair: _download(join, run.recipe.sync, *pair), missing))
     return paths
 
 
@@ -122,7 +132,6 @@ def _download(join: Join, sync: Sync, file: File, path: Path) -> None:
     with FileLock(path.with_name(f".{path.name}.lock")):
         if _is_at(path, file):
             return
-        log.info("Fetching %s (%.1f MB) from the syncer.", file.name, file.size / 1e6)
         try:
             with partial.open("wb") as target:
                 download = Download(file.sha256, file.size, target.fileno())

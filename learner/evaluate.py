@@ -1,4 +1,4 @@
-"""Held-out loss: the mean over all target tokens."""
+"""Held-out loss: the mean over all targets."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-from . import parallel, placement
-from .causal_lm import CausalLM
-from .dataset import Dataset, Example
-from .inputs import Inputs
-from .models import language_model
 from .ranks import Ranks
-
-_TOKENS_PER_PASS = 2048
+from .seam import Objective, Rows
 
 
 @dataclass(frozen=True)
@@ -24,25 +18,20 @@ class Score:
 
 
 @torch.no_grad()
-def score(task: CausalLM, dataset: Dataset, rows: int, batch_size: int, ranks: Ranks) -> Score:
+def score(objective: Objective[Any], data: Rows, rows: int, batch_size: int, ranks: Ranks) -> Score:
     """On the first `rows` rows. Each rank takes its part of every pass, even an empty one."""
-    was_training, rows = task.model.training, min(rows, len(dataset))
-    task.model.eval()
+    was_training, rows = objective.model.training, min(rows, len(data))
+    objective.model.eval()
     loss, count, targets = 0.0, 0, 0
     for start in range(0, rows, batch_size * ranks.size):
         own = range(start + ranks.rank, min(rows, start + batch_size * ranks.size), ranks.size)
-        examples = [it for row in own if isinstance(it := dataset[row], Example)]
-        part = task.loss(task.arrange(examples) or [task.filler(2)]).item()
-        loss += part if examples else 0.0
+        examples = [it for row in own if not isinstance(it := data.example(row, None), str)]
+        batches = objective.batches(objective.arrange(examples), batch_size)
+        passes = int(max(ranks.each(len(batches))))
+        loss += sum(objective.loss(batch).item() for batch in batches)
+        for _ in range(passes - len(batches)):
+            objective.loss([objective.filler(2)])
         count, targets = count + len(examples), targets + sum(it.targets for it in examples)
-    task.model.train(was_training)
+    objective.model.train(was_training)
     loss, all_rows, all_targets = ranks.total([loss, count, targets])
     return Score(loss / all_targets if all_targets else math.nan, int(all_rows), int(all_targets))
-
-
-def evaluate(model: Any, inputs: Inputs, dataset: Dataset, max_rows: int | None) -> Score:
-    device = placement.local_device()
-    dtype = placement.compute_dtype(inputs.recipe, device)
-    parallel.settle(model, language_model(model.requires_grad_(False)), device, dtype)
-    size = max(1, _TOKENS_PER_PASS // dataset.longest_length())
-    return score(CausalLM(model, device, dtype), dataset, max_rows or len(dataset), size, Ranks())

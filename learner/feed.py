@@ -1,31 +1,34 @@
-"""This rank's examples for each step, tokenized one step ahead in a thread."""
+"""This rank's examples for each step, read one step ahead in a thread."""
 
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-from .causal_lm import CausalLM
-from .dataset import Dataset, Example
 from .order import RowOrder
 from .ranks import Ranks
 from .rows import Spans
+from .seam import Objective, Rows
 
 
 class Feed:
-    def __init__(self, task: CausalLM, dataset: Dataset, seed: int, ranks: Ranks) -> None:
-        self._task, self._dataset, self._ranks = task, dataset, ranks
-        self._order = RowOrder(len(dataset), seed)
+    def __init__(self, objective: Objective[Any], rows: Rows, seed: int, ranks: Ranks) -> None:
+        self._objective, self._rows, self._seed, self._ranks = objective, rows, seed, ranks
+        self._order = RowOrder(len(rows), seed)
         self._pool = ThreadPoolExecutor(1, "skerry-feed")
-        self._ahead: tuple[Spans, Future[list[Example | str]]] | None = None
+        self._ahead: tuple[Spans, Future[list[Any]]] | None = None
         self.dropped: Counter[str] = Counter()
 
-    def take(self, rows: Spans, likely_next: Spans) -> list[Example]:
+    def take(self, rows: Spans, likely_next: Spans) -> list[Any]:
         if self._ahead is None or self._ahead[0] != rows:
             self._ahead = rows, self._pool.submit(self._read, rows)
         found = self._ahead[1].result()
         self._ahead = likely_next, self._pool.submit(self._read, likely_next)
         self.dropped.update(it for it in found if isinstance(it, str))
-        return self._task.arrange([it for it in found if isinstance(it, Example)])
+        return self._objective.arrange([it for it in found if not isinstance(it, str)])
 
-    def _read(self, rows: Spans) -> list[Example | str]:
-        own = self._order.indexes(rows)[self._ranks.rank :: self._ranks.size]
-        return [self._dataset[row] for row in own]
+    def _read(self, spans: Spans) -> list[Any]:
+        """A row's noise goes by its place in the ledger, and so not by who trains it."""
+        own = [row for span in spans for row in range(*span)][self._ranks.rank :: self._ranks.size]
+        # torch's generator takes only 32 bits of a seed.
+        first = self._seed * 2654435761 + 2**31
+        return [self._rows.example(self._order.index(row), (first + row) % 2**32) for row in own]

@@ -3,33 +3,35 @@
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ..common.errors import SkerryError
-from .causal_lm import CausalLM
-from .dataset import Example
 from .gauge import Gauge
 from .parallel import AnotherRankFailed, Replicated
 from .ranks import Ranks
+from .seam import Objective, Weighed
 
 log = logging.getLogger(__name__)
 
 _THRASHING_STEPS = 3
 
 DOES_NOT_FIT = (
-    "One row does not fit this GPU. Lower data.max_length, set train.gradient_checkpointing: true, "
-    "or use more GPUs with train.shard: fsdp."
+    "One row does not fit this GPU. Lower data.max_length or data.resolution, set "
+    "train.gradient_checkpointing: true, or use more GPUs with train.shard: fsdp."
 )
 
 
 class Gradients:
-    def __init__(self, task: CausalLM, strategy: Replicated, ranks: Ranks, gauge: Gauge) -> None:
-        self.task, self.strategy, self.ranks, self.gauge = task, strategy, ranks, gauge
+    def __init__(
+        self, objective: Objective[Any], strategy: Replicated, ranks: Ranks, gauge: Gauge
+    ) -> None:
+        self.objective, self.strategy, self.ranks, self.gauge = objective, strategy, ranks, gauge
         self.micro_batch_size = 1
         self._retries = self._thrashing_steps = 0
 
-    def compute(self, examples: Sequence[Example]) -> float | None:
+    def compute(self, examples: Sequence[Weighed]) -> float | None:
         """From this rank's part of a step. Returns the step's mean loss, if it has a target."""
         (targets,) = self.ranks.total([sum(example.targets for example in examples)])
         if not targets:
@@ -45,12 +47,12 @@ class Gradients:
             self._shrink(len(examples), "is short of memory in every step")
         return loss
 
-    def attempt(self, examples: Sequence[Example], size: int, targets: float) -> float | None:
+    def attempt(self, examples: Sequence[Weighed], size: int, targets: float) -> float | None:
         """This rank's part of the loss, or None on every rank if any ran out of memory."""
-        batches = [examples[start : start + size] for start in range(0, len(examples), size)]
+        batches = self.objective.batches(examples, size)
         if self.strategy.in_lockstep:
             batches += [()] * (int(max(self.ranks.each(len(batches)))) - len(batches))
-        self.task.model.zero_grad()
+        self.objective.model.zero_grad()
         try:
             loss = self._passes(batches, targets)
             failed = self.ranks.total([0])[0] > 0
@@ -66,12 +68,14 @@ class Gradients:
         self.strategy.finish()
         return loss
 
-    def _passes(self, batches: list[Sequence[Example]], targets: float) -> float:
-        loss = torch.zeros((), device=self.task.device)
+    def _passes(self, batches: list[Sequence[Weighed]], targets: float) -> float:
+        loss = torch.zeros((), device=self.objective.device)
         for index, batch in enumerate(batches):
             self.strategy.before_pass(is_last=index == len(batches) - 1)
             # A rank with no rows left still takes its part in the collectives.
-            part = self.task.loss(batch or [self.task.filler(2)]) * (bool(batch) / targets)
+            part = self.objective.loss(batch or [self.objective.filler(2)]) * (
+                bool(batch) / targets
+            )
             (part * self.strategy.loss_scale).backward()
             loss += part.detach()
         return loss.item()

@@ -19,15 +19,15 @@ from ..common.run import Description, Run, Spec
 from ..common.rundir import BaselineResult, RunDir
 from . import evaluate, loop, placement, probe, spill, weights
 from .admission import Applicant
-from .causal_lm import CausalLM
 from .feed import Feed
 from .fleet import Fleet
 from .gauge import Gauge, gauge_for
 from .gradients import Gradients
-from .inputs import Inputs
+from .kinds import kind_of
 from .link import Link
 from .ranks import Ranks
 from .solo import Solo
+from .source import Source
 
 log = logging.getLogger(__name__)
 
@@ -45,37 +45,29 @@ def _world() -> Iterator[tuple[Ranks, Gauge]]:
 
 
 class Job:
-    """All that training needs. The data is loaded first, so that a bad row costs no download."""
+    """All that training needs."""
 
-    def __init__(self, inputs: Inputs, ranks: Ranks, gauge: Gauge) -> None:
-        self.inputs, self.recipe, self.ranks = inputs, inputs.recipe, ranks
-        self.dataset, self.held_out = inputs.training_rows(), inputs.held_out_rows()
-        self.dataset.require_targets()
-        self.placed = placement.place(self.recipe, inputs.base, ranks, gauge)
-        pack_to = inputs.encoder.max_length if inputs.data.packing else None
-        self.task = CausalLM(self.placed.model, gauge.device, self.placed.dtype, pack_to)
-        if pack_to:
-            self.task.require_separate_rows()
-            weights.reshard(self.task.model)
-        self.gradients = Gradients(self.task, self.placed.strategy, ranks, gauge)
+    def __init__(self, source: Source, ranks: Ranks, gauge: Gauge) -> None:
+        self.kind, self.recipe, self.ranks = kind_of(source), source.run.recipe, ranks
+        self.dataset, self.held_out = self.kind.training_rows(), self.kind.held_out_rows()
+        prepared = self.kind.prepare(ranks, gauge)
+        self.objective, self.placed = prepared.objective, prepared.placed
+        self.gradients = Gradients(self.objective, self.placed.strategy, ranks, gauge)
         self.gradients.micro_batch_size = probe.micro_batch_size(
-            self.recipe,
-            self.gradients,
-            pack_to or self.dataset.longest_length(),
-            self.placed.anchor_bytes,
+            self.recipe, self.gradients, prepared.longest, self.placed.anchor_bytes
         )
         log.info(
             "%d rows, in micro-batches of %d.", len(self.dataset), self.gradients.micro_batch_size
         )
-        self.optimizer = loop.make_optimizer(self.recipe, self.task.model)
+        self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
 
     def train(self, fleet: Fleet | Solo, slowdown: float = 1.0) -> None:
-        feed = Feed(self.task, self.dataset, self.recipe.train.seed, self.ranks)
+        feed = Feed(self.objective, self.dataset, self.recipe.train.seed, self.ranks)
         loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
         for reason, count in feed.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
-        for note in sorted(self.inputs.encoder.notes):
-            log.warning("The chat template has no place for %s.", note)
+        for note in self.kind.notes():
+            log.warning("%s", note)
 
     def eval_rows(self) -> int:
         """A twentieth of the rows that the run trains, so that a short run stays short."""
@@ -88,7 +80,7 @@ class Job:
     def held_out_loss(self, rows: int) -> float:
         assert self.held_out is not None
         size = self.gradients.micro_batch_size
-        return evaluate.score(self.task, self.held_out, rows, size, self.ranks).loss
+        return evaluate.score(self.objective, self.held_out, rows, size, self.ranks).loss
 
 
 def join_fleet(
@@ -102,22 +94,22 @@ def join_fleet(
     with _world() as (ranks, gauge):
         description = ranks.decide(Description, lambda: description)
         run, spec = description.run, description.spec
-        job = Job(Inputs(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
+        job = Job(Source(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
         torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
         applicant = Applicant(
             join,
             description,
             name,
             rows=len(job.dataset),
-            model_revision=job.inputs.base.revision,
+            model_revision=job.kind.revision,
             eval_rows=job.eval_rows(),
-            chat_template=job.inputs.template_to_export(),
+            chat_template=job.kind.template_to_export(),
             held_out_loss=job.held_out_loss,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGINT),
             link=link,
         )
-        with Fleet(job.task.model, job.optimizer, applicant, ranks) as fleet:
+        with Fleet(job.objective.model, job.optimizer, applicant, ranks) as fleet:
             job.train(fleet, slowdown)
     log.info("The run is finished.")
 
@@ -138,7 +130,7 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         if ranks.decide(bool, lambda: directory.baseline_result() is not None):
             log.info("This baseline is finished already.")
             return
-        job = Job(Inputs(run, None, None, trust), ranks, gauge)
+        job = Job(Source(run, None, None, trust), ranks, gauge)
         if ranks.rank == 0:
             directory.write(run)
         torch.manual_seed(recipe.train.seed + ranks.rank)
@@ -149,7 +141,7 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
 
 
 def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
-    parameters, tensors = weights.trainable(job.task.model), {}
+    parameters, tensors = weights.trainable(job.objective.model), {}
     for name, parameter in parameters.items():
         whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
         if job.ranks.rank == 0:
@@ -163,8 +155,8 @@ def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
         layout.split(weights.specs(parameters), 1),
         digests=(),
         rows=len(job.dataset),
-        model_revision=job.inputs.base.revision,
-        chat_template=job.inputs.template_to_export(),
+        model_revision=job.kind.revision,
+        chat_template=job.kind.template_to_export(),
     )
     result = BaselineResult(spec, solo.steps, solo.rows, solo.tokens)
     documents.replace_file(directory.baseline_file, documents.dump(result))

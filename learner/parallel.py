@@ -1,6 +1,6 @@
 """Two ways for ranks to share a step. Under both, all ranks learn when one runs out of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from . import models
 from .ranks import Ranks
 
 _BUCKET_VALUES = 1 << 23
@@ -94,17 +93,19 @@ class Sharded(Replicated):
     def __init__(
         self,
         model: Any,
+        units: Sequence[nn.Module],
         ranks: Ranks,
         device: torch.device,
         dtype: torch.dtype,
         defers_reduction: bool,
     ) -> None:
-        self._root, self._defers = models.language_model(model), defers_reduction
+        root: Any = units[-1]
+        self._root, self._defers = root, defers_reduction
         self.loss_scale = ranks.size  # FSDP averages, and the ranks' losses are parts of a sum.
         mesh = init_device_mesh(device.type, (ranks.size,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # Embeddings stay with the root, so that tied weights are in one group.
-        for unit in (*models.layers(model), self._root):
+        for unit in units:
             settle(model, unit, device, dtype)
             sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
             sharded.set_custom_all_gather(_Agreed(dist.all_gather_single, ranks))
@@ -150,6 +151,8 @@ def settle(model: Any, unit: nn.Module, device: torch.device, dtype: torch.dtype
 
 def _initialize(model: Any, unit: nn.Module) -> None:
     """Give random weights to a part of a model that was built without any."""
+    from . import models  # Only a language model is built so.
+
     fresh = [
         module
         for module in unit.modules()

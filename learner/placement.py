@@ -3,15 +3,16 @@
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
-from . import memory, models, parallel, spill
-from .base import Base
+from . import memory, parallel
 from .gauge import Gauge
 from .memory import Footprint
 from .parallel import Replicated, Sharded
@@ -67,58 +68,15 @@ def local_device() -> torch.device:
 
 
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
-    assert recipe.model is not None
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    choice = recipe.model.dtype
+    choice = recipe.model.dtype if recipe.model else "auto"
     return (
         torch.bfloat16 if choice == "bfloat16" or (choice == "auto" and has_bf16) else torch.float32
     )
 
 
-def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
-    assert recipe.model is not None
-    device, train = gauge.device, recipe.train
-    dtype, is_quantized = compute_dtype(recipe, device), recipe.tuning.method == "qlora"
-    is_random = recipe.model.init == "random"
-    if is_quantized:
-        model = models.load_4_bit(recipe, base, dtype, device)
-    elif is_random and ranks.size > 1:
-        with torch.device("meta"):
-            model = models.from_config(recipe, base)
-    else:
-        # In the checkpoint's own type the weights stay in its file until each is placed.
-        with spill.loaded_weights(writable=False):
-            model = models.load(recipe, base, "auto")
-    model = models.tune(model, recipe, base)
-
-    sizes = _footprint(model, dtype, ranks, gauge)
-    shards = not is_quantized and memory.should_shard(train.shard, sizes)
-    if is_random and ranks.size > 1 and not shards:
-        model = models.tune(models.from_config(recipe, base), recipe, base)
-    _prepare_layers(model, recipe, base)
-    try:
-        if shards:
-            strategy: Replicated = Sharded(
-                model, ranks, device, dtype, memory.can_defer_reduction(sizes)
-            )
-        else:
-            parallel.settle(model, models.language_model(model), device, dtype)
-            strategy = Replicated(model, ranks)
-    except torch.OutOfMemoryError:
-        raise SkerryError(
-            f"{base.name} does not fit {ranks.size} x {sizes.capacity / 1e9:.0f} GB. "
-            "Use more GPUs with train.shard: fsdp, or tuning.method: lora or qlora."
-        ) from None
-    offloads = memory.should_offload_anchor(train.anchor, sizes, shards)
-    layout = "sharded" if shards else "whole on each"
-    log.info("%s trainable parameters on %d ranks, %s.", f"{sizes.trainable:,}", ranks.size, layout)
-    return Placed(
-        model.train(), strategy, dtype, offloads, 0 if offloads else sizes.anchor_bytes(shards)
-    )
-
-
-def _footprint(model: Any, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -> Footprint:
-    parameters = list(models.language_model(model).parameters())
+def footprint(root: nn.Module, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -> Footprint:
+    parameters = list(root.parameters())
     frozen = (p for p in parameters if not p.requires_grad)
     return Footprint(
         trainable=sum(p.numel() for p in parameters if p.requires_grad),
@@ -130,12 +88,42 @@ def _footprint(model: Any, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -> Fo
     )
 
 
-def _prepare_layers(model: Any, recipe: Recipe, base: Base) -> None:
-    if recipe.train.gradient_checkpointing:
-        inner = models.language_model(model)
-        if not inner.supports_gradient_checkpointing:
-            raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
-        inner.activation_checkpointing_enable({"use_reentrant": False})
-    if recipe.train.compile:
-        for layer in models.layers(model):
-            layer.compile(dynamic=True)
+def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, gauge: Gauge) -> Placed:
+    """For a model whose layers are in the lists among its children."""
+    sizes = footprint(model, compute_dtype(recipe, gauge.device), ranks, gauge)
+    lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
+    layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]
+    shards = memory.should_shard(recipe.train.shard, sizes)
+    return distribute(recipe, model, [*layers, model], sizes, shards, ranks, gauge.device)
+
+
+def distribute(
+    recipe: Recipe,
+    model: Any,
+    units: Sequence[nn.Module],
+    sizes: Footprint,
+    shards: bool,
+    ranks: Ranks,
+    device: torch.device,
+) -> Placed:
+    """`units` are the repeated layers, and last the module that a forward pass calls."""
+    dtype = compute_dtype(recipe, device)
+    for layer in units[:-1] if recipe.train.compile else ():
+        layer.compile(dynamic=True)
+    try:
+        if shards:
+            defers = memory.can_defer_reduction(sizes)
+            strategy: Replicated = Sharded(model, units, ranks, device, dtype, defers)
+        else:
+            parallel.settle(model, units[-1], device, dtype)
+            strategy = Replicated(model, ranks)
+    except torch.OutOfMemoryError:
+        raise SkerryError(
+            f"The model does not fit {ranks.size} x {sizes.capacity / 1e9:.0f} GB. "
+            "Use more GPUs with train.shard: fsdp, or tuning.method: lora or qlora."
+        ) from None
+    offloads = memory.should_offload_anchor(recipe.train.anchor, sizes, shards)
+    layout = "sharded" if shards else "whole on each"
+    log.info("%s trainable parameters on %d ranks, %s.", f"{sizes.trainable:,}", ranks.size, layout)
+    anchor_bytes = 0 if offloads else sizes.anchor_bytes(shards)
+    return Placed(model.train(), strategy, dtype, offloads, anchor_bytes)

@@ -19,7 +19,7 @@ def micro_batch_size(recipe: Recipe, gradients: Gradients, length: int, reserved
     limit = math.ceil(recipe.train.batch_size / gradients.ranks.size)
     if not gradients.gauge.can_probe:
         return max(1, min(limit, _HOST_TOKENS // length))
-    model, device = gradients.task.model, gradients.task.device
+    model, device = gradients.objective.model, gradients.objective.device
     buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         size = _search(gradients, length, limit, reserved)
@@ -42,7 +42,7 @@ def _search(gradients: Gradients, length: int, limit: int, reserved: float) -> i
         """Two steps, since the optimizer's state exists only from the second on."""
         gauge.release()
         # With a second pass, gradients are held while activations peak.
-        examples = [gradients.task.filler(length)] * min(limit, 2 * size)
+        examples = [gradients.objective.filler(length)] * min(limit, 2 * size)
         for _ in range(2):
             if gradients.attempt(examples, size, len(examples) * length) is None:
                 return False

@@ -64,6 +64,8 @@ class Replica:
         self._boundaries = 0
         self._leaving = False
         self.connection: int | None = None
+        self.steps_ahead = 1
+        """For how many steps after its own a plan names the likely rows."""
         self.usage: tuple[int, float | None] = 0, None
         """Peak memory and GPU use."""
         self.has_news = False
@@ -181,7 +183,9 @@ class Replica:
                     fragment.inbox.clear()
         self._join_at = self._directive.versions if self._directive else None
 
-    def stepped(self, tokens: int, seconds: float, loss: float | None) -> None:
+    def stepped(
+        self, tokens: int, seconds: float, loss: float | None, as_planned: bool = True
+    ) -> None:
         # A first step pays for warm-up and compilation, so the second replaces it.
         self._timed_steps += 1
         weight = 1.0 if self._timed_steps <= 2 else _SMOOTHING
@@ -190,7 +194,7 @@ class Replica:
             return  # The step began in an incarnation that has ended.
         self._steps += 1
         self._tokens += tokens
-        self._rows.trained()
+        self._rows.trained() if as_planned else self._rows.put_back()
         if loss is not None:
             self._loss = loss if self._loss is None else self._loss + 0.1 * (loss - self._loss)
 
@@ -224,7 +228,7 @@ class Replica:
             evaluate=sum(pinned) if pinned and self._holds(pinned) else None,
             train=self._in_step,
             rows=rows,
-            likely_next_rows=spans(self._rows.peek(self._rows_per_step)),
+            likely_next_rows=spans(self._rows.peek(self.steps_ahead * self._rows_per_step)),
             progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
             lr_scale=clock.lr_scale,
             is_late=any(self._join_at or ()),

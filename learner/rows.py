@@ -17,8 +17,7 @@ class RowQueue:
     def __init__(self) -> None:
         self._ahead: deque[Lease] = deque()
         self._known_end = 0
-        self._taken_end = 0
-        self._taken_count = 0
+        self._taken: list[Lease] = []
         self.cursor = 0
         """Every leased row at a position below this is trained."""
         self.release = (0, 0)
@@ -37,7 +36,9 @@ class RowQueue:
                 self._ahead.append(new)
                 self._known_end = new.end
         if keep_rows is not None:
-            self._give_back(min(len(self), len(self) + self._taken_count - keep_rows))
+            self._give_back(
+                min(len(self), len(self) + sum(it.count for it in self._taken) - keep_rows)
+            )
 
     def _give_back(self, count: int) -> None:
         while count > 0:
@@ -63,8 +64,14 @@ class RowQueue:
         for part in taken:
             if rest := self._ahead.popleft().between(part.end):
                 self._ahead.appendleft(rest)
-            self._taken_end, self._taken_count = part.end, self._taken_count + part.count
+        self._taken += taken
         return spans(taken)
 
     def trained(self) -> None:
-        self.cursor, self._taken_count = self._taken_end, 0
+        self.cursor = self._taken[-1].end if self._taken else self.cursor
+        self._taken = []
+
+    def put_back(self) -> None:
+        """The step has trained other rows than it took."""
+        self._ahead.extendleft(reversed(self._taken))
+        self._taken = []

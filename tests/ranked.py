@@ -13,10 +13,10 @@ from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
 from skerry.learner import job, models, weights
 from skerry.learner.gauge import Gauge
-from skerry.learner.inputs import Inputs
 from skerry.learner.plan import Apply, Plan, Snapshot
 from skerry.learner.ranks import Ranks
 from skerry.learner.solo import Solo
+from skerry.learner.source import Source
 
 
 class Recording(Solo):
@@ -29,7 +29,7 @@ class Recording(Solo):
 
 def load(recipe, *overrides, gauge=None):
     run = Run.new("baseline", load_recipe(recipe, overrides))
-    return job.Job(Inputs(run, None, None, False), Ranks(), gauge or Gauge(torch.device("cpu")))
+    return job.Job(Source(run, None, None, False), Ranks(), gauge or Gauge(torch.device("cpu")))
 
 
 def whole_weights(model):
@@ -56,14 +56,14 @@ def run_out_of_memory(model, phase, at_call):
 def train(recipe, *overrides, fault=None):
     loaded = load(recipe, *overrides)
     if fault and loaded.ranks.rank == loaded.ranks.size - 1:
-        run_out_of_memory(loaded.task.model, fault, at_call=4)
+        run_out_of_memory(loaded.objective.model, fault, at_call=4)
     solo = Recording(loaded.recipe, len(loaded.dataset), loaded.ranks)
     loaded.train(solo)
     return {
         "losses": solo.losses,
-        "weights": whole_weights(loaded.task.model),
+        "weights": whole_weights(loaded.objective.model),
         "micro_batch_sizes": loaded.ranks.each(loaded.gradients.micro_batch_size),
-        "local_values": sum(len(weights._local(it)) for it in loaded.task.model.parameters()),
+        "local_values": sum(len(weights._local(it)) for it in loaded.objective.model.parameters()),
         "held_out": loaded.held_out_loss(7),
     }
 

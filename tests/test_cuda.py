@@ -30,7 +30,7 @@ def test_the_probe_stays_under_the_cap(load):
     gauge = Small(torch.device("cuda", 0))
     job = load("train.batch_size=20000", gauge=gauge)
     size, length = job.gradients.micro_batch_size, job.dataset.longest_length()
-    job.gradients.compute([job.task.filler(length)] * size)
+    job.gradients.compute([job.objective.filler(length)] * size)
     assert 1 < size < 20000
     assert 0.5 * gauge.capacity() < gauge.peak() <= memory.CAP * gauge.capacity()
 
@@ -40,7 +40,7 @@ def test_a_real_out_of_memory_error_shrinks_the_step(load):
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((500 << 20) / total)
     try:
-        assert job.gradients.compute([job.task.filler(200)] * 4000) > 0
+        assert job.gradients.compute([job.objective.filler(200)] * 4000) > 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert job.gradients.micro_batch_size < 4000
@@ -69,5 +69,5 @@ def test_training_in_bfloat16_lowers_the_loss(load, method):
     before = job.held_out_loss(32)
     job.train(ranked.Recording(job.recipe, len(job.dataset), job.ranks))
     assert job.held_out_loss(32) < 0.9 * before
-    kinds = {type(parameter).__name__ for parameter in job.task.model.parameters()}
+    kinds = {type(parameter).__name__ for parameter in job.objective.model.parameters()}
     assert ("Params4bit" in kinds) == (method == "qlora")

@@ -19,7 +19,7 @@ from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.rundir import RunDir
 from skerry.learner import export, job, models
-from skerry.learner.export import Format
+from skerry.learner.seam import Format
 
 IDS = torch.arange(3, 23)[None]
 SMALL = {

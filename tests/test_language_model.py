@@ -15,8 +15,9 @@ from harness import LEARNER, SKERRY, call, refusal, wait_for
 from skerry.cli import results
 from skerry.common import hardware
 from skerry.common.errors import SkerryError
-from skerry.learner.export import Format
-from skerry.learner.inputs import Inputs
+from skerry.learner.language import Language
+from skerry.learner.seam import Format
+from skerry.learner.source import Source
 
 IDS = torch.arange(20)[None]
 
@@ -159,7 +160,9 @@ def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
     (folder / "own.py").write_text(f"open({str(proof)!r}, 'w').close()")
     cluster.start(**tiny.sections(tmp_path, folder))
     with pytest.raises(SkerryError, match="pass --trust-remote-code"):
-        Inputs(cluster.directory.read(), None, None, trust_remote_code=False).base.config()
+        Language(
+            Source(cluster.directory.read(), None, None, trust_remote_code=False)
+        ).base.config()
     assert not proof.exists()
     assert "not a recipe key" in refusal(
         *run_command(cluster, "--set=model.trust_remote_code=true")

@@ -10,10 +10,11 @@ import transformers
 from harness import SKERRY, call, refusal
 from toy import Toy
 
+from skerry.cli import plan
 from skerry.cli.forecast import Setting, forecast, parse_rate
 from skerry.common.errors import SkerryError
 from skerry.common.recipe import Recipe
-from skerry.learner import models, sizing
+from skerry.learner import models
 from skerry.learner.base import Base
 from skerry.learner.causal_lm import CausalLM
 from skerry.learner.memory import ModelSize
@@ -75,7 +76,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, metho
         task.loss([task.filler(128)])
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
-    assert 0.5 < sum(kept.values()) / sizing.measure(recipe, base).row_bytes <= 1
+    assert 0.5 < sum(kept.values()) / plan.model_size(recipe, False).row_bytes <= 1
 
 
 def test_a_large_fleet_is_limited_by_the_head():

@@ -23,7 +23,8 @@ from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
 from skerry.learner import base, readers
-from skerry.learner.inputs import Inputs
+from skerry.learner.language import Language
+from skerry.learner.source import Source
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -34,7 +35,9 @@ def inputs(tmp_path, model):
     def make(path, **data):
         recipe = {"model": {"name": str(model)}, "data": {"path": str(path), **data}}
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return Inputs(Run.new("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
+        return Language(
+            Source(Run.new("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
+        )
 
     return make
 

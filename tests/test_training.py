@@ -185,27 +185,27 @@ class Scripted(Gauge):
 def test_the_probe_finds_an_odd_size_and_leaves_no_trace(recipe):
     gauge = Scripted(torch.device("cpu"))
     job = ranked.load(recipe, ONE, "train.batch_size=40", "tuning.dropout=0.5", gauge=gauge)
-    gauge.watch(job.task.model)
+    gauge.watch(job.objective.model)
     automatic = job.recipe.model_copy(
         update={"train": job.recipe.train.model_copy(update={"micro_batch_size": "auto"})}
     )
-    before, random = ranked.whole_weights(job.task.model), torch.get_rng_state()
+    before, random = ranked.whole_weights(job.objective.model), torch.get_rng_state()
     assert probe.micro_batch_size(automatic, job.gradients, length=16, reserved=0) == 11
     assert probe.micro_batch_size(automatic, job.gradients, length=16, reserved=300) == 7
-    torch.testing.assert_close(ranked.whole_weights(job.task.model), before, atol=0, rtol=0)
+    torch.testing.assert_close(ranked.whole_weights(job.objective.model), before, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), random) and not job.optimizer.state
-    assert all(parameter.grad is None for parameter in job.task.model.parameters())
+    assert all(parameter.grad is None for parameter in job.objective.model.parameters())
 
 
 def test_thrashing_shrinks_the_micro_batch_and_one_row_too_many_is_an_error(recipe):
     gauge = Scripted(torch.device("cpu"))
     job = ranked.load(recipe, "train.micro_batch_size=4", gauge=gauge)
-    examples = [job.task.filler(8)] * 4
+    examples = [job.objective.filler(8)] * 4
     for _ in range(3):
         gauge.retried += 1
         job.gradients.compute(examples)
     assert job.gradients.micro_batch_size == 3
-    gauge.watch(job.task.model)
+    gauge.watch(job.objective.model)
     gauge.peak = lambda: 2000
     with pytest.raises(SkerryError, match="One row does not fit"):
         job.gradients.compute(examples)
