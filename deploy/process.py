@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 
 import psutil
@@ -33,10 +34,13 @@ class Process:
         if self._popen is None or self.poll() is not None:
             return
         family = psutil.Process(self._popen.pid).children(recursive=True)
+        deadline = time.monotonic() + _STOP_SECONDS
         self._popen.terminate()
         if self.poll(_STOP_SECONDS) is None:
             self._popen.kill()
             self._popen.wait()
+        # Where Slurm has signalled it too, torchrun leaves at once, and its workers are not done.
+        psutil.wait_procs(family, max(0.0, deadline - time.monotonic()))
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
