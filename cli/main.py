@@ -281,6 +281,7 @@ app.add_typer(watch_commands.app)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows and names may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    exits.collect_rarely()
     exits.log_to_stderr()
     with exits.plain_errors():
         app(prog_name="skerry")

@@ -1,6 +1,8 @@
 """How a Skerry process logs and ends: one message for a user's mistake, and a telling exit code."""
 
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -20,6 +22,13 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     logger = logging.getLogger("skerry")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level)
+
+
+def collect_rarely() -> None:
+    """Full collections take a third of the time to import torch and transformers, and exit."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 500)
+    atexit.register(gc.freeze)
 
 
 @contextlib.contextmanager

@@ -76,6 +76,7 @@ def _check_hardware(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = _arguments()
+    exits.collect_rarely()
     exits.log_to_stderr(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()

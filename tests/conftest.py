@@ -3,9 +3,15 @@ import os
 import pytest
 from harness import Cluster, Proxy
 
+from skerry.common import exits
+
 # No test may reach a model hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Most of the suite's time goes into starting processes.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "site")
+exits.collect_rarely()
 
 
 @pytest.fixture(autouse=True)
