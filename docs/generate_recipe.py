@@ -1,6 +1,7 @@
 """Prints recipe.md from the recipe's schema."""
 
 import json
+import re
 import typing
 
 from skerry.common import recipe
@@ -32,7 +33,7 @@ def choices(annotation):
 def page():
     lines, section = [INTRODUCTION], None
     for key, info in keys():
-        if section != (section := key.split(".")[0]):
+        if section != (section := re.split("[._]", key)[0]):
             about = getattr(recipe, section.capitalize(), None)
             lines += [f"\n## {section}\n", f"{about.__doc__}\n" if about else ""]
             lines += ["| Key | Default | Meaning |", "|---|---|---|"]
