@@ -1,5 +1,6 @@
 """Checks that need several ranks. `test_training.py` runs this under torchrun, once for all."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -68,6 +69,12 @@ def train(recipe, *overrides, fault=None):
     }
 
 
+def echo(pushes):
+    """The plan that applies each fragment's own push as its update."""
+    updates = [Payload(it.codec, it.values, it.data.copy()) for it in pushes]
+    return Plan(tuple(Apply(f, updates[f], False, pushes[f], True) for f in range(3)))
+
+
 def sharded_rounds_match_whole_ones():
     """Uneven shards, an empty one, and blocks that straddle ranks."""
     ranks, models_ = Ranks(), []
@@ -88,8 +95,7 @@ def sharded_rounds_match_whole_ones():
         pushes = whole.carry_out(plan)
         for ours, theirs in zip(sharded.carry_out(plan), pushes, strict=True):
             assert ranks.rank or ours.data.tobytes() == theirs.data.tobytes()
-        updates = [Payload(it.codec, it.values, it.data.copy()) for it in pushes]
-        plan = Plan(tuple(Apply(f, updates[f], False, pushes[f], True) for f in range(3)))
+        plan = ranks.plan(functools.partial(echo, pushes))
         whole.carry_out(plan), sharded.carry_out(plan)
         torch.testing.assert_close(*map(whole_weights, models_), atol=0, rtol=0)
     return True

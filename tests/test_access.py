@@ -31,6 +31,7 @@ def every_call(stub):
         lambda: list(stub.Fetch(pb.FetchRequest())),
         lambda: list(stub.Status(pb.Empty())),
         lambda: stub.Rollback(pb.RollbackRequest()),
+        lambda: stub.Steer(pb.Order(action=pb.Order.FINISH)),
     ]
 
 

@@ -121,7 +121,7 @@ def test_status_on_a_live_and_on_a_stopped_run(cluster, toy):
     assert "[bold]<a>" in call(*command)
 
     url = re.search(r"http://\S+", cluster.syncer.log.read_text())[0]
-    assert json.load(urllib.request.urlopen(url))["state"] == "running"
+    assert json.load(urllib.request.urlopen(url + "status.json"))["state"] == "running"
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(urllib.request.Request(url, headers={"Host": "elsewhere.test"}))
 

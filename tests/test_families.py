@@ -113,7 +113,7 @@ def trained(prepare, tmp_path, monkeypatch):
         jobs, save = [], job._save_baseline
         monkeypatch.setattr(job, "_save_baseline", lambda *it: (jobs.append(it[1]), save(*it)))
         job.train_alone(load_recipe(prepare(build, **sections)), RunDir(tmp_path / "run"), False)
-        return RunDir(tmp_path / "run"), logits(jobs[0].task.model)
+        return RunDir(tmp_path / "run"), logits(jobs[0].objective.model)
 
     return train
 

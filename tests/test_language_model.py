@@ -35,7 +35,7 @@ def is_gone(process):
 
 def test_run_export_and_eval(cluster, model, tmp_path):
     cluster.write_recipe(**tiny.sections(tmp_path, model, rows=800))
-    assert "800 of 800 merged, 0 repeated" in call(*run_command(cluster, "--learners=2"))
+    assert "800 (of 800, 0 repeated)" in call(*run_command(cluster, "--learners=2"))
     run, adapter, whole = cluster.directory.path, tmp_path / "adapter", tmp_path / "whole"
     call(*SKERRY, "export", run, "--out", adapter)
     results.export_run(cluster.directory, whole, Format(merge=True))

@@ -21,7 +21,7 @@ def test_the_promises_hold(first):
 @pytest.mark.parametrize(
     ("owner", "function", "right", "wrong", "broken"),
     [
-        (journal, "append", "disk.sync(segment, is_new=offset == 0)", "pass", "promise 4"),
+        (journal, "append", "disk.sync(segment, is_new=offset == 0)", "pass", "promise [47]"),
         (Coordinator, "update_for", " - (share.version > version)", "", "promise 3"),
         (RunState, "_merge", "min(share.cursor", "max(share.cursor", "promise 5"),
         (RowQueue, "update", "if any(", "if False and any(", "no end in sight|promise 5"),

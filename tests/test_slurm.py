@@ -67,7 +67,10 @@ def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model,
     (job,) = (line.split()[0] for line in jobs if line.endswith("learner-1"))
     call(*slurm, "scontrol", "requeue", job)
     assert wait_for(lambda: cluster.events("leave"))[0]["cause"] == "left"
+    # The other learner would take the cores that this one needs to start.
+    call(*slurm, *SKERRY, "pause", HOSTILE)
     wait_for(lambda: len(cluster.events("join")) == 3)
+    call(*slurm, *SKERRY, "resume", HOSTILE)
     cluster.await_rounds(4, pushed_by="learner-1")
     assert "Restarts=1" in call(*slurm, "scontrol", "show", "job", job)
 

@@ -147,9 +147,11 @@ def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(two_ranks
 def test_names_agree_under_every_wrapper(recipe):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    model = ranked.load(recipe).task.model
+    model = ranked.load(recipe).objective.model
     names = list(weights.trainable(model))
-    assert list(weights.trainable(ranked.load(recipe, "train.compile=true").task.model)) == names
+    assert (
+        list(weights.trainable(ranked.load(recipe, "train.compile=true").objective.model)) == names
+    )
     layers = model.base_model.model.model.layers
     layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
     assert list(weights.trainable(torch.compile(model))) == names
