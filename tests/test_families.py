@@ -18,7 +18,7 @@ from skerry.cli import results
 from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.rundir import RunDir
-from skerry.learner import export, job, models
+from skerry.learner import export, job, language_export, models
 from skerry.learner.seam import Format
 
 IDS = torch.arange(3, 23)[None]
@@ -198,7 +198,7 @@ def test_qlora_merges_into_the_unquantized_base(trained, tmp_path, capsys):
 
 def test_an_export_that_does_not_reload_is_not_written(trained, tmp_path, monkeypatch):
     run, _ = trained(FAMILIES["llama"])
-    monkeypatch.setattr(export, "_merged", lambda model: model.unload())
+    monkeypatch.setattr(language_export, "_merged", lambda model: model.unload())
     with pytest.raises(SkerryError, match="does not reload as it was trained"):
         results.export_run(run, tmp_path / "out", Format(merge=True))
     assert not list((tmp_path / "out").iterdir())
