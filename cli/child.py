@@ -14,11 +14,10 @@ import psutil
 from ..common import hardware
 from ..common.errors import EXIT_MISCONFIGURED, SkerryError
 from ..common.exits import FAILURE_VARIABLE, recorded_failure
-from ..common.lifetime import end_with_parent
+from ..common.lifetime import ending_with_us
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _CRASHES_IN_A_ROW = 3
-_LINGER_SECONDS = 10.0
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -37,8 +36,6 @@ class Child:
         self._environment = os.environ | environment | own
         self._process: subprocess.Popen[bytes] | None = None
         self._workers: set[psutil.Process] = set()
-        self._has_workers = "torch.distributed.run" in command
-        self._staffed_at = 0.0
         self._crashes, self._crashed_at_step = 0, -1
 
     def start(self) -> None:
@@ -46,14 +43,13 @@ class Child:
         self._failure_file.unlink(missing_ok=True)
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                self._command,
+                ending_with_us(self._command),
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 # Ctrl-C reaches only the supervisor, which stops learners before their syncer.
                 start_new_session=True,
-                preexec_fn=end_with_parent(),
             )
 
     def poll(self) -> int | None:
@@ -63,16 +59,7 @@ class Child:
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 self._workers.update(psutil.Process(self._process.pid).children(recursive=True))
-            self._end_if_abandoned(self._process)
         return self._process.returncode
-
-    def _end_if_abandoned(self, process: subprocess.Popen[bytes]) -> None:
-        """torchrun can linger for a minute after its workers have died."""
-        if not self._workers or any(worker.is_running() for worker in self._workers):
-            self._staffed_at = time.monotonic()
-        elif self._has_workers and time.monotonic() - self._staffed_at > _LINGER_SECONDS:
-            process.kill()
-            process.wait()
 
     def check_restartable(self, global_step: int) -> None:
         """Raise if it is misconfigured, or keeps failing by itself while the run stands still."""

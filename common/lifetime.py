@@ -1,16 +1,25 @@
-"""Children that do not outlive their parent."""
+"""Children that do not outlive their parent. As a script, it is their first step."""
 
 import ctypes
+import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 
 _PR_SET_PDEATHSIG = 1
 
 
-def end_with_parent() -> Callable[[], object] | None:
-    """A `preexec_fn`, after which the child gets SIGTERM however its parent ends. Linux only."""
+def ending_with_us(command: Sequence[str]) -> list[str]:
+    """The command, such that it gets SIGTERM however this process ends. Linux only.
+
+    A `preexec_fn` would do, but it runs gRPC's fork handlers, which can block for a minute.
+    """
     if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        return list(command)
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
+if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() == int(sys.argv[1]):
+        os.execvp(sys.argv[2], sys.argv[2:])

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from ..common.lifetime import end_with_parent
+from ..common.lifetime import ending_with_us
 
 _STOP_SECONDS = 25.0
 
@@ -19,9 +19,7 @@ class Process:
         self._popen: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        self._popen = subprocess.Popen(
-            self._command, env=self._environment, preexec_fn=end_with_parent()
-        )
+        self._popen = subprocess.Popen(ending_with_us(self._command), env=self._environment)
 
     def poll(self, seconds: float = 0.0) -> int | None:
         """The exit code, once it has ended. It is 0 before the first start."""

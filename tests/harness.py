@@ -27,7 +27,13 @@ TOY = Path(__file__).with_name("toy.py")
 FAKES = Path(__file__).with_name("fakes")
 HOSTILE = """it's "a" $HOME $(touch expanded) `touch expanded` %j"""
 """A name for runs and folders, which no script may read as anything but text."""
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200"}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "COLUMNS": "200",
+    # torchrun would ask the name server what 127.0.0.1 is called.
+    "RES_OPTIONS": "attempts:0",
+}
 
 
 def torchrun(ranks):
@@ -66,6 +72,13 @@ def refusal(*command, code=2, **options):
     message = call(*command, code=code, **options)
     assert "Traceback" not in message and len(message) < 1000, message
     return message
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def contents(folder):

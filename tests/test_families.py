@@ -18,7 +18,7 @@ from skerry.cli import results
 from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.rundir import RunDir
-from skerry.learner import export, job, language_export, models
+from skerry.learner import job, language_export, models
 from skerry.learner.seam import Format
 
 IDS = torch.arange(3, 23)[None]

@@ -5,12 +5,11 @@ import shutil
 import signal
 
 import peft
-import psutil
 import pytest
 import tiny
 import torch
 import transformers
-from harness import LEARNER, SKERRY, call, refusal, wait_for
+from harness import LEARNER, SKERRY, call, is_gone, refusal, wait_for
 
 from skerry.cli import results
 from skerry.common import hardware
@@ -24,13 +23,6 @@ IDS = torch.arange(20)[None]
 
 def run_command(cluster, *flags):
     return [*SKERRY, "run", cluster.recipe, "--run-dir", cluster.directory.path, *flags]
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_run_export_and_eval(cluster, model, tmp_path):
