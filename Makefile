@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint bench generate
+.PHONY: install demo test test-all lint bench generate
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 	$(BIN)/skerry demo
 
 test: install .venv-skypilot/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long'
+
+test-all: install .venv-skypilot/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 .venv-skypilot/installed:

@@ -27,6 +27,10 @@ CPU = torch.device("cpu")
 FAMILIES = pipelines.sd, pipelines.sdxl, pipelines.flux, pipelines.wan
 
 
+def long(*makers):
+    return [pytest.param(make, marks=pytest.mark.long) for make in makers]
+
+
 def write_recipe(folder, make, rows=24, **sections):
     if make is pipelines.wan:
         data = {"path": str(pipelines.write_clips(folder / "clips", rows)), "resolution": 32}
@@ -49,7 +53,9 @@ def kind_for(recipe, *overrides):
     return kind_of(Source(Run.new("fleet", load_recipe(recipe, overrides))))
 
 
-@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize(
+    "make", [pipelines.sd, *long(pipelines.sdxl, pipelines.flux), pipelines.wan]
+)
 def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_path, make):
     kind = kind_for(write_recipe(tmp_path, make))
     kind.prefetch()
@@ -124,7 +130,7 @@ def test_the_schedulers_own_step_undoes_each_objective(tmp_path, target):
     torch.testing.assert_close(found, clean, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("make", [pipelines.sdxl, pipelines.flux])
+@pytest.mark.parametrize("make", [*long(pipelines.sdxl), pipelines.flux])
 def test_sharded_ranks_train_mixed_buckets_as_one_process_does(tmp_path, make):
     recipe = write_recipe(tmp_path, make, rows=12, tuning={"method": "full"})
     flags = "train.lr=1e-4", "train.epochs=1", "train.warmup=0", "train.gradient_checkpointing=true"

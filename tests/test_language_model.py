@@ -73,7 +73,7 @@ def test_a_killed_learner_rejoins_from_a_blank_machine_with_other_ranks(cluster,
     """The second life cannot see the head's files where the recipe names them."""
     head = tmp_path / "head"
     shutil.copytree(model, head / "model")
-    sections = tiny.sections(head, head / "model", rows=1001, train={"epochs": 2, "batch_size": 3})
+    sections = tiny.sections(head, head / "model", rows=501, train={"epochs": 2, "batch_size": 3})
     cluster.start(**sections)
     first = cluster.learner("a")
     cluster.await_rounds(6)
@@ -88,7 +88,7 @@ def test_a_killed_learner_rejoins_from_a_blank_machine_with_other_ranks(cluster,
     cluster.learner("a", ranks=2, env={"PYTHONPATH": str(blank)}).succeeds()
     status = cluster.status()
     assert status["state"] == "finished" and status["learners"][0]["incarnations"] == 2
-    assert status["rows"]["merged"] == status["rows"]["total"] == 2002
+    assert status["rows"]["merged"] == status["rows"]["total"] == 1002
     cached = {path.name for path in (tmp_path / "cache").rglob("*")}
     assert {"train.jsonl", "model.safetensors"} <= cached
 

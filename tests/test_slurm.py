@@ -84,12 +84,14 @@ def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model,
     assert not list(tmp_path.rglob("expanded"))
 
 
+@pytest.mark.long
 def test_smoke_on_launched_machines(model, slurm, tmp_path):
     call(*slurm, *SKERRY, "smoke", model, "--on=slurm", "--gpu=1xcpu", "--out", tmp_path / "smoke")
     assert json.loads((tmp_path / "smoke/results.jsonl").read_text())["result"] == "passed"
     assert not call(*slurm, "squeue", "--noheader") and not list(tmp_path.glob("smoke/run-*"))
 
 
+@pytest.mark.long
 def test_two_nodes_meet_by_the_steps_ranks(cluster, model, isolated, tmp_path):
     """One machine cannot be two Slurm nodes, so a stand-in for srun starts the script's step."""
     cluster.write_recipe(**tiny.sections(tmp_path, model))
