@@ -13,7 +13,7 @@ from skerry.cli.trial import Result
 
 
 def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_path):
-    cluster.write_recipe(**tiny.sections(tmp_path, model, rows=3000))
+    cluster.write_recipe(**tiny.sections(tmp_path, model, rows=3000), sync={"interval_steps": 16})
     out, results = tmp_path / "out", tmp_path / "out/results.jsonl"
     command = [*SKERRY, "compare", cluster.recipe, "--arms=preemption"]
     sweep = cluster.spawn("sweep", [*command, "--out", out])
