@@ -1,6 +1,7 @@
 """A small diffusion model learns coloured shapes: alone, and on 2 learners through a SIGKILL.
 
-Give it a folder, in which it resumes. The fleet's samples are in `fleet/export/samples.png` there.
+Give it a folder, in which it resumes, and any flags for the syncer. The fleet's samples are in
+`fleet/export/samples.png` there.
 """
 
 import json
@@ -55,7 +56,7 @@ def held_out_loss(run):
     return json.loads(call(*SKERRY, "eval", run, "--json"))["loss"]
 
 
-def main(folder):
+def main(folder, flags):
     torch.set_num_threads(1)
     if not (folder / "base").exists():
         write_pipeline(folder)
@@ -71,7 +72,7 @@ def main(folder):
         )
         alone = "--recipe", cluster.recipe, "--run-dir", folder / "baseline"
         call(*LEARNER, *alone, f"--set=train.batch_size={BATCH}")
-        cluster.start("--wait-for=2")
+        cluster.start("--wait-for=2", *flags)
         steady, victim = cluster.learner("steady"), cluster.learner("victim")
         wait_for(lambda: time.sleep(1) or cluster.status()["progress"] > 0.5, 3600)
         victim.kill()
@@ -86,4 +87,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())
+    main(Path(sys.argv[1]).absolute(), sys.argv[2:])
