@@ -18,6 +18,7 @@ import psutil
 import yaml
 
 from skerry.cli import admin
+from skerry.common.hardware import LOCAL_RENDEZVOUS
 from skerry.common.join import load_join
 from skerry.common.rundir import RunDir
 
@@ -37,8 +38,8 @@ ENVIRONMENT = {
 
 
 def torchrun(ranks):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return [*launcher, *LOCAL_RENDEZVOUS]
 
 
 def wait_for(condition, seconds=120):
