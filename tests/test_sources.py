@@ -80,8 +80,8 @@ FILES = {
     ),
     "a.tsv": as_csv("\t"),
     "a.parquet": as_parquet(),
-    "a.jsonl.gz": gzip.compress(JSONL.encode()),
-    "a.parquet.gz": gzip.compress(as_parquet()),
+    "a.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "a.parquet.gz": gzip.compress(as_parquet(), mtime=0),
     "a.csv.zst": zstandard.compress(as_csv().encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(it.encode()) for it in JSONL.splitlines(True)),
 }
@@ -184,7 +184,7 @@ def test_plain_text_is_cut_into_rows_and_none_of_it_is_lost(inputs, tmp_path):
         ("a.jsonl.zst", FILES["frames.jsonl.zst"][:-9], "cut short"),
         ("a.xlsx", b"PK\x03\x04", "not in a format"),
     ],
-    ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
+    ids=lambda value: ascii(value[:30]) if isinstance(value, str) else "bytes",
 )
 def test_a_bad_row_is_named_by_file_and_line(read, name, content, message):
     with pytest.raises(SkerryError, match=message):
