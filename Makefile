@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# The 8b shape needs a card of 80 GB.
+SHAPES := 1b 8b
 
-.PHONY: install demo test test-all lint bench generate
+.PHONY: install demo test test-all test-gpu lint bench generate
 
 install: $(INSTALLED)
 
@@ -20,6 +22,13 @@ test: install .venv-skypilot/installed
 
 test-all: install .venv-skypilot/installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Downloads nothing. In an image that has torch already: make test-gpu INSTALLED= BIN=/its/bin
+test-gpu: install
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(BIN)/python -m pytest tests/test_cuda.py tests/test_codec.py -k cuda
+	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python benchmarks/trainer.py --shapes $(SHAPES) \
+	  --rows 96 --trl padded padding-free --fleet
 
 .venv-skypilot/installed:
 	$(PYTHON) -m venv .venv-skypilot

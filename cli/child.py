@@ -22,8 +22,7 @@ _CRASHES_IN_A_ROW = 3
 
 def torchrun(ranks: int) -> list[str]:
     """The command of a learner on this machine, to which its own flags are added."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    return [*launcher, *hardware.LOCAL_RENDEZVOUS, "-m", "skerry.learner"]
+    return [*hardware.torchrun(ranks), *hardware.LOCAL_RENDEZVOUS, "-m", "skerry.learner"]
 
 
 class Child:

@@ -10,12 +10,11 @@ import yaml
 from ..common.errors import SkerryError
 from ..common.recipe_file import load_recipe
 from ..common.rundir import RunDir
-from . import results
+from . import results, samples
 from .admin import Status
 from .supervisor import Supervisor
 
 _ROW_CHARACTERS = 300
-_VOCABULARY = 512
 _RECIPE = {
     "model": {"name": "model", "init": "random"},
     "tuning": {"method": "full"},
@@ -78,24 +77,5 @@ def _write_rows(folder: Path) -> list[str]:
 
 def _write_model(folder: Path, texts: list[str]) -> None:
     """A config and a tokenizer. `model.init: random` needs no weights."""
-    import tokenizers
-    import transformers
-
-    end = "<|endoftext|>"
-    learned = tokenizers.ByteLevelBPETokenizer()
-    learned.train_from_iterator(texts, _VOCABULARY, special_tokens=[end], show_progress=False)
-    tokenizer = tokenizers.Tokenizer.from_str(learned.to_str())
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end).save_pretrained(
-        folder
-    )
-    transformers.LlamaConfig(
-        vocab_size=_VOCABULARY,
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        max_position_embeddings=128,
-        tie_word_embeddings=True,
-        bos_token_id=None,
-        eos_token_id=0,
-    ).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
+    samples.write_tiny_llama(folder, texts, **sizes, num_attention_heads=4)

@@ -52,9 +52,10 @@ class Forecast:
     head_memory_bytes: int
     head_disk_bytes: int
     gpu_memory_bytes: int
-    """Of each GPU with one row in a pass, sharded if the learner has several and may shard."""
+    """Of each GPU with one row in a pass, sharded and checkpointed if the recipe allows."""
+    gpu_memory_bytes_without_checkpointing: int
     gpu_state_bytes: int
-    """The part of that which is weights, gradients, optimizer and anchor."""
+    """The part of either which is weights, gradients, optimizer and anchor."""
     bytes_up_per_sync: int
     """Of one learner, before compression."""
     bytes_down_per_sync: int
@@ -115,7 +116,8 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         trainable_params=size.trainable,
         head_memory_bytes=12 * values + 4 * fragment + in_flight + _PROCESS_BYTES,
         head_disk_bytes=12 * values * snapshots + 2 * segment + 4 * values,
-        gpu_memory_bytes=state + size.row_bytes,
+        gpu_memory_bytes=state + size.least_row_bytes(recipe.train.gradient_checkpointing),
+        gpu_memory_bytes_without_checkpointing=state + size.row_bytes,
         gpu_state_bytes=state,
         bytes_up_per_sync=up,
         bytes_down_per_sync=down,

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..common import exits
-from ..common.errors import SkerryError
+from ..common.errors import EXIT_MISCONFIGURED, SkerryError
 from . import launch_commands, watch_commands
 from .options import AsJson, Directory, Overrides, RecipeFile, RunDirOption, Trust
 
@@ -35,6 +35,15 @@ def demo(
     from .demo import run_demo
 
     run_demo(run_dir)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Run on each local GPU, or else the CPU, what a learner will. Downloads nothing."""
+    from .doctor import doctor
+
+    if not doctor(as_json):
+        raise typer.Exit(EXIT_MISCONFIGURED)
 
 
 @app.command()

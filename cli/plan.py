@@ -51,12 +51,15 @@ def show_plan(
 
 
 def describe(it: Forecast, setting: Setting) -> str:
+    plain = it.gpu_memory_bytes_without_checkpointing
     facts = {
         "trainable": f"{it.trainable_params:,} parameters",
         "head": f"{decimal(it.head_memory_bytes)} of memory, {decimal(it.head_disk_bytes)} of disk",
         "each GPU": (
             f"{decimal(it.gpu_state_bytes)} of state, {decimal(it.gpu_memory_bytes)} with one row: "
             f"take a card of {decimal(int(it.gpu_memory_bytes / CAP))} or more"
+            + f", or of {decimal(int(plain / CAP))} to do without checkpointing"
+            * (plain > it.gpu_memory_bytes)
         ),
         "each sync": (
             f"{decimal(it.bytes_up_per_sync)} up and {decimal(it.bytes_down_per_sync)} down for "

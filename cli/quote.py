@@ -34,7 +34,8 @@ class Quote:
     def fits(self, it: Machines) -> bool:
         """With the anchor in host memory, if need be. An unknown GPU is taken on trust."""
         state = gpu_state_bytes(self.recipe, self.size, it.nodes * it.count, with_anchor=False)
-        return it.kind is None or state + self.size.row_bytes <= CAP * it.kind.gigabytes * 1e9
+        row = self.size.least_row_bytes(self.recipe.train.gradient_checkpointing)
+        return it.kind is None or state + row <= CAP * it.kind.gigabytes * 1e9
 
     def _teraflops(self, it: Machines) -> float:
         """A rank beyond the rows of a step has nothing to do."""
@@ -79,7 +80,7 @@ class Quote:
         if not candidates:
             raise SkerryError(
                 "The model fits no machine on offer. Try tuning.method: qlora, "
-                "train.gradient_checkpointing, or --gpu with several nodes."
+                "a lower data.max_length, or --gpu with several nodes."
             )
         most = min(most, self.recipe.sync.max_learners)
         overhead = self._overhead([candidates[0].machines] * most)

@@ -75,7 +75,7 @@ def score(target: Path, how: Scoring) -> "Score":
     from ..learner import evaluate
     from ..learner.destinations import RUN_FILE
     from ..learner.kinds import kind_of
-    from ..learner.ranks import Ranks
+    from ..learner.passes import Passes
 
     trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
@@ -94,5 +94,5 @@ def score(target: Path, how: Scoring) -> "Score":
     if (rows := kind.held_out_rows()) is None:
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
     what = dataclasses.replace(trained, run=run) if trained else target
-    objective, size = kind.for_scoring(None if how.before_training else what)
-    return evaluate.score(objective, rows, how.max_rows or len(rows), size, Ranks())
+    passes = Passes.alone(*kind.for_scoring(None if how.before_training else what))
+    return evaluate.score(passes, rows, how.max_rows or len(rows))

@@ -3,10 +3,12 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 from ..common.recipe import Recipe
 
 _HELD_OUT = 8
+_VOCABULARY = 512
 _COLOURS = "red", "green", "blue", "yellow"
 
 
@@ -34,6 +36,47 @@ def _write_sums(path: Path, count: int) -> Path:
     sums = ({"prompt": f"Add {a} and {b}.", "completion": f"That makes {a + b}."} for a, b in pairs)
     path.write_text("".join(json.dumps(row) + "\n" for row in sums))
     return path
+
+
+def write_tiny_llama(folder: Path, texts: list[str], **sizes: int) -> Any:
+    """A tokenizer that is learnt from `texts`, and a config, which is returned. No weights."""
+    import tokenizers
+    import transformers
+
+    end = "<|endoftext|>"
+    learned = tokenizers.ByteLevelBPETokenizer()
+    learned.train_from_iterator(texts, _VOCABULARY, special_tokens=[end], show_progress=False)
+    tokenizer = tokenizers.Tokenizer.from_str(learned.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end).save_pretrained(
+        folder
+    )
+    config = transformers.LlamaConfig(
+        vocab_size=_VOCABULARY,
+        max_position_embeddings=128,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=0,
+        **sizes,
+    )
+    config.save_pretrained(folder)
+    return config
+
+
+def write_tiny_recipe(folder: Path) -> Path:
+    """LoRA on sums, for a random Llama whose heads share keys and are as wide as real ones."""
+    import torch
+    import transformers
+
+    rows = _write_sums(folder / "sums.jsonl", 640)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = write_tiny_llama(folder / "model", rows.read_text().splitlines(), **sizes)
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    recipe = {"model": {"name": "model"}, "data": {"path": rows.name}, "train": {"lr": 3e-3}}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder / "recipe.yaml"
 
 
 def _is_pipeline(model: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..common import cores, hardware
 from ..common.recipe_file import write_recipe
-from ..common.run import Run
+from ..common.run import Run, as_in_format_1
 from ..common.rundir import RunDir
 from . import admin
 from .admin import Status
@@ -65,7 +65,8 @@ class Trial:
         fleet = self.arm and (self.learners, self.arm.speeds, self.arm.kill_every)
         files = [(file.role, file.sha256) for file in self.run.files]
         name = (self.run.recipe.task_class or "").rpartition(":")[2]
-        identity = self.run.recipe.model_dump_json(exclude=ignored), name, files, fleet
+        recipe = as_in_format_1(self.run.recipe)  # The same gradients, and an old sweep resumes.
+        identity = recipe.model_dump_json(exclude=ignored), name, files, fleet
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 

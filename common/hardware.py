@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 from .errors import SkerryError
@@ -12,6 +13,25 @@ log = logging.getLogger(__name__)
 
 LOCAL_RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 """torchrun's flags for ranks that are all on this machine."""
+
+SHARERS_VARIABLE = "SKERRY_LEARNERS_PER_GPU"
+"""Learners that start together on one card would each take what is free for its own."""
+
+
+def torchrun(ranks: int) -> list[str]:
+    """The start of a command for that many ranks on this machine."""
+    return [sys.executable, "-m", "skerry.learner.torchrun", f"--nproc-per-node={ranks}"]
+
+
+def tune_allocators() -> None:
+    """Before torch is imported.
+
+    Passes differ in size, which fragments a GPU's fixed segments. On the host, huge pages spare
+    each new gradient most of its page faults.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def _query(what: str) -> list[list[str]]:
@@ -28,6 +48,10 @@ def visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
     return [uuid for _, uuid, *_ in _query("gpu=index,uuid")]
+
+
+def driver_version() -> str | None:
+    return next((version for _, version, *_ in _query("gpu=index,driver_version")), None)
 
 
 def await_free(gpus: list[str], seconds: float = 60.0) -> None:
@@ -54,7 +78,8 @@ def share_out(gpus: list[str], cores: int, learners: int, nproc: int) -> list[di
     if not gpus:
         return [threads] * learners
     groups = [gpus[first : first + nproc] for first in range(0, len(gpus) - nproc + 1, nproc)]
+    cards = [",".join(groups[index % len(groups)]) for index in range(learners)]
     return [
-        threads | {"CUDA_VISIBLE_DEVICES": ",".join(groups[index % len(groups)])}
-        for index in range(learners)
+        threads | {"CUDA_VISIBLE_DEVICES": it, SHARERS_VARIABLE: str(cards.count(it))}
+        for it in cards
     ]

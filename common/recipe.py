@@ -68,13 +68,14 @@ class Model(Section):
     """`random` takes only the config and the tokenizer from `name`, and trains from scratch."""
     revision: Text | None = None
     """A Hub branch, tag or commit. The run pins the commit that its first learner finds."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """For compute and frozen weights; `auto` is bfloat16 on a GPU that has it. What trains is
-    always kept in float32."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """For compute and frozen weights. `auto` is bfloat16 on a GPU that has it, float16 with loss
+    scaling on an older one, and float32 on a CPU. What trains is always kept in float32."""
     attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2", "flex_attention"] = (
         "auto"
     )
-    """`auto` is the model's default."""
+    """`auto` is the model's default, which also stands in for `flash_attention_2` on a machine
+    that lacks the flash-attn package or cannot run it."""
 
 
 class Tuning(Section):
@@ -139,8 +140,9 @@ class Data(Section):
     to borrow one from. With `none`, a prompt and its completion are joined as they are."""
     train_on: Literal["answers", "all"] = "answers"
     """Which tokens are targets."""
-    packing: bool = False
-    """Join a step's rows into sequences of up to `max_length`. Rows do not attend to each other."""
+    packing: bool | Literal["auto"] = "auto"
+    """Join the rows of a pass into one sequence, in which they do not attend to each other. `auto`
+    does so where it is fast and leaves the gradient the same. `false` pads them."""
     resolution: Annotated[Count, Field(ge=8, le=8192)] | Literal["auto"] = "auto"
     """Diffusion: pictures get about the area of a square of this side. `auto` is the model's."""
     frames: Annotated[Count, Field(le=1024)] = 17
@@ -164,13 +166,14 @@ class Train(Section):
     """Rows in one optimizer step of one learner, whatever its rank count."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Rows in one forward pass of one rank. It changes memory use, never the gradient.
-    `auto` finds the most that fit."""
+    `auto` fills each pass with as many tokens as fit. With `data.packing: true` it counts
+    sequences of `data.max_length`."""
     shard: Literal["auto", "ddp", "fsdp"] = "auto"
     """Whether each of a learner's ranks holds the model, or a shard. `auto` goes by memory."""
     anchor: Literal["auto", "device", "cpu"] = "auto"
     """Where a learner keeps its copy of the merged weights. `auto` goes by memory."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations in the backward pass, to save memory. `auto` does if it must."""
     compile: bool = False
     """Compile each layer with torch.compile."""
     lr: Number | None = None
@@ -309,10 +312,8 @@ class Recipe(Section):
                 raise ValueError("task: custom is your own loop, and takes no task_class")
         elif self.task_class:
             pass
-        elif self.task == "diffusion" and (
-            self.tuning.method == "qlora" or self.tuning.modules_to_save
-        ):
-            raise ValueError("task: diffusion takes neither qlora nor tuning.modules_to_save")
+        elif self.task == "diffusion" and self.tuning.modules_to_save:
+            raise ValueError("task: diffusion takes no tuning.modules_to_save")
         elif self.model is None:
             raise ValueError("model.name is required")
         elif self.data is None:

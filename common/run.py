@@ -1,5 +1,6 @@
 """What defines a run, as the syncer stores it and describes it to learners."""
 
+import dataclasses
 import hashlib
 import os
 import secrets
@@ -69,7 +70,8 @@ class Run:
     id: str
     recipe: Recipe
     files: tuple[File, ...]
-    format: int = 1
+    format: int = 2
+    """The one under which the run began. In 2, some of the recipe's defaults are `auto`."""
 
     @classmethod
     def new(
@@ -101,6 +103,12 @@ class Run:
             elif old != new and key.startswith(_FIXED) and key not in _FREE:
                 raise _misfit(f"{key} was {old!r}, and is now {new!r}")
 
+    def continued_as(self, other: "Run") -> "Run":
+        """`other` under this run's identity, and with the defaults under which this run began."""
+        self.require_fit(other)
+        recipe = as_in_format_1(other.recipe) if self.format == 1 else other.recipe
+        return dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
+
     def _content(self, role: str) -> list[str]:
         return [file.sha256 for file in self.files if file.role == role]
 
@@ -113,6 +121,14 @@ class Description:
     terms: str
     spec: Spec | None
     finished: bool
+
+
+def as_in_format_1(recipe: Recipe) -> Recipe:
+    """With `false` in the keys that had no `auto` then: such a run's learners may not know it."""
+    for name, key in ("data", "packing"), ("train", "gradient_checkpointing"):
+        if getattr(section := getattr(recipe, name), key, None) == "auto":
+            recipe = recipe.model_copy(update={name: section.model_copy(update={key: False})})
+    return recipe
 
 
 def file_digest(path: Path) -> str:

@@ -1,7 +1,6 @@
 """The run directory: its files' names, its lock, and `run.json`."""
 
 import contextlib
-import dataclasses
 import fcntl
 import time
 from collections.abc import Iterator
@@ -59,8 +58,7 @@ class RunDir:
         old = self.read()
         if old.kind != run.kind:
             raise SkerryError(f"{self.path} holds a {old.kind} run. Use another run directory.")
-        old.require_fit(run)
-        return dataclasses.replace(run, id=old.id)
+        return old.continued_as(run)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -14,16 +14,16 @@ class Gpu:
     """As SkyPilot spells it."""
     gigabytes: float
     teraflops: float
-    """The maker's figure for dense bfloat16. Cards without it train in float32, and have that."""
+    """The maker's figure for dense bfloat16, or for float16 on a card that lacks that."""
     may_have_nvswitch: bool = False
 
 
 GPUS = {
     gpu.name.lower(): gpu
     for gpu in (
-        Gpu("T4", 16, 8),
-        Gpu("V100", 16, 16),
-        Gpu("V100-32GB", 32, 16),
+        Gpu("T4", 16, 65),
+        Gpu("V100", 16, 125),
+        Gpu("V100-32GB", 32, 125),
         Gpu("A10G", 24, 70),
         Gpu("A10", 24, 125),
         Gpu("L4", 24, 121),

@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
  && rm -rf /var/lib/apt/lists/*
 
 # torch goes first, in the build that fits the nodes' driver: cu130 needs driver 580, and cu126 runs
-# on older ones. Other packages would pull the default build.
+# on older ones and is the only build for a V100. Other packages would pull the default build.
 ARG TORCH=torch==2.13.0
 ARG CUDA=cu130
 RUN pip install --no-cache-dir --index-url "https://download.pytorch.org/whl/$CUDA" "$TORCH"

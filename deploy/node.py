@@ -67,7 +67,7 @@ class Node:
 
     def _torchrun(self) -> list[str]:
         args = self._args
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self._ranks}"]
+        command = hardware.torchrun(self._ranks)
         if args.nodes == 1:
             return [*command, *hardware.LOCAL_RENDEZVOUS]
         command += [f"--nnodes={args.nodes}", f"--node-rank={os.environ[args.node_rank_from]}"]

@@ -14,6 +14,12 @@ if compgen -G '/proc/driver/nvidia-nvswitch/devices/*' >/dev/null &&
   sudo systemctl start nvidia-fabricmanager
 fi
 
+# uv goes by the driver alone, and the builds after CUDA 12.6 have no kernels for a V100.
+if [ "$backend" = auto ] && command -v nvidia-smi >/dev/null; then
+  oldest=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sort -n | sed -n 1p) || true
+  case $oldest in [56].* | 7.[02]) backend=cu126 ;; esac
+fi
+
 # SkyPilot puts uv there.
 export PATH="$PATH:$HOME/.local/bin"
 command -v uv >/dev/null || python3 -m pip install -q --user uv

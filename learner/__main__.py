@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from ..common import exits
+from ..common import exits, hardware
 from ..common.join import JOIN_VARIABLE, load_join
 from ..common.messages import check_name
 from ..common.recipe_file import amend, load_recipe
@@ -77,14 +77,15 @@ def _check_hardware(args: argparse.Namespace) -> None:
 def main() -> None:
     args = _arguments()
     exits.collect_rarely()
+    hardware.tune_allocators()
     exits.log_to_stderr(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     given = ((key, getattr(args, key)) for key in ("shard", "anchor", "micro_batch_size"))
-    hardware = [f"train.{key}={value}" for key, value in given if value]
+    own = [f"train.{key}={value}" for key, value in given if value]
     # torch takes seconds to import, so what can be refused without it is refused first.
     if args.recipe:
-        recipe = load_recipe(args.recipe, [*args.set, *hardware])
+        recipe = load_recipe(args.recipe, [*args.set, *own])
         _check_hardware(args)
         from .job import train_alone
 
@@ -98,7 +99,7 @@ def main() -> None:
         log.info("The run is finished already.")
         return
     run = description.run
-    run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), hardware))
+    run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), own))
     description = dataclasses.replace(description, run=run)
     link = None
     if description.spec and os.environ.get("RANK", "0") == "0":

@@ -31,8 +31,20 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         self._tokens = 0
         self._hook: torch.utils.hooks.RemovableHandle | None = None
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """TRL's QLoRA keeps its adapter in bfloat16, which would round a round's update away.
+
+        It goes back to float32 before DDP or an optimizer has seen it. Autocast, or else peft,
+        lets it meet frozen weights of another type.
+        """
+        for name, parameter in parts["model"].named_parameters():
+            is_short = parameter.dtype in (torch.bfloat16, torch.float16)
+            if parameter.requires_grad and is_short and (args.bf16 or args.fp16 or "lora_" in name):
+                parameter.data = parameter.data.float()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model, optimizer = parts["model"], parts["optimizer"]
+        self.on_init_end(args, state, control, model=model)  # `add_callback` comes too late for it.
         self._fleet = connect(
             model, self._join, name=self._name, syncer=self._syncer, optimizer=optimizer
         )

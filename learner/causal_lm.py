@@ -1,101 +1,204 @@
-"""A language model's examples, and their loss."""
+"""A language model's loss on some rows, by the fastest way that equals its plain forward pass."""
 
 import itertools
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, nn
 
-from ..common.errors import SkerryError
-from . import models
+from ..common.errors import SkerryError, first_line
+from . import attention, models
 from .dataset import IGNORED, Example
-from .seam import Objective
+from .head_loss import LogitTransform, find_transform, head_loss
+from .parallel import Replicated
+from .precision import autocast, to_device
+from .seam import MicroBatch, Objective
+
+log = logging.getLogger(__name__)
+
+_MOST_PADDING = 512
+"""More tokens than this cost more than another pass does."""
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class CausalLM(Objective[Example]):
-    def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, pack_to: int | None = None
-    ) -> None:
-        self.model, self.device, self._dtype = model, device, dtype
-        self._forward = models.language_model(model)
-        self._pack_to = pack_to
+    """It begins with padded rows and whole logits. `choose_fast_paths` leaves both if it can."""
 
-    def arrange(self, examples: Sequence[Example]) -> list[Example]:
-        """Longest first, so that those in one pass need little padding."""
-        ordered = sorted(examples, key=lambda it: -it.tokens)
-        return _packed(ordered, self._pack_to) if self._pack_to else ordered
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.device, self.dtype = model, device, dtype
+        self._root = models.language_model(model)
+        self._config = self._root.config.get_text_config()
+        self.can_checkpoint = self._root.supports_gradient_checkpointing
+        self.packs = False
+        self.transform: LogitTransform | None = None
+        """Without one, the loss is taken from the model's own logits."""
+        self._longest_sequence = math.inf
+        # cuDNN's attention makes a new plan for each shape, and nearly every pass has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def checkpoint(self, on: bool) -> None:
+        models.set_checkpointing(self._root, on)
+
+    def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
+        """Longest first. Each packed row goes in the first pass that has room for it."""
+        batches: list[list[Example]] = []
+        totals: list[int] = []
+
+        def has_room(index: int, example: Example) -> bool:
+            rows, real = len(batches[index]) + 1, totals[index] + example.tokens
+            cost = real if self.packs else rows * batches[index][0].tokens
+            is_wasteful = limit.rows is None and cost - real > _MOST_PADDING
+            return limit.allows(rows, cost) and cost <= self._longest_sequence and not is_wasteful
+
+        for example in sorted(examples, key=lambda it: -it.tokens):
+            candidates = range(len(batches))[0 if self.packs else -1 :]
+            index = next((it for it in candidates if has_room(it, example)), len(batches))
+            if index == len(batches):
+                batches.append([])
+                totals.append(0)
+            batches[index].append(example)
+            totals[index] += example.tokens
+        return list(batches)
+
+    def cost(self, batch: Sequence[Example]) -> int:
+        return super().cost(batch) if self.packs else len(batch) * max(it.tokens for it in batch)
 
     def filler(self, length: int) -> Example:
         """An example of no meaning, in which every token is a target."""
         ids = [1 + index % 16 for index in range(length)]
-        return _joined([Example(ids, ids)]) if self._pack_to else Example(ids, ids)
+        return Example(ids, ids)
 
-    def loss(self, examples: Sequence[Example]) -> Tensor:
-        """Summed over the targets."""
-        if self._pack_to and "flash" in str(self._forward.config._attn_implementation):
-            examples = [_joined(examples)]  # It tells rows apart only in a batch of one.
-        labels = self._padded([[*it.labels[1:], IGNORED] for it in examples], IGNORED)
-        is_target = labels != IGNORED
-        logits = self._logits(examples)[is_target].float()
-        return torch.nn.functional.cross_entropy(logits, labels[is_target], reduction="sum")
+    def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
+        inputs, places, labels = self._inputs(examples)
+        with autocast(self.device, self.dtype):
+            if self.transform is not None:
+                return self._chunked_loss(inputs, places, labels, factor)
+            logits = self._root(**inputs).logits.flatten(0, 1).index_select(0, places)
+        return factor * nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
 
-    def _logits(self, examples: Sequence[Example]) -> Tensor:
-        """Padding goes on the right, where no real token sees it."""
-        inputs = {"input_ids": self._padded([it.input_ids for it in examples], 0)}
-        width = inputs["input_ids"].shape[1]
-        if self._pack_to:
-            # With no mask, transformers starts a new sequence wherever the position restarts.
-            places = [[*(it.positions or ()), *range(width - it.tokens)] for it in examples]
-            inputs["position_ids"] = self._padded(places, 0)
-        else:
-            inputs["attention_mask"] = self._padded([[1] * it.tokens for it in examples], 0)
-        with torch.autocast(
-            self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16
-        ):
-            logits: Tensor = self._forward(**inputs, use_cache=False).logits
-        return logits
+    def _chunked_loss(
+        self, inputs: dict[str, Any], places: Tensor, labels: Tensor, factor: float
+    ) -> Tensor:
+        """The model's own forward pass runs, with no tokens for its head, and returns this loss.
 
-    def _padded(self, rows: list[list[int]], filler: int) -> Tensor:
-        tensors = [torch.tensor(row) for row in rows]
-        return pad_sequence(tensors, batch_first=True, padding_value=filler).to(self.device)
+        FSDP has then gathered the head's weights, and finds the loss among the model's outputs.
+        """
+        head, hidden = self._root.get_output_embeddings(), []
 
-    @torch.no_grad()
-    def require_separate_rows(self) -> None:
-        """Refuse packing unless a row's logits are the same whatever is packed before it."""
+        def intercept(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            interception.remove()
+            hidden.append(arguments[0].flatten(0, 1).index_select(0, places))
+            return arguments[0][:, :0]
+
+        def finish(*_: Any) -> Tensor:
+            assert self.transform is not None
+            return head_loss(head, self.transform, hidden.pop(), labels, factor)
+
+        interception = head.register_forward_pre_hook(intercept)
+        with interception, self._root.register_forward_hook(finish, prepend=True):
+            loss: Tensor = self._root(**inputs)
+        return loss
+
+    def _inputs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """The model's arguments, the flat places that predict a target, and those targets.
+
+        They are worked out on the host and cross in one copy, so nothing waits for the device.
+        Padding goes on the right, where no real token sees it, and so needs no mask.
+        """
+        lengths = [it.tokens for it in examples]
+        widths = lengths if self.packs else [max(lengths)] * len(lengths)
+        offsets = np.cumsum([0, *widths])
+        ids, labels = np.zeros(offsets[-1], np.int64), np.full(offsets[-1], IGNORED)
+        for it, start in zip(examples, offsets, strict=False):
+            ids[start : start + it.tokens] = it.input_ids
+            labels[start : start + it.tokens - 1] = it.labels[1:]
+        places = np.flatnonzero(labels != IGNORED)
+        positions = np.concatenate([np.arange(it) for it in widths])
+        parts = ids, positions, offsets, places, labels[places]
+        moved = to_device(torch.from_numpy(np.concatenate(parts)), self.device)
+        tokens, counts, bounds, at, targets = moved.split([len(it) for it in parts])
+        inputs = {
+            "input_ids": tokens.view(1 if self.packs else len(widths), -1),
+            "use_cache": False,
+        }
+        if self.packs:
+            inputs |= {"position_ids": counts[None], **self._row_bounds(lengths, bounds, tokens)}
+        return inputs, at, targets
+
+    def _row_bounds(self, lengths: list[int], offsets: Tensor, tokens: Tensor) -> dict[str, Any]:
+        """Without these, transformers waits for the device to see where the positions restart."""
+        kernel, offsets = self._config._attn_implementation, offsets.int()
+        if kernel == attention.NAME:
+            everything = torch.ones_like(tokens, dtype=torch.bool)[None]
+            rows = attention.PackedRows(lengths, offsets)
+            return {"packed_rows": rows, "attention_mask": everything}
+        if "flash" in kernel:
+            bounds = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets)
+            return bounds | dict.fromkeys(["max_length_q", "max_length_k"], max(lengths))
+        return {}
+
+    def choose_fast_paths(self, strategy: Replicated, packing: bool | str, max_length: int) -> None:
+        """Each is kept only if it gives what the plain forward pass gives. Every rank calls it."""
+
+        def holds(check: Callable[[], None], otherwise: str) -> bool:
+            def note(error: Exception) -> bool:
+                log.info("%s: %s.", otherwise, first_line(error).rstrip("."))
+                return True
+
+            uncompiled = torch.compiler.set_stance("force_eager")
+            with torch.no_grad(), autocast(self.device, self.dtype), uncompiled:
+                return strategy.attempt([check], backward=False, survives=note) is not None
+
+        was_training, stock = self.model.training, self._config._attn_implementation
         self.model.eval()
-        row = Example([9, 10, 11, 12], [9, 10, 11, 12])
-        first, second = (
-            self._logits([_joined([Example(ids, ids), row])])[0, 4:].float()
-            for ids in ([1, 2, 3, 4], [8, 7, 6, 5])
-        )
-        self.model.train()
-        noise = 0.02 if self._dtype == torch.bfloat16 else 1e-4
-        if (first - second).std() > noise * first.std():
-            raise SkerryError(
-                "This model lets packed rows see each other. Set data.packing: false."
-            )
+        if not holds(self._check_head, "The loss needs this model's whole logits"):
+            self.transform = None
+        is_sparse = "flash" in stock or "flex" in stock
+        kernels = [attention.NAME] * (stock == "sdpa") + [stock] * (is_sparse or packing is True)
+        for kernel in kernels if packing else ():
+            if holds(lambda it=kernel: self._check_packing(it), "Rows cannot be packed"):  # type: ignore[misc]
+                # With a dense mask, attention costs the square of the whole sequence.
+                self._longest_sequence = (
+                    max_length if kernel == stock and not is_sparse else math.inf
+                )
+                break
+            self.packs, self._config._attn_implementation = False, stock
+        strategy.reshard()
+        self.model.train(was_training)
+        if packing is True and not self.packs:
+            raise SkerryError("This model lets packed rows see each other. Set data.packing: auto.")
 
+    def _check_head(self) -> None:
+        row = self.filler(8)
+        expected = self.loss([row])
+        self.transform = find_transform(self._root, self._inputs([row])[0]["input_ids"])
+        if self.transform is None:
+            raise ValueError("it does more to them than scale and cap")
+        if (self.loss([row]) - expected).abs() > self._noise * expected:
+            raise ValueError("the chunked loss differs from its own")
 
-def _packed(longest_first: list[Example], limit: int) -> list[Example]:
-    bins: list[list[Example]] = []
-    room: list[int] = []
-    for example in longest_first:
-        index = next((i for i, left in enumerate(room) if left >= example.tokens), len(bins))
-        if index == len(bins):
-            bins.append([])
-            room.append(limit)
-        bins[index].append(example)
-        room[index] -= example.tokens
-    return [_joined(examples) for examples in bins]
+    def _check_packing(self, kernel: str) -> None:
+        kinds = set(getattr(self._config, "layer_types", None) or ())
+        if getattr(self._root, "_is_stateful", False) or kinds - _ATTENTION_LAYERS:
+            raise ValueError("not all of its layers are plain attention")
 
+        def last_logits(*rows: Sequence[int]) -> Tensor:
+            inputs = self._inputs([Example(list(it), list(it)) for it in rows])[0]
+            logits: Tensor = self._root(**inputs).logits[0, -len(rows[-1]) :].float()
+            return logits
 
-def _joined(examples: Sequence[Example]) -> Example:
-    """The last token of one row must not be asked to predict the first of the next."""
-    join = itertools.chain.from_iterable
-    return Example(
-        input_ids=list(join(it.input_ids for it in examples)),
-        labels=list(join([IGNORED, *it.labels[1:]] for it in examples)),
-        positions=list(join(it.positions or range(it.tokens) for it in examples)),
-    )
+        row = range(9, 17)
+        alone = last_logits(row)
+        self.packs, self._config._attn_implementation = True, kernel
+        found = last_logits(range(1, 6), row), last_logits(range(8, 3, -1), row)
+        for first, second in itertools.pairwise([alone, *found]):
+            if (first - second).std() > self._noise * first.std():
+                raise ValueError("a row's logits depend on what is packed before it")
+
+    @property
+    def _noise(self) -> float:
+        return 1e-3 if self.dtype == torch.float32 else 0.1

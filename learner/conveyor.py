@@ -64,7 +64,10 @@ class CudaConveyor(Conveyor):
         landings: list[tuple[int, torch.cuda.Event]] = []
 
         def wait(wanted: int) -> None:
-            next(event for end, event in landings if end >= wanted).synchronize()
+            """A rank that holds no part of the fragment has no windows, and wants no values."""
+            if wanted:
+                with torch.cuda.device(self._device):  # A new thread would start on the first GPU.
+                    next(event for end, event in landings if end >= wanted).synchronize()
 
         payload, offset = (
             Payload(codec, values, self.allocate(encoded_size(codec, values)), wait),

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from .latents import Encoded
 from .pipelines import Pipeline
-from .seam import Objective
+from .precision import autocast, to_device
+from .seam import MicroBatch, Objective
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def collate(values: Sequence[Any], device: torch.device) -> Any:
         return [collate(it, device) for it in zip(*values, strict=True)]
     if isinstance(first, Tensor):
         joined = torch.cat(list(values)) if first.shape[:1] == (1,) else first
-        return joined.to(device)
+        return to_device(joined, device)
     return first
 
 
@@ -67,7 +68,10 @@ def predict(denoiser: Any, rows: Sequence[Encoded], noisy: Tensor, timesteps: Te
     arguments = collate([it.condition["arguments"] for it in rows], noisy.device)
     shape = how["timestep"]["shape"]
     timesteps = (timesteps * how["timestep"]["scale"]).view(-1, *[1] * len(shape))
-    arguments |= {how["sample"]: noisy, "timestep": timesteps.expand(-1, *shape).to(noisy.device)}
+    arguments |= {
+        how["sample"]: noisy,
+        "timestep": to_device(timesteps, noisy.device).expand(-1, *shape),
+    }
     output: Tensor = denoiser(**arguments)[0]
     return output[:, : noisy.shape[1]].float()
 
@@ -111,21 +115,24 @@ class Denoising(Objective[Noised]):
         dtype: torch.dtype,
         largest: Encoded,
     ) -> None:
-        self.model, self.device = model, device
-        self._process, self._dtype, self._largest = process, dtype, largest
+        self.model, self.device, self.dtype = model, device, dtype
+        self._process, self._largest = process, largest
+        self.can_checkpoint = model._supports_gradient_checkpointing
 
-    def arrange(self, examples: Sequence[Noised]) -> list[Noised]:
-        return sorted(examples, key=lambda it: (-it.tokens, it.group))
+    def checkpoint(self, on: bool) -> None:
+        model = self.model
+        model.enable_gradient_checkpointing() if on else model.disable_gradient_checkpointing()
 
-    def batches(self, examples: Sequence[Noised], size: int) -> list[Sequence[Noised]]:
+    def batches(self, examples: Sequence[Noised], limit: MicroBatch) -> list[Sequence[Noised]]:
         """A step takes the ledger's rows as they come, with passes of its own for each bucket."""
-        groups = (list(group) for _, group in itertools.groupby(examples, lambda it: it.group))
-        return [batch for group in groups for batch in Objective.batches(self, group, size)]
+        ordered = sorted(examples, key=lambda it: (-it.tokens, it.group))
+        groups = (list(group) for _, group in itertools.groupby(ordered, lambda it: it.group))
+        return [batch for group in groups for batch in Objective.batches(self, group, limit)]
 
     def filler(self, length: int) -> Noised:
         return Noised(self._largest, 0, 0.5)
 
-    def loss(self, examples: Sequence[Noised]) -> Tensor:
+    def loss(self, examples: Sequence[Noised], factor: float = 1.0) -> Tensor:
         """The sum of each row's mean squared error. Noise is drawn on the CPU, alike everywhere."""
         mixed = []
         for it in examples:
@@ -135,8 +142,7 @@ class Denoising(Objective[Noised]):
             )
         noisy, timesteps, targets = zip(*mixed, strict=True)
         rows, times = [it.encoded for it in examples], torch.tensor(timesteps, dtype=torch.float32)
-        with torch.autocast(
-            self.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16
-        ):
-            output = predict(self.model, rows, torch.cat(noisy).to(self.device), times)
-        return (output - torch.cat(targets).to(self.device)).square().flatten(1).mean(1).sum()
+        with autocast(self.device, self.dtype):
+            output = predict(self.model, rows, to_device(torch.cat(noisy), self.device), times)
+        errors = output - to_device(torch.cat(targets), self.device)
+        return factor * errors.square().flatten(1).mean(1).sum()

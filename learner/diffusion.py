@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import diffusion_export, parallel, pictures, placement, seam
+from . import adapters, diffusion_export, four_bit, parallel, pictures, placement, seam
 from .base import prefetch
 from .denoising import Denoising, Noised, Process
 from .gallery import Gallery, Item
@@ -20,8 +20,9 @@ from .latents import Encoded, Latents
 from .memory import ModelSize
 from .pictures import Size
 from .pipelines import Pipeline, PipelineBase
+from .precision import compute_dtype
 from .ranks import Ranks
-from .seam import Format, Kind, Objective, Prepared
+from .seam import Format, Kind, MicroBatch, Objective, Prepared
 from .source import Source
 from .tracing import Tracer
 from .trained import Trained
@@ -68,7 +69,7 @@ class Diffusion(Kind):
     @functools.cached_property
     def latents(self) -> Latents:
         pipeline, device = self.pipeline, placement.local_device()
-        dtype = placement.compute_dtype(self.recipe, device)
+        dtype = compute_dtype(self.recipe, device)
         model: object = pipeline.base.name, pipeline.base.revision
         if pipeline.base.revision is None:
             model = [(it.name, it.sha256) for it in self.source.pinned("model")]
@@ -111,16 +112,21 @@ class Diffusion(Kind):
         largest = self._encode(self.training_rows(), self.held_out_rows())
         gauge.release()
         recipe, pipeline = self.recipe, self.pipeline
-        dtype = placement.compute_dtype(recipe, gauge.device)
-        stored = torch.float32 if recipe.tuning.method == "full" else dtype
-        model = pipeline.tune(pipeline.denoiser(recipe, stored), recipe)
-        if recipe.train.gradient_checkpointing:
-            model.enable_gradient_checkpointing()
+        dtype = compute_dtype(recipe, gauge.device)
+        if recipe.tuning.method == "qlora":
+            model = pipeline.denoiser_in_4_bits(dtype, gauge.device)
+        else:
+            model = pipeline.denoiser(
+                recipe, dtype if recipe.tuning.method == "lora" else torch.float32
+            )
+        adapters.speed_up(pipeline.tune(model, recipe))
         placed = placement.place_module(recipe, model, ranks, gauge)
         objective = Denoising(model, Process(pipeline), gauge.device, dtype, largest)
-        return Prepared(objective, placed, largest.tokens)
+        return Prepared(
+            objective, placed, largest.tokens, self._size(largest.tokens, dtype.itemsize).row_bytes
+        )
 
-    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], int]:
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         largest, pipeline = self._encode(self.held_out_rows()), self.pipeline
         if isinstance(what, Path):
             model = getattr(diffusion_export.reload(pipeline, what), pipeline.denoiser_name)
@@ -128,25 +134,28 @@ class Diffusion(Kind):
             model = pipeline.denoiser(self.recipe, torch.float32)
             model = what.load_into(pipeline.tune(model, self.recipe)) if what else model
         device = placement.local_device()
-        dtype = placement.compute_dtype(self.recipe, device)
+        dtype = compute_dtype(self.recipe, device)
         parallel.settle(model, model.requires_grad_(False), device, dtype)
         objective = Denoising(model, Process(pipeline), device, dtype, largest)
-        return objective, max(1, min(32, _SCORED_TOKENS // largest.tokens))
+        return objective, MicroBatch(rows=32, tokens=_SCORED_TOKENS)
 
     def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
         return diffusion_export.export(self.pipeline, trained, folder, form)
 
     def size(self) -> ModelSize:
+        buckets = self.pipeline.buckets(self.data)
+        tokens = self.latents.tokens(Size(buckets.resolution, buckets.resolution, buckets.frames))
+        return self._size(tokens, 4 if self.model.dtype == "float32" else 2)
+
+    def _size(self, tokens: int, width: int) -> ModelSize:
         """Autograd keeps about three values for each that a layer puts out."""
         pipeline, recipe = self.pipeline, self.recipe
-        buckets, width = pipeline.buckets(self.data), 4 if self.model.dtype == "float32" else 2
         with torch.device("meta"):
             model = pipeline.from_config(pipeline.denoiser_name)
             layers = [
                 it for it in model.modules() if isinstance(it, nn.Linear | nn.Conv2d | nn.Conv3d)
             ]
             pipeline.tune(model, recipe)
-        tokens = self.latents.tokens(Size(buckets.resolution, buckets.resolution, buckets.frames))
         # A UNet begins at the latents' full size, and has a quarter of it at twice the channels.
         first = (model.config.get("block_out_channels") or [0])[0]
         positions = tokens * 256 / pipeline.scale**2
@@ -155,11 +164,14 @@ class Diffusion(Kind):
             * (positions * min(1, first / min(it.weight.shape[:2])) ** 2 if first else tokens)
             for it in layers
         )
-        share = 0.15 if recipe.train.gradient_checkpointing else 1
         trainable = sum(it.numel() for it in model.parameters() if it.requires_grad)
         frozen = sum(it.numel() for it in model.parameters()) - trainable
-        row_bytes = int(3 * share * width * values)
-        return ModelSize(trainable, width * frozen, row_bytes, trainable + frozen, tokens)
+        frozen_bytes, row_bytes = width * frozen, int(3 * width * values)
+        if recipe.tuning.method == "qlora":
+            quantized = sum(it.weight.numel() for it in layers if isinstance(it, nn.Linear))
+            frozen_bytes -= int((width - four_bit.BYTES_PER_VALUE) * quantized)
+        least = int(0.15 * row_bytes) if model._supports_gradient_checkpointing else None
+        return ModelSize(trainable, frozen_bytes, row_bytes, trainable + frozen, tokens, least)
 
     def prefetch(self) -> Path | None:
         folder = prefetch(*self._where, weights=True, kind=PipelineBase)

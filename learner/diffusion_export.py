@@ -15,6 +15,7 @@ from .denoising import predict
 from .latents import Encoded
 from .pictures import Buckets, Size
 from .pipelines import Pipeline, PipelineBase
+from .precision import compute_dtype
 from .seam import Format
 from .tracing import Tracer
 from .trained import Trained
@@ -56,7 +57,7 @@ def export(pipeline: Pipeline, trained: Trained, folder: Path, form: Format) -> 
     findings = [fidelity.require_same(expected, found, form.dtype, "the denoiser's outputs")]
     if form.samples:
         device = placement.local_device()
-        loaded = reload(pipeline, folder, placement.compute_dtype(recipe, device)).to(device)
+        loaded = reload(pipeline, folder, compute_dtype(recipe, device)).to(device)
         pictures.grid([_draw(loaded, it, buckets) for it in form.samples]).save(
             folder / "samples.png"
         )

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import torch
+from .passes import Passes
+from .seam import Rows
 
-from .ranks import Ranks
-from .seam import Objective, Rows
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -17,21 +16,17 @@ class Score:
     targets: int
 
 
-@torch.no_grad()
-def score(objective: Objective[Any], data: Rows, rows: int, batch_size: int, ranks: Ranks) -> Score:
-    """On the first `rows` rows. Each rank takes its part of every pass, even an empty one."""
-    was_training, rows = objective.model.training, min(rows, len(data))
-    objective.model.eval()
+def score(passes: Passes, data: Rows, rows: int) -> Score:
+    """On the first `rows` rows, of which each rank takes its part."""
+    model, ranks, rows = passes.objective.model, passes.ranks, min(rows, len(data))
+    was_training, stride = model.training, _ROWS_AT_ONCE * ranks.size
+    model.eval()
     loss, count, targets = 0.0, 0, 0
-    for start in range(0, rows, batch_size * ranks.size):
-        own = range(start + ranks.rank, min(rows, start + batch_size * ranks.size), ranks.size)
+    for start in range(0, rows, stride):
+        own = range(start + ranks.rank, min(rows, start + stride), ranks.size)
         examples = [it for row in own if not isinstance(it := data.example(row, None), str)]
-        batches = objective.batches(objective.arrange(examples), batch_size)
-        passes = int(max(ranks.each(len(batches))))
-        loss += sum(objective.loss(batch).item() for batch in batches)
-        for _ in range(passes - len(batches)):
-            objective.loss([objective.filler(2)])
+        loss += passes.run(examples).item()
         count, targets = count + len(examples), targets + sum(it.targets for it in examples)
-    objective.model.train(was_training)
+    model.train(was_training)
     loss, all_rows, all_targets = ranks.total([loss, count, targets])
     return Score(loss / all_targets if all_targets else math.nan, int(all_rows), int(all_targets))

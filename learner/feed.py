@@ -7,12 +7,12 @@ from typing import Any
 from .order import RowOrder
 from .ranks import Ranks
 from .rows import Spans
-from .seam import Objective, Rows
+from .seam import Rows
 
 
 class Feed:
-    def __init__(self, objective: Objective[Any], rows: Rows, seed: int, ranks: Ranks) -> None:
-        self._objective, self._rows, self._seed, self._ranks = objective, rows, seed, ranks
+    def __init__(self, rows: Rows, seed: int, ranks: Ranks) -> None:
+        self._rows, self._seed, self._ranks = rows, seed, ranks
         self._order = RowOrder(len(rows), seed)
         self._pool = ThreadPoolExecutor(1, "skerry-feed")
         self._ahead: tuple[Spans, Future[list[Any]]] | None = None
@@ -24,7 +24,7 @@ class Feed:
         found = self._ahead[1].result()
         self._ahead = likely_next, self._pool.submit(self._read, likely_next)
         self.dropped.update(it for it in found if isinstance(it, str))
-        return self._objective.arrange([it for it in found if not isinstance(it, str)])
+        return [it for it in found if not isinstance(it, str)]
 
     def _read(self, spans: Spans) -> list[Any]:
         """A row's noise goes by its place in the ledger, and so not by who trains it."""

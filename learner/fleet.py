@@ -21,7 +21,7 @@ from . import enrolment, weights
 from .admission import Applicant, admit
 from .link import Link
 from .notice import FLUSH_SECONDS, Notice
-from .plan import Plan
+from .plan import Fetched, Plan
 from .ranks import Ranks
 from .sampler import STEPS_AHEAD, LedgerSampler
 from .schedule import FleetScheduler
@@ -170,7 +170,7 @@ class Fleet:
         self._plan = dataclasses.replace(self._plan, finished=finished)
 
     def _boundary(self, wait: bool) -> None:
-        plan = self._ranks.plan(lambda: self._decide(wait))
+        plan = self._weights.relay.share(lambda: self._decide(wait))
         payloads = self._weights.carry_out(plan)
         if plan.restart and self._optimizer:
             self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
@@ -198,7 +198,7 @@ class Fleet:
                 self._link.replica.evaluated(global_step, loss, seconds)
                 self._link.changed.notify_all()
 
-    def _decide(self, wait: bool) -> Plan:
+    def _decide(self, wait: bool) -> tuple[Plan, list[Fetched]]:
         """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
         assert self._link is not None
         link, replica = self._link, self._link.replica
@@ -212,18 +212,19 @@ class Fleet:
             now = time.monotonic()
             if self._leave_by is not None:
                 replica.leave()
-            plan = replica.boundary(now)
+            plan = replica.boundary(now, self._weights.relay.has_delivered)
             link.changed.notify_all()
-            if self._leave_by is None:
-                return plan
-            is_done = link.has_left or now > self._leave_by or replica.incarnation == 0
-            return dataclasses.replace(plan, finished=is_done)
+            if self._leave_by is not None:
+                is_done = link.has_left or now > self._leave_by or replica.incarnation == 0
+                plan = dataclasses.replace(plan, finished=is_done)
+            return plan, replica.unapplied()
 
     def _close(self) -> None:
         self._is_open = False
-        self._notice.close()
         if self._link:
             self._link.close()
+        self._weights.relay.close()
+        self._notice.close()
 
 
 def connect(

@@ -5,11 +5,9 @@ import logging
 import os
 import secrets
 import signal
-from collections.abc import Iterator
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
 
 from ..common import documents, layout
 from ..common.errors import SkerryError
@@ -17,14 +15,15 @@ from ..common.join import Join
 from ..common.recipe import Recipe
 from ..common.run import Description, Run, Spec
 from ..common.rundir import BaselineResult, RunDir
-from . import evaluate, loop, placement, probe, spill, weights
+from . import evaluate, loop, probe, spill, weights, world
 from .admission import Applicant
 from .feed import Feed
 from .fleet import Fleet
-from .gauge import Gauge, gauge_for
+from .gauge import Gauge
 from .gradients import Gradients
 from .kinds import kind_of
 from .link import Link
+from .passes import Passes
 from .ranks import Ranks
 from .solo import Solo
 from .source import Source
@@ -32,16 +31,6 @@ from .source import Source
 log = logging.getLogger(__name__)
 
 _FEWEST_EVAL_ROWS = 16
-
-
-@contextlib.contextmanager
-def _world() -> Iterator[tuple[Ranks, Gauge]]:
-    device = placement.local_device()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Ranks(), gauge_for(device)
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 class Job:
@@ -52,17 +41,15 @@ class Job:
         self.dataset, self.held_out = self.kind.training_rows(), self.kind.held_out_rows()
         prepared = self.kind.prepare(ranks, gauge)
         self.objective, self.placed = prepared.objective, prepared.placed
-        self.gradients = Gradients(self.objective, self.placed.strategy, ranks, gauge)
-        self.gradients.micro_batch_size = probe.micro_batch_size(
-            self.recipe, self.gradients, prepared.longest, self.placed.anchor_bytes
-        )
-        log.info(
-            "%d rows, in micro-batches of %d.", len(self.dataset), self.gradients.micro_batch_size
-        )
+        may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
+        self.passes = Passes(self.objective, self.placed.strategy, ranks, gauge, may_checkpoint)
+        self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
+        log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
+        self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
         self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
 
     def train(self, fleet: Fleet | Solo, slowdown: float = 1.0) -> None:
-        feed = Feed(self.objective, self.dataset, self.recipe.train.seed, self.ranks)
+        feed = Feed(self.dataset, self.recipe.train.seed, self.ranks)
         loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
         for reason, count in feed.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
@@ -79,8 +66,7 @@ class Job:
 
     def held_out_loss(self, rows: int) -> float:
         assert self.held_out is not None
-        size = self.gradients.micro_batch_size
-        return evaluate.score(self.objective, self.held_out, rows, size, self.ranks).loss
+        return evaluate.score(self.passes, self.held_out, rows).loss
 
 
 def join_fleet(
@@ -91,7 +77,7 @@ def join_fleet(
     trust: bool,
     slowdown: float,
 ) -> None:
-    with _world() as (ranks, gauge):
+    with world.joined(description.run.recipe.sync.lease_seconds) as (ranks, gauge):
         description = ranks.decide(Description, lambda: description)
         run, spec = description.run, description.spec
         job = Job(Source(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
@@ -115,7 +101,7 @@ def join_fleet(
 
 
 def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
-    with _world() as (ranks, gauge), contextlib.ExitStack() as stack:
+    with world.joined(recipe.sync.lease_seconds) as (ranks, gauge), contextlib.ExitStack() as stack:
 
         def claim() -> Run:
             new = Run.new("baseline", recipe)

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from ..common.errors import SkerryError
-from . import language_export, language_placement, models, parallel, placement, templates, weights
+from . import four_bit, language_export, language_placement, models, parallel, placement, templates
 from .base import Base, prefetch
 from .causal_lm import CausalLM
 from .corpus import Corpus, TextCutter
 from .dataset import Dataset, Encoder
 from .gauge import Gauge
+from .head_loss import CHUNK_TOKENS
 from .memory import ModelSize
+from .precision import compute_dtype
 from .ranks import Ranks
-from .seam import Format, Kind, Objective, Prepared
+from .seam import Format, Kind, MicroBatch, Objective, Prepared
 from .source import Source
 from .trained import Trained
 
@@ -105,14 +107,16 @@ class Language(Kind):
         rows = self.training_rows()
         rows.require_targets()
         placed = language_placement.place(self.recipe, self.base, ranks, gauge)
-        pack_to = self.encoder.max_length if self.data.packing else None
-        objective = CausalLM(placed.model, gauge.device, placed.dtype, pack_to)
-        if pack_to:
-            objective.require_separate_rows()
-            weights.reshard(objective.model)
-        return Prepared(objective, placed, pack_to or rows.longest_length())
+        objective, limit = (
+            CausalLM(placed.model, gauge.device, placed.dtype),
+            self.encoder.max_length,
+        )
+        objective.choose_fast_paths(placed.strategy, self.data.packing, limit)
+        longest = limit if self.data.packing is True else rows.longest_length()
+        row_bytes = _row_bytes(placed.model, longest, placed.dtype.itemsize, checkpointed=False)
+        return Prepared(objective, placed, longest, row_bytes)
 
-    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], int]:
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         rows = self.held_out_rows()
         assert rows is not None
         rows.require_targets()
@@ -123,15 +127,17 @@ class Language(Kind):
         else:
             model = language_export.base_model(self.recipe, self.base)
         device = placement.local_device()
-        dtype = placement.compute_dtype(self.recipe, device)
+        dtype = compute_dtype(self.recipe, device)
         parallel.settle(model, models.language_model(model.requires_grad_(False)), device, dtype)
-        return CausalLM(model, device, dtype), max(1, _SCORED_TOKENS // rows.longest_length())
+        objective, limit = CausalLM(model, device, dtype), MicroBatch(tokens=_SCORED_TOKENS)
+        objective.choose_fast_paths(parallel.Replicated(model, Ranks()), "auto", _SCORED_TOKENS)
+        return objective, limit
 
     def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
         return language_export.export(self, trained, folder, form)
 
     def size(self) -> ModelSize:
-        recipe, base = self.recipe, self.base
+        recipe, base = models.portable(self.recipe), self.base
         with torch.device("meta"):
             model = models.tune(models.from_config(recipe, base), recipe, base)
         inner, width = models.language_model(model), 4 if self.model.dtype == "float32" else 2
@@ -141,13 +147,21 @@ class Language(Kind):
         if recipe.tuning.method == "qlora":
             blocks = (p for layer in models.layers(model) for p in layer.parameters())
             quantized = sum(p.numel() for p in blocks if p.ndim == 2 and not p.requires_grad)
-            frozen_bytes -= int((width - 0.516) * quantized)  # 4 bits, and their scales.
+            frozen_bytes -= int((width - four_bit.BYTES_PER_VALUE) * quantized)
         config = base.config().get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or self.data.max_length
-        tokens, layers = min(self.data.max_length, limit), len(models.layers(model))
-        hidden = inner.get_input_embeddings().weight.shape[1]
-        # Korthikanti et al. (arXiv 2205.05198) count 17 values for each unit of a layer. Gates,
-        # float32 norms and adapters make that about 32. Logits are held in float32, thrice.
-        kept = layers + 32 if recipe.train.gradient_checkpointing else 32 * layers
-        row_bytes = tokens * (width * kept * hidden + 12 * config.vocab_size)
-        return ModelSize(trainable, frozen_bytes, row_bytes, trainable + frozen, tokens)
+        tokens = min(self.data.max_length, limit)
+        plain, least = (_row_bytes(model, tokens, width, it) for it in (False, True))
+        checkpointed = least if inner.supports_gradient_checkpointing else None
+        return ModelSize(trainable, frozen_bytes, plain, trainable + frozen, tokens, checkpointed)
+
+
+def _row_bytes(model: Any, tokens: int, width: int, checkpointed: bool) -> int:
+    """Korthikanti et al. (arXiv 2205.05198) count 17 values for each unit of a layer.
+
+    Gates, float32 norms and adapters make that about 32. One chunk of logits is held twice.
+    """
+    words, hidden = models.language_model(model).get_input_embeddings().weight.shape
+    layers = len(models.layers(model))
+    kept = layers + 32 if checkpointed else 32 * layers
+    return int(tokens * width * kept * hidden + min(tokens, CHUNK_TOKENS) * (width + 4) * words)

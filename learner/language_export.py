@@ -22,17 +22,10 @@ _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
 _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
 
 
-def portable(recipe: Recipe) -> Recipe:
-    """Without the attention kernel that training chose, which may need a GPU."""
-    assert recipe.model is not None
-    model = recipe.model.model_copy(update={"attn_implementation": "auto"})
-    return recipe.model_copy(update={"model": model})
-
-
 def base_model(recipe: Recipe, base: Base) -> Any:
     """On the CPU, in float32, and in files rather than in memory."""
     with spill.loaded_weights(writable=True):
-        return models.load(portable(recipe), base, torch.float32)
+        return models.load(models.portable(recipe), base, torch.float32)
 
 
 def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
@@ -71,7 +64,7 @@ def export(inputs: "Language", trained: Trained, folder: Path, form: Format) -> 
     findings = [fidelity.require_same(expected, found, form.dtype, "its logits")]
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
         quantized = models.load_4_bit(
-            portable(recipe), inputs.base, torch.float32, torch.device("cpu")
+            models.portable(recipe), inputs.base, torch.float32, torch.device("cpu")
         )
         gap = fidelity.gap(
             expected, _logits(trained_model(trained, inputs.base, quantized), inputs)

@@ -1,21 +1,35 @@
 """Loading a language model onto this learner's hardware, without ever holding it twice."""
 
+import logging
+
 import torch
+import transformers
 
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
-from . import memory, models, placement, spill
+from . import adapters, memory, models, placement, spill
 from .base import Base
 from .gauge import Gauge
 from .placement import Placed
+from .precision import compute_dtype
 from .ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    is_able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_able and dtype != torch.float32 and transformers.utils.is_flash_attn_2_available()
 
 
 def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
     assert recipe.model is not None
     device, train = gauge.device, recipe.train
-    dtype, is_quantized = placement.compute_dtype(recipe, device), recipe.tuning.method == "qlora"
+    dtype, is_quantized = compute_dtype(recipe, device), recipe.tuning.method == "qlora"
     is_random = recipe.model.init == "random"
+    if recipe.model.attn_implementation == "flash_attention_2" and not _has_flash(device, dtype):
+        log.info("flash-attn is missing or cannot run here. torch's own kernels take its place.")
+        recipe = models.portable(recipe)
     if is_quantized:
         model = models.load_4_bit(recipe, base, dtype, device)
     elif is_random and ranks.size > 1:
@@ -32,9 +46,9 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
     if is_random and ranks.size > 1 and not shards:
         model = models.tune(models.from_config(recipe, base), recipe, base)
     root = models.language_model(model)
-    if train.gradient_checkpointing:
-        if not root.supports_gradient_checkpointing:
-            raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
-        root.activation_checkpointing_enable({"use_reentrant": False})
+    if train.gradient_checkpointing is True and not root.supports_gradient_checkpointing:
+        raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
+    if recipe.tuning.method != "full":
+        adapters.speed_up(model)
     units = [*models.layers(model), root]
     return placement.distribute(recipe, model, units, sizes, shards, ranks, device)

@@ -3,20 +3,16 @@
 They compress, send, receive and reconnect, and meet the training thread only in the replica.
 """
 
-import contextlib
 import logging
-import os
 import random
 import secrets
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import grpc
-import numpy as np
 
 from ..common import skerry_pb2 as pb
 from ..common import wire
@@ -24,7 +20,6 @@ from ..common.codec import Payload
 from ..common.errors import RetryableError, SkerryError
 from ..common.join import Join
 from ..common.kernels import Bytes
-from ..common.locations import cache_folder
 from ..common.messages import (
     HEARTBEAT_SECONDS,
     Directive,
@@ -39,7 +34,7 @@ from ..common.messages import (
 from ..common.run import Description, Spec
 from . import transfers
 from .replica import Replica
-from .transfers import Channels
+from .transfers import Channels, on_disk
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +43,6 @@ _BACKOFF_SECONDS = 0.1, 2.0
 _SILENT_SECONDS = 20.0
 
 _Job = TypeVar("_Job")
-
-
-def _on_disk(size: int) -> Bytes:
-    """For what may wait long, or be as large as the model. Memory will do if the disk will not."""
-    if size > wire.CHUNK_BYTES and hasattr(os, "posix_fallocate"):
-        with contextlib.suppress(OSError):
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=cache_folder()) as file:
-                os.posix_fallocate(file.fileno(), 0, size)
-                return np.asarray(np.memmap(file, np.uint8, "r+", shape=size))
-    return np.empty(size, np.uint8)
 
 
 class Link:
@@ -80,7 +64,7 @@ class Link:
         self.failure: SkerryError | None = None
         self.has_left = False
         self._join, self._sync = join, recipe.sync
-        self._allocate: Callable[[int], Bytes] = _on_disk
+        self._allocate: Callable[[int], Bytes] = on_disk
         self._channel = Channels(join, self._sync.channels)
         self._closed = threading.Event()
         self._threads = [
@@ -238,7 +222,7 @@ class Link:
 
     def _fetch(self, channels: Channels, request: FetchRequest) -> None:
         def allocate(update: Update, size: int) -> Bytes:
-            return _on_disk(size) if update.whole else self._allocate(size)
+            return on_disk(size) if update.whole else self._allocate(size)
 
         size = self._sizes[request.fragment]
         update, values = transfers.fetch(channels, request, size, self._sync.down_codec, allocate)

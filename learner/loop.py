@@ -51,8 +51,6 @@ def train(
         examples = feed.take(plan.rows, plan.likely_next_rows)
         loss = gradients.compute(examples)
         if loss is not None:
-            if recipe.train.max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(gradients.strategy.parameters, recipe.train.max_grad_norm)
             optimizer.step()
             steps += 1
             # In a fleet the syncer refuses such work, and restarts this learner from good weights.

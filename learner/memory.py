@@ -16,10 +16,16 @@ class ModelSize:
     frozen_bytes: int = 0
     """On a GPU."""
     row_bytes: int = 0
-    """The activations of one row of the greatest length. An estimate."""
+    """The activations of one row of the greatest length, without checkpointing. An estimate."""
     parameters: int = 0
     tokens_per_row: int = 1
     """At most."""
+    checkpointed_row_bytes: int | None = None
+    """None if the model has no checkpointing."""
+
+    def least_row_bytes(self, checkpointing: bool | str) -> int:
+        """Under that `train.gradient_checkpointing`."""
+        return (checkpointing and self.checkpointed_row_bytes) or self.row_bytes
 
 
 @dataclass(frozen=True)

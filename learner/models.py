@@ -1,6 +1,5 @@
 """Building the model that a recipe names: which class, which weights train, which adapter."""
 
-import importlib.util
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from ..common.errors import SkerryError, first_line
 from ..common.recipe import Recipe, Tuning
+from . import four_bit
 from .base import Base, loading
 
 
@@ -42,6 +42,24 @@ def _text_part(model: Any) -> nn.Module:
     return part
 
 
+def set_checkpointing(model: Any, on: bool) -> None:
+    # transformers 5.23 renamed both methods.
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{name}_checkpointing_disable")()
+    # Only reentrant checkpointing needs the hook that makes frozen embeddings require a gradient.
+    model.disable_input_require_grads()
+
+
+def portable(recipe: Recipe) -> Recipe:
+    """Without the attention kernel that training chose, which may need a GPU."""
+    assert recipe.model is not None
+    model = recipe.model.model_copy(update={"attn_implementation": "auto"})
+    return recipe.model_copy(update={"model": model})
+
+
 def _options(recipe: Recipe) -> dict[str, Any]:
     assert recipe.model is not None
     chosen = recipe.model.attn_implementation
@@ -70,15 +88,7 @@ def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -
 
 
 def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise SkerryError("tuning.method: qlora needs `pip install bitsandbytes`.")
-    quantization = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
-    return load(recipe, base, dtype, quantization_config=quantization, device_map={"": device})
+    return load(recipe, base, dtype, **four_bit.loader_options(transformers, dtype, device))
 
 
 def tune(model: Any, recipe: Recipe, base: Base) -> Any:

@@ -1,15 +1,18 @@
-"""Two ways for ranks to share a step. Under both, all ranks learn when one runs out of memory."""
+"""Data parallel training, in which all ranks learn when one of them runs out of memory."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from .gauge import is_out_of_memory
 from .ranks import Ranks
+
+_Result = TypeVar("_Result")
 
 _BUCKET_VALUES = 1 << 23
 
@@ -19,120 +22,144 @@ class AnotherRankFailed(Exception):
 
 
 class Replicated:
-    """Data parallel, with the gradients summed once, after the last micro-step.
+    """Each rank holds the whole model. Gradients are summed during the last backward pass.
 
-    No collective runs inside a forward or a backward pass, so ranks may have unequal numbers of
-    rows, and one that runs out of memory leaves nobody waiting.
+    No rank waits for a collective inside a pass, so ranks may have unequal numbers of rows.
     """
 
     in_lockstep = False
     """Whether every rank must run the same number of passes."""
     loss_scale = 1
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._model, self._ranks = model, ranks
+    def __init__(self, model: nn.Module, ranks: Ranks, overlaps: bool = True) -> None:
+        """`overlaps` needs a model whose backward pass gives each weight its gradient once."""
+        self._model, self._ranks, self._overlaps = model, ranks, overlaps
         self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.copies = ranks.size
+        """How many ranks hold each value of a gradient."""
+        self._sum: _AllReduce | None = None
 
-    def before_pass(self, is_last: bool) -> None:
-        pass
+    def attempt(
+        self,
+        passes: Sequence[Callable[[], _Result]],
+        backward: bool,
+        survives: Callable[[Exception], bool] = is_out_of_memory,
+    ) -> list[_Result] | None:
+        """The results of this rank's passes, or None on every rank if any rank's failed.
 
-    def recover(self) -> None:
-        """Forget a step that failed."""
-        self._model.zero_grad()
+        With `backward`, the weights then hold the gradients of all ranks' passes.
+        """
+        self._begin(len(passes), backward)
+        results, failed, is_agreed = [], False, False
+        try:
+            for index, run in enumerate(passes):
+                self._before_pass(is_last=index == len(passes) - 1)
+                results.append(run())
+        except AnotherRankFailed:
+            is_agreed = True
+        except Exception as error:
+            if not (failed := survives(error)):
+                raise
+        # Only here, outside the handler, are the failed pass's tensors free.
+        if is_agreed or self._end(failed):
+            self._recover()
+            return None
+        return results
 
-    def finish(self) -> None:
-        # A weight that no row reached decays like the others, whatever the rank count.
+    def local_gradients(self) -> list[Tensor]:
+        """A weight that no row reached gets zeros, and so decays whatever the rank count."""
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        if self._ranks.size > 1:
-            self._sum_over_ranks()
+        grads: list[Any] = [parameter.grad for parameter in self.parameters]
+        return [it._local_tensor if hasattr(it, "to_local") else it for it in grads]
 
-    def _sum_over_ranks(self) -> None:
-        for bucket in self._buckets():
-            flat = bucket[0] if len(bucket) == 1 else torch.cat(bucket)
-            dist.all_reduce(flat)
-            torch._foreach_copy_(bucket, flat.split([len(grad) for grad in bucket]))
+    def reshard(self) -> None:
+        """After forward passes with no backward pass."""
 
-    def _buckets(self) -> Iterator[list[Tensor]]:
-        bucket: list[Tensor] = []
-        values = 0
-        for parameter in self.parameters:
-            assert parameter.grad is not None
-            if bucket and values + parameter.numel() > _BUCKET_VALUES:
-                yield bucket
-                bucket, values = [], 0
-            bucket.append(parameter.grad.view(-1))
-            values += parameter.numel()
-        yield bucket
+    def _begin(self, passes: int, backward: bool) -> None:
+        if backward and self._ranks.size > 1:
+            self._sum = self._sum or _AllReduce(self.parameters)
+            self._sum.begin()
+        elif backward:
+            self._model.zero_grad()
+
+    def _before_pass(self, is_last: bool) -> None:
+        if self._sum:
+            self._sum.follows_backward = is_last and self._overlaps
+
+    def _end(self, failed: bool) -> bool:
+        """Whether any rank failed. One that did still makes the collectives that others make."""
+        if self._sum:
+            self._sum.finish()
+        return self._ranks.total([failed])[0] > 0
+
+    def _recover(self) -> None:
+        self._model.zero_grad()
 
 
-class _Agreed:
-    """A collective of FSDP's that first asks, over gloo, whether every rank has got this far.
+@dataclass
+class _Bucket:
+    parameters: list[nn.Parameter]
+    values: Tensor
+    missing: int = 0
 
-    A rank that has failed answers that question once, from `Gradients`, and all then unwind.
+
+class _AllReduce:
+    """Sums gradients in buckets, each as soon as the backward pass has filled it.
+
+    Gradients are views of the buckets, so a rank that is out of memory can still send them. Every
+    rank starts them in the same order, whichever weights its rows reach.
     """
 
-    def __init__(self, collective: Any, ranks: Ranks) -> None:
-        self._collective, self._ranks = collective, ranks
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.follows_backward = False
+        self._buckets = [
+            _Bucket(group, group[0].new_zeros(sum(it.numel() for it in group)))
+            for group in _grouped(parameters[::-1])
+        ]
+        self._waiting: list[_Bucket] = []
+        self._started: list[Any] = []
+        for bucket in self._buckets:
+            for parameter in bucket.parameters:
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, bucket))
 
-    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+    def begin(self) -> None:
+        self._waiting = list(self._buckets)
+        for bucket in self._buckets:
+            bucket.missing = len(bucket.parameters)
+            bucket.values.zero_()
+            if bucket.parameters[0].grad is None:
+                parts = bucket.values.split([it.numel() for it in bucket.parameters])
+                for parameter, part in zip(bucket.parameters, parts, strict=True):
+                    parameter.grad = part.view_as(parameter)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        if self._ranks.total([0])[0]:
-            raise AnotherRankFailed
-        return self._collective(output_tensor, input_tensor, **options)
+    def _note(self, bucket: _Bucket, _parameter: Tensor) -> None:
+        bucket.missing -= self.follows_backward
+        while self._waiting and not self._waiting[0].missing:
+            self._start_next()
+
+    def _start_next(self) -> None:
+        self._started.append(dist.all_reduce(self._waiting[0].values, async_op=True))
+        del self._waiting[0]
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._start_next()
+        while self._started:
+            self._started.pop().wait()
 
 
-class Sharded(Replicated):
-    """FSDP2. Each layer goes to the device whole, one at a time, and is sharded there."""
-
-    in_lockstep = True
-
-    def __init__(
-        self,
-        model: Any,
-        units: Sequence[nn.Module],
-        ranks: Ranks,
-        device: torch.device,
-        dtype: torch.dtype,
-        defers_reduction: bool,
-    ) -> None:
-        root: Any = units[-1]
-        self._root, self._defers = root, defers_reduction
-        self.loss_scale = ranks.size  # FSDP averages, and the ranks' losses are parts of a sum.
-        mesh = init_device_mesh(device.type, (ranks.size,))
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        # Embeddings stay with the root, so that tied weights are in one group.
-        for unit in units:
-            settle(model, unit, device, dtype)
-            sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
-            sharded.set_custom_all_gather(_Agreed(dist.all_gather_single, ranks))
-            sharded.set_custom_reduce_scatter(_Agreed(dist.reduce_scatter_single, ranks))
-        self._root.set_reduce_scatter_unused_params(True)
-        super().__init__(model, ranks)
-
-    def before_pass(self, is_last: bool) -> None:
-        self._root.set_requires_gradient_sync(is_last or not self._defers)
-
-    def recover(self) -> None:
-        # Gradients that wait for their reduction sit on the gathered weights.
-        self._root.reset_iter_state()
-        for module in self._root.modules():
-            groups = (
-                module._get_fsdp_state()._fsdp_param_groups
-                if isinstance(module, FSDPModule)
-                else ()
-            )
-            for parameter in (it for group in groups for it in group.fsdp_params):
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
-        super().recover()
-
-    def _sum_over_ranks(self) -> None:
-        """The last backward pass has done it."""
+def _grouped(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    group: list[nn.Parameter] = []
+    values = 0
+    for parameter in parameters:
+        if group and values + parameter.numel() > _BUCKET_VALUES:
+            yield group
+            group, values = [], 0
+        group.append(parameter)
+        values += parameter.numel()
+    yield group
 
 
 def settle(model: Any, unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

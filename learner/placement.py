@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ from torch import nn
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from . import memory, parallel
-from .gauge import Gauge
+from .fsdp import Sharded
+from .gauge import Gauge, is_out_of_memory
 from .memory import Footprint
-from .parallel import Replicated, Sharded
+from .parallel import Replicated
+from .precision import compute_dtype
 from .ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,8 @@ class Placed:
     offloads_anchor: bool
     anchor_bytes: float
     """On the device."""
+    state_bytes: float
+    """Weights, gradients and the optimizer's state."""
 
 
 def _has_cuda() -> bool:
@@ -64,15 +69,19 @@ def local_device() -> torch.device:
     if index >= count:
         raise SkerryError(f"This machine has {count} GPUs: start at most that many ranks on it.")
     torch.cuda.set_device(index)
+    require_kernels(torch.cuda.get_device_capability(index), torch.cuda.get_arch_list())
     return torch.device("cuda", index)
 
 
-def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    choice = recipe.model.dtype if recipe.model else "auto"
-    return (
-        torch.bfloat16 if choice == "bfloat16" or (choice == "auto" and has_bf16) else torch.float32
-    )
+def require_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> None:
+    """A card older than all that torch was built for starts, and fails at its first kernel."""
+    oldest = min((int(it) for it in re.findall(r"_(\d+)", " ".join(built_for))), default=0)
+    if torch.version.hip is None and 10 * capability[0] + capability[1] < oldest:
+        raise SkerryError(
+            f"torch {torch.__version__} has no kernels for this GPU, whose compute capability is "
+            f"{capability[0]}.{capability[1]}. Install its build for CUDA 12.6, from "
+            "https://download.pytorch.org/whl/cu126."
+        )
 
 
 def footprint(root: nn.Module, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -> Footprint:
@@ -116,8 +125,11 @@ def distribute(
             strategy: Replicated = Sharded(model, units, ranks, device, dtype, defers)
         else:
             parallel.settle(model, units[-1], device, dtype)
-            strategy = Replicated(model, ranks)
-    except torch.OutOfMemoryError:
+            # A user's model may add to a gradient several times, as reentrant checkpointing does.
+            strategy = Replicated(model, ranks, overlaps=not recipe.task_class)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise SkerryError(
             f"The model does not fit {ranks.size} x {sizes.capacity / 1e9:.0f} GB. "
             "Use more GPUs with train.shard: fsdp, or tuning.method: lora or qlora."
@@ -126,4 +138,4 @@ def distribute(
     layout = "sharded" if shards else "whole on each"
     log.info("%s trainable parameters on %d ranks, %s.", f"{sizes.trainable:,}", ranks.size, layout)
     anchor_bytes = 0 if offloads else sizes.anchor_bytes(shards)
-    return Placed(model.train(), strategy, dtype, offloads, anchor_bytes)
+    return Placed(model.train(), strategy, dtype, offloads, anchor_bytes, sizes.state_bytes(shards))

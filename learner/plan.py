@@ -7,6 +7,15 @@ from .rows import Spans
 
 
 @dataclass(frozen=True)
+class Fetched:
+    """A fragment's next version, before a plan applies it."""
+
+    fragment: int
+    values: Payload
+    whole: bool
+
+
+@dataclass(frozen=True)
 class Apply:
     """Move a fragment's anchor to its next version."""
 

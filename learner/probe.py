@@ -1,4 +1,4 @@
-"""Finding the micro-batch size, by real steps that leave no trace on the run."""
+"""Choosing what one pass takes: on a GPU by real steps that leave no trace on the run."""
 
 import math
 
@@ -7,58 +7,98 @@ import torch
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
 from . import memory
-from .gradients import DOES_NOT_FIT, Gradients
+from .gauge import is_out_of_memory
+from .passes import DOES_NOT_FIT, Passes
+from .seam import MicroBatch, Prepared
 
-_HOST_TOKENS = 4096
-
-
-def micro_batch_size(recipe: Recipe, gradients: Gradients, length: int, reserved: float) -> int:
-    """For rows of `length` tokens, with `reserved` bytes of the device kept for later."""
-    if recipe.train.micro_batch_size != "auto":
-        return recipe.train.micro_batch_size
-    limit = math.ceil(recipe.train.batch_size / gradients.ranks.size)
-    if not gradients.gauge.can_probe:
-        return max(1, min(limit, _HOST_TOKENS // length))
-    model, device = gradients.objective.model, gradients.objective.device
-    buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        size = _search(gradients, length, limit, reserved)
-    for buffer, saved in buffers:
-        buffer.copy_(saved)
-    model.zero_grad()
-    gradients.gauge.release()
-    return size
+_HOST_TOKENS, _HOST_BYTES = 4096, 1 << 30
+"""A CPU gains nothing from a larger pass than either."""
+_BUSY_TOKENS = 1024
+"""Smaller passes leave a GPU more idle than checkpointing costs."""
 
 
-def _search(gradients: Gradients, length: int, limit: int, reserved: float) -> int:
-    gauge, ranks = gradients.gauge, gradients.ranks
-    # With no rate and no gradient it moves nothing, and takes the memory that the real one will.
-    optimizer = torch.optim.AdamW(
-        gradients.strategy.parameters, lr=0.0, weight_decay=0.0, fused=True
-    )
-    cap = memory.CAP * gauge.capacity() - reserved
+def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatch:
+    """Every rank calls it, and gets the same."""
+    train, length = recipe.train, prepared.longest
+    choices = [False, True] if passes.may_checkpoint else [train.gradient_checkpointing is True]
+    choices = [it and passes.objective.can_checkpoint for it in choices]
+    most = math.ceil(train.batch_size / passes.ranks.size)
+    if train.micro_batch_size != "auto":
+        # It counts sequences, of which each may hold several rows if the recipe asks for packing.
+        counts_sequences = (
+            recipe.task == "causal_lm" and recipe.data and recipe.data.packing is True
+        )
+        tokens = train.micro_batch_size * length
+        given = (
+            MicroBatch(tokens=tokens) if counts_sequences else MicroBatch(train.micro_batch_size)
+        )
+        wanted = min(most, train.micro_batch_size)
+        if len(choices) > 1 and _rows_that_fit(passes, prepared, wanted, False) < wanted:
+            return MicroBatch(given.rows, given.tokens, checkpointed=True)
+        return MicroBatch(given.rows, given.tokens, choices[0])
+    for checkpointed in choices:
+        rows = _rows_that_fit(passes, prepared, most, checkpointed)
+        if rows == most or rows * length >= _BUSY_TOKENS:
+            break
+    tokens = max(1, rows) * length
+    if not passes.gauge.can_probe:
+        tokens = min(tokens, _HOST_TOKENS, _HOST_BYTES * length // max(1, prepared.row_bytes))
+    elif not rows and not _Probe(passes, length, most).runs(1, checkpointed):
+        raise SkerryError(DOES_NOT_FIT)
+    return MicroBatch(tokens=tokens, checkpointed=checkpointed)
 
-    def runs(size: int) -> bool:
-        """Two steps, since the optimizer's state exists only from the second on."""
+
+def _rows_that_fit(passes: Passes, prepared: Prepared, most: int, checkpointed: bool) -> int:
+    """How many of the longest rows one pass can take, with a margin."""
+    gauge, placed = passes.gauge, prepared.placed
+    cap = memory.CAP * min(passes.ranks.each(gauge.capacity())) - placed.anchor_bytes
+    if not gauge.can_probe:
+        return max(0, min(most, int((cap - placed.state_bytes) // max(1, prepared.row_bytes))))
+    probe = _Probe(passes, prepared.longest, most)
+
+    def fits(rows: int) -> bool:
+        return probe.runs(rows, checkpointed) and not passes.ranks.total([probe.peak > cap])[0]
+
+    return memory.largest_fitting(fits, most)
+
+
+class _Probe:
+    def __init__(self, passes: Passes, length: int, most: int) -> None:
+        self._passes, self._length, self._most = passes, length, most
+        self.peak = 0
+
+    def runs(self, rows: int, checkpointed: bool) -> bool:
+        model, gauge = self._passes.objective.model, self._passes.gauge
+        buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
         gauge.release()
+        with torch.random.fork_rng([gauge.device] if gauge.device.type == "cuda" else []):
+            ran = self._two_steps(MicroBatch(rows, checkpointed=checkpointed), rows)
+        self.peak = gauge.peak()
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+        model.zero_grad()
+        gauge.release()
+        return ran
+
+    def _two_steps(self, limit: MicroBatch, rows: int) -> bool:
+        """The optimizer's state exists only from the second step on."""
+        passes, length = self._passes, self._length
+        # With no rate and no gradient it moves nothing, and takes the real one's memory.
+        optimizer = torch.optim.AdamW(
+            passes.strategy.parameters, lr=0.0, weight_decay=0.0, fused=True
+        )
         # With a second pass, gradients are held while activations peak.
-        examples = [gradients.objective.filler(length)] * min(limit, 2 * size)
+        examples = [passes.objective.filler(length)] * min(self._most, 2 * rows)
         for _ in range(2):
-            if gradients.attempt(examples, size, len(examples) * length) is None:
+            if passes.attempt(examples, limit, 1 / (len(examples) * length)) is None:
                 return False
-            optimizer.zero_grad(set_to_none=False)
             try:
+                torch._foreach_zero_(passes.strategy.local_gradients())
                 optimizer.step()
                 failed = False
-            except torch.OutOfMemoryError:
-                failed = True
-            if ranks.total([failed])[0]:
+            except RuntimeError as error:
+                if not (failed := is_out_of_memory(error)):
+                    raise
+            if passes.ranks.total([failed])[0]:
                 return False
         return True
-
-    size = memory.largest_fitting(
-        lambda n: runs(n) and not ranks.total([gauge.peak() > cap])[0], limit
-    )
-    if not size and not runs(1):
-        raise SkerryError(DOES_NOT_FIT)
-    return max(1, size)

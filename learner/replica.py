@@ -9,13 +9,13 @@ calls `boundary` between steps, carries the plan out, and hands back what it enc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..common.codec import Payload, finer
 from ..common.messages import Directive, FetchRequest, Hello, Push, Report, Update, Welcome
 from ..common.recipe import Recipe
-from .plan import Apply, Plan, Snapshot
+from .plan import Apply, Fetched, Plan, Snapshot
 from .rows import RowQueue, spans
 
 # Downloads stop this far ahead of a training thread that is not applying them.
@@ -202,12 +202,18 @@ class Replica:
         """Take no more steps. Call it at a boundary."""
         self._leaving = True
 
-    def boundary(self, now: float) -> Plan:
+    def unapplied(self) -> list[Fetched]:
+        inboxes = ((index, it.inbox) for index, it in enumerate(self._fragments))
+        return [Fetched(f, values, it.whole) for f, inbox in inboxes for it, values in inbox]
+
+    def boundary(self, now: float, is_delivered: Callable[[Payload], bool] | None = None) -> Plan:
+        """While it trains, an update that has not reached all ranks waits for a later boundary."""
         self._boundaries += 1
         self.has_news = False
+        gate = is_delivered if self._in_step and not self._leaving else None
         pinned = self._pinned_versions()
         limits = enumerate(pinned or [math.inf] * len(self._fragments))
-        applies = tuple(it for index, limit in limits for it in self._applies(index, limit))
+        applies = tuple(it for index, limit in limits for it in self._applies(index, limit, gate))
         directive = self._directive
         if directive is None:
             return Plan(applies)
@@ -263,9 +269,14 @@ class Replica:
         pairs = zip(self._fragments, versions, strict=True)
         return all(it.version is not None and it.version >= version for it, version in pairs)
 
-    def _applies(self, index: int, limit: float) -> list[Apply]:
+    def _applies(
+        self, index: int, limit: float, gate: Callable[[Payload], bool] | None
+    ) -> list[Apply]:
         fragment, applies = self._fragments[index], []
         while fragment.inbox and fragment.inbox[0][0].version <= limit:
+            if gate and not gate(fragment.inbox[0][1]):
+                self.has_news = True
+                break
             update, values = fragment.inbox.pop(0)
             merged = None
             if fragment.open and fragment.open.push.sequence <= update.resolved:

@@ -46,27 +46,60 @@ class Rows(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class MicroBatch:
+    """The most that one forward pass takes. It takes one row in any case."""
+
+    rows: int | None = None
+    tokens: int | None = None
+    """With any padding."""
+    checkpointed: bool = False
+
+    def allows(self, rows: int, tokens: int) -> bool:
+        return rows <= (self.rows or rows) and (self.tokens is None or tokens <= self.tokens)
+
+    def __str__(self) -> str:
+        limits = (
+            f"{n:,} {unit}" for n, unit in ((self.rows, "rows"), (self.tokens, "tokens")) if n
+        )
+        return f"up to {' and '.join(limits)}" + ", with checkpointing" * self.checkpointed
+
+
 class Objective(abc.ABC, Generic[Example]):
     """A model on its device, and its loss."""
 
     model: Any
     device: torch.device
+    dtype: torch.dtype
+    can_checkpoint = False
 
-    def arrange(self, examples: Sequence[Example]) -> list[Example]:
-        """In the order that makes the best batches."""
-        return list(examples)
+    def checkpoint(self, on: bool) -> None:
+        """Whether activations are computed again in the backward pass, to save memory."""
+        raise NotImplementedError
 
-    def batches(self, examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
+    def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
         """Each takes one forward pass."""
-        return [examples[start : start + size] for start in range(0, len(examples), size)]
+        batches: list[list[Example]] = []
+        tokens = 0
+        for example in examples:
+            tokens += example.tokens
+            if not (batches and limit.allows(len(batches[-1]) + 1, tokens)):
+                batches.append([])
+                tokens = example.tokens
+            batches[-1].append(example)
+        return list(batches)
+
+    def cost(self, batch: Sequence[Example]) -> int:
+        """The tokens of one pass, with any padding."""
+        return sum(it.tokens for it in batch)
 
     @abc.abstractmethod
     def filler(self, length: int) -> Example:
         """An example of no meaning, with that many tokens or more."""
 
     @abc.abstractmethod
-    def loss(self, examples: Sequence[Example]) -> Tensor:
-        """Summed over the targets."""
+    def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
+        """`factor` times the sum over the targets."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +108,8 @@ class Prepared:
     placed: Placed
     longest: int
     """The tokens of the largest example."""
+    row_bytes: int = 0
+    """An estimate of that example's activations, without checkpointing."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +139,8 @@ class Kind(abc.ABC):
         """For training. Every rank calls it."""
 
     @abc.abstractmethod
-    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], int]:
-        """A run's weights, an export's, or the base model's; and the rows to take in one pass."""
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
+        """With a run's weights, an export's, or the base model's."""
 
     @abc.abstractmethod
     def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:

@@ -1,19 +1,20 @@
 """A fragment whose tensors are spread over ranks, as FSDP2 spreads them: by rows.
 
 Each rank works on the blocks that its shards touch, laid end to end, so no rank holds a whole
-anchor. A block that two ranks share is encoded by rank 0, from the parts that each sends.
+anchor. A block that two ranks share is encoded by both, once they have traded their values in it.
 """
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common import codec
 from ..common.codec import Payload
+from ..common.kernels import Bytes
 from ..common.layout import BLOCK, Layout, TensorSpec, padded
 from .anchors import Segments
 from .ranks import Ranks
@@ -27,7 +28,6 @@ def shard_span(spec: TensorSpec, rank: int, ranks: int) -> tuple[int, int]:
 
 class ShardedFragment:
     def __init__(self, layout: Layout, fragment: int, ranks: Ranks) -> None:
-        self._ranks, self._values = ranks, layout.sizes[fragment]
         self._runs: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]
         """For each rank, the spans of the fragment's blocks that it works on."""
         self._parts: list[tuple[int, int, int, int]] = []
@@ -51,50 +51,45 @@ class ShardedFragment:
                         (piece.tensor, start - low, stop - low, self.size + at % BLOCK)
                     )
                     self.size += (last - first) * BLOCK
-        self._shared = sorted(block for block, count in edges.items() if count > 1)
-        rows = {block: row for row, block in enumerate(self._shared)}
+        self.sizes = [BLOCK * sum(last - first for first, last in it) for it in self._runs]
+        """Of each rank's part."""
+        shared = sorted(block for block, count in edges.items() if count > 1)
+        rows = {block: row for row, block in enumerate(shared)}
+        self._shared_blocks = len(shared)
         self._own_shared = [(rows[b], part, begin) for b, part, begin in own_edges if b in rows]
         """A row of the shared blocks, a part, and where in that part the block begins."""
 
-    def segments(self, shards: list[Tensor]) -> Segments:
-        return [(shards[tensor][start:stop], at) for tensor, start, stop, at in self._parts]
+    def segments(self, shard_of: Callable[[int], Tensor]) -> Segments:
+        return [(shard_of(tensor)[start:stop], at) for tensor, start, stop, at in self._parts]
 
-    def own_part(self, payload: Payload) -> Payload:
-        return payload.select(self._blocks(self._ranks.rank))
+    def pairs(self, whole: Payload, part: Payload, rank: int) -> Iterator[tuple[Bytes, Bytes]]:
+        """Views of the same blocks in the whole fragment and in that rank's part."""
+        for in_whole, in_part in zip(whole.planes, part.planes, strict=True):
+            at = 0
+            for first, last in self._runs[rank]:
+                yield in_whole[first:last], in_part[at : at + last - first]
+                at += last - first
 
-    def assemble(self, own: Payload) -> Payload | None:
-        """On rank 0, the whole fragment. Shared blocks are right where the others' parts are 0."""
-        if self._ranks.rank:
-            self._ranks.send_to_first(own.data)
+    def shared_values(
+        self, segments: Segments, anchor: Tensor | None, device: torch.device
+    ) -> Tensor | None:
+        """`w - A`, or `w`, in the blocks of which no one rank has all. Others' values are 0."""
+        if not self._shared_blocks:
             return None
-        whole = Payload.blank(own.codec, self._values)
-        whole.data.fill(0)
-        for rank in range(self._ranks.size):
-            blocks = self._blocks(rank)
-            part = Payload.blank(own.codec, len(blocks) * BLOCK) if rank else own
-            if rank:
-                self._ranks.receive(part.data, rank)
-            for target, source in zip(whole.planes, part.planes, strict=True):
-                target[blocks] |= source
-        return whole
-
-    def mend_shared_blocks(self, whole: Payload | None, segments: Segments, anchor: Tensor) -> None:
-        """Encode `w - A` again for the blocks of which no one rank has all."""
-        if not self._shared:
-            return
-        device = segments[0][0].device if segments else anchor.device
-        table = torch.zeros(len(self._shared), BLOCK, device=device)
+        table = torch.zeros(self._shared_blocks, BLOCK, device=device)
         for row, part, begin in self._own_shared:
             weights, at = segments[part]
             start, stop = max(0, begin), min(len(weights), begin + BLOCK)
-            difference = weights[start:stop] - anchor[at + start : at + stop].to(device)
-            table[row, start - begin : stop - begin] = difference
-        values = self._ranks.sum(table.cpu()).view(-1).numpy()
-        if whole:
-            mended = Payload.blank(whole.codec, len(values))
-            codec.encode_difference(values, np.zeros_like(values), mended)
-            for target, source in zip(whole.planes, mended.planes, strict=True):
-                target[self._shared] = source
+            own = table[row, start - begin : stop - begin].copy_(weights[start:stop])
+            if anchor is not None:
+                own -= anchor[at + start : at + stop].to(device, non_blocking=True)
+        return table
 
-    def _blocks(self, rank: int) -> NDArray[np.int64]:
-        return np.concatenate([np.arange(*run) for run in [(0, 0), *self._runs[rank]]])
+    def encode_shared_blocks(self, shared: Payload, own: Payload) -> None:
+        """From all ranks' `shared_values`, into this rank's part."""
+        values, encoded = shared.data.view(np.float32), Payload.blank(own.codec, shared.values)
+        codec.encode_difference(values, np.zeros_like(values), encoded)
+        rows = [row for row, _, _ in self._own_shared]
+        blocks = [(self._parts[part][3] + begin) // BLOCK for _, part, begin in self._own_shared]
+        for target, source in zip(own.planes, encoded.planes, strict=True):
+            target[blocks] = source[rows]

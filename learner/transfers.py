@@ -8,10 +8,13 @@ import contextlib
 import dataclasses
 import errno
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from ..common import codec, slabs, wire
 from ..common import skerry_pb2 as pb
@@ -20,7 +23,19 @@ from ..common.codec import Payload
 from ..common.errors import MalformedError
 from ..common.join import Join
 from ..common.kernels import Bytes
+from ..common.locations import cache_folder
 from ..common.messages import FetchRequest, Push, Update
+
+
+def on_disk(size: int) -> Bytes:
+    """For what may wait long, or be as large as the model. Memory will do if the disk will not."""
+    if size > wire.CHUNK_BYTES and hasattr(os, "posix_fallocate"):
+        with contextlib.suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                return np.asarray(np.memmap(file, np.uint8, "r+", shape=size))
+    return np.empty(size, np.uint8)
 
 
 class Channels(Channel):

@@ -18,8 +18,9 @@ from ..common.errors import SkerryError, first_line
 from . import placement, seam
 from .gauge import Gauge
 from .memory import ModelSize
+from .precision import autocast, compute_dtype
 from .ranks import Ranks
-from .seam import Format, Kind, Objective, Prepared
+from .seam import Format, Kind, MicroBatch, Objective, Prepared
 from .source import Source
 from .task import Task
 from .trained import Trained
@@ -53,19 +54,20 @@ class _Rows:
 class _Objective(Objective[Drawn]):
     def __init__(self, kind: "UserKind", model: nn.Module, device: torch.device) -> None:
         self.model, self.device, self._kind = model, device, kind
-        self._is_mixed = placement.compute_dtype(kind.recipe, device) == torch.bfloat16
+        self.dtype = compute_dtype(kind.recipe, device)
 
-    def batches(self, examples: Sequence[Drawn], size: int) -> list[Sequence[Drawn]]:
+    def batches(self, examples: Sequence[Drawn], limit: MicroBatch) -> list[Sequence[Drawn]]:
         """Held-out rows go one at a time, so that their noise does not depend on the batch."""
-        return super().batches(examples, 1 if any(it.is_fixed for it in examples) else size)
+        is_held_out = any(it.is_fixed for it in examples)
+        return super().batches(examples, MicroBatch(rows=1) if is_held_out else limit)
 
     def filler(self, length: int) -> Drawn:
         return self._kind.training_rows().example(0, 0)
 
-    def loss(self, examples: Sequence[Drawn]) -> Tensor:
+    def loss(self, examples: Sequence[Drawn], factor: float = 1.0) -> Tensor:
         random, rows = torch.Generator().manual_seed(examples[0].seed), [it.row for it in examples]
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._is_mixed):
-            return len(rows) * self._kind.task.loss(self.model, rows, random).float()
+        with autocast(self.device, self.dtype):
+            return factor * len(rows) * self._kind.task.loss(self.model, rows, random).float()
 
 
 def _import(source: Source) -> type[Task]:
@@ -128,7 +130,7 @@ class UserKind(Kind):
         placed = placement.place_module(self.recipe, self._model(), ranks, gauge)
         return Prepared(_Objective(self, placed.model, gauge.device), placed, 1)
 
-    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], int]:
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         model, device = self._model(), placement.local_device()
         if isinstance(what, Trained):
             what.load_into(model)
@@ -136,7 +138,7 @@ class UserKind(Kind):
             model.load_state_dict(safetensors.torch.load_file(what / _TRAINED_FILE), strict=False)
         elif what:
             safetensors.torch.load_model(model, what / "model.safetensors")
-        return _Objective(self, model.to(device), device), 1
+        return _Objective(self, model.to(device), device), MicroBatch(rows=1)
 
     def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
         model = trained.load_into(self._model())

@@ -17,6 +17,7 @@ from .anchors import Anchor, HostAnchor, Segments
 from .conveyor import conveyor_for
 from .plan import Apply, Plan, Snapshot
 from .ranks import Ranks
+from .relay import Relay
 from .shards import ShardedFragment, shard_span
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
@@ -81,7 +82,7 @@ class Weights:
     def __init__(self, model: nn.Module, layout: Layout, ranks: Ranks, offload: bool) -> None:
         parameters = trainable(model)
         layout.require_same_tensors(specs(parameters))
-        self._model, self._layout, self._ranks = model, layout, ranks
+        self._model, self._layout = model, layout
         self._parameters = [parameters[spec.name] for spec in layout.tensors]
         self._sharded: list[ShardedFragment] = []
         if ranks.size > 1 and any(hasattr(it, "to_local") for it in self._parameters):
@@ -94,6 +95,7 @@ class Weights:
         home = torch.device("cpu") if offload else device
         sizes = [it.size for it in self._sharded] or layout.sizes
         self.anchors = [kind(self._segments(f), n, device, home) for f, n in enumerate(sizes)]
+        self.relay = Relay(ranks, layout.sizes, self._sharded, self.conveyor.allocate)
 
     def _require_row_shards(self, ranks: Ranks) -> None:
         for spec, parameter in zip(self._layout.tensors, self._parameters, strict=True):
@@ -107,14 +109,13 @@ class Weights:
 
     def initial_values(self, fragment: int) -> Floats | None:
         """Before any update. Of a sharded model only rank 0 gets them."""
-        values = self.anchors[fragment].values.cpu().numpy()
-        if not self._sharded:
-            return values
-        whole = self._sharded[fragment].assemble(Payload.exact(values))
+        values = Payload.exact(self.anchors[fragment].values.cpu().numpy())
+        own, whole = self.relay.gather(fragment, values, self._shared_values(fragment, None))
+        own.wait(own.values)
         return whole.data.view(np.float32) if whole else None
 
     def carry_out(self, plan: Plan) -> list[Payload | None]:
-        """Returns the payload of each of the plan's snapshots, at least on rank 0."""
+        """For a plan from `relay.share`. Returns each snapshot's payload, at least on rank 0."""
         if self._sharded and (plan.applies or plan.restart):
             reshard(self._model)
         for update in plan.applies:
@@ -138,10 +139,6 @@ class Weights:
             anchor.swap(self._segments(index))
 
     def _apply(self, update: Apply) -> None:
-        if self._sharded:
-            own = self._sharded[update.fragment].own_part
-            merged = own(update.merged) if update.merged else None
-            update = dataclasses.replace(update, values=own(update.values), merged=merged)
         anchor, segments = self.anchors[update.fragment], self._segments(update.fragment)
         if update.blend is None or not update.rebase:
             anchor.apply(segments, update)
@@ -150,20 +147,21 @@ class Weights:
             anchor.blend(segments, update.blend)
 
     def _snapshot(self, snapshot: Snapshot) -> Payload | None:
-        if self._ranks.rank and not self._sharded:
-            return None
-        anchor, segments = self.anchors[snapshot.fragment], self._segments(snapshot.fragment)
-        own = anchor.snapshot(segments, snapshot.codec)
+        fragment, anchor = snapshot.fragment, self.anchors[snapshot.fragment]
+        own = anchor.snapshot(self._segments(fragment), snapshot.codec)
+        return self.relay.push(fragment, own, self._shared_values(fragment, anchor.values))
+
+    def _shared_values(self, fragment: int, anchor: Tensor | None) -> Payload | None:
         if not self._sharded:
-            return own
-        own.wait(own.values)
-        whole = self._sharded[snapshot.fragment].assemble(own)
-        self._sharded[snapshot.fragment].mend_shared_blocks(whole, segments, anchor.values)
-        return whole
+            return None
+        table = self._sharded[fragment].shared_values(self._segments(fragment), anchor, self.device)
+        if table is None:
+            return None
+        return self.conveyor.to_host("fp32", table.numel(), [[table.view(torch.uint8)]])
 
     def _segments(self, fragment: int) -> Segments:
         if self._sharded:
-            return self._sharded[fragment].segments([_local(it) for it in self._parameters])
+            return self._sharded[fragment].segments(lambda index: _local(self._parameters[index]))
         return [
             (_local(self._parameters[piece.tensor])[piece.start : piece.stop], offset)
             for piece, offset in self._layout.placed(fragment)

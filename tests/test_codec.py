@@ -12,6 +12,7 @@ from skerry.common.errors import MalformedError
 from skerry.common.layout import padded
 from skerry.learner import anchors, device_codec
 from skerry.learner.anchors import Anchor, HostAnchor
+from skerry.learner.conveyor import Conveyor, CudaConveyor
 from skerry.learner.plan import Apply
 
 CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
@@ -119,6 +120,14 @@ def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
         tensors = [anchor.values, *(weights for weights, _ in segments)]
         results.append([tensor.cpu().numpy().tobytes() for tensor in tensors])
     assert results[0] == results[1]
+
+
+def test_a_gpu_rank_that_holds_nothing_of_a_fragment_waits_for_nothing(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(CudaConveyor, "allocate", Conveyor.allocate)
+    payload = CudaConveyor(torch.device("cuda", 0)).to_host("int4", 0, [])
+    payload.wait(payload.values)
+    assert payload.data.size == 0
 
 
 @pytest.mark.parametrize("name", CODECS)

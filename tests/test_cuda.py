@@ -5,9 +5,10 @@ import ranked
 import tiny
 import torch
 import yaml
+from harness import SKERRY, call
 
 from skerry.common import codec, layout
-from skerry.learner import memory, weights
+from skerry.learner import attention, memory, weights
 from skerry.learner.gauge import CudaGauge
 from skerry.learner.plan import Apply, Plan, Snapshot
 from skerry.learner.ranks import Ranks
@@ -29,7 +30,8 @@ def test_the_probe_stays_under_the_cap(load):
 
     gauge = Small(torch.device("cuda", 0))
     job = load("train.batch_size=20000", gauge=gauge)
-    size, length = job.gradients.micro_batch_size, job.dataset.longest_length()
+    length = job.dataset.longest_length()
+    size = job.passes.limit.tokens // length
     job.gradients.compute([job.objective.filler(length)] * size)
     assert 1 < size < 20000
     assert 0.5 * gauge.capacity() < gauge.peak() <= memory.CAP * gauge.capacity()
@@ -43,7 +45,44 @@ def test_a_real_out_of_memory_error_shrinks_the_step(load):
         assert job.gradients.compute([job.objective.filler(200)] * 4000) > 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert job.gradients.micro_batch_size < 4000
+    assert job.passes.limit.tokens < 200 * 4000
+
+
+def test_a_step_waits_for_the_gpu_once(load):
+    job = load()
+    rows = [job.dataset[index] for index in range(4)]
+    job.gradients.compute(rows), job.optimizer.step()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            job.gradients.compute(rows), job.optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(it.message) for it in caught) == 1
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0),
+    reason="needs flash attention",
+)
+@pytest.mark.parametrize("window", [None, 50])
+def test_one_flash_call_equals_a_call_for_each_row(window):
+    lengths, shapes = [130, 7, 64], [(1, heads, 201, 64) for heads in (4, 2, 2)]
+    rows = attention.PackedRows(lengths, torch.tensor([0, 130, 137, 201]).int().cuda())
+    start, results = [torch.randn(it, device="cuda").bfloat16() for it in shapes], []
+    assert attention._has_flash(*start)
+    for dtype in (torch.bfloat16, torch.float32):
+        inputs = [it.detach().to(dtype).requires_grad_() for it in start]
+        mask = attention._Window(window)
+        output, _ = attention._attend(None, *inputs, mask, packed_rows=rows, sliding_window=window)
+        output.float().square().sum().backward()
+        results.append([it.float() for it in (output, *(it.grad for it in inputs))])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_doctor_passes():
+    assert "None of the checks failed" in call(*SKERRY, "doctor")
 
 
 def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
@@ -56,6 +95,7 @@ def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
         assert held.anchors[0].values.is_pinned() == offload
         model.weight.data.mul_(1.5)
         (push,) = held.carry_out(Plan(snapshots=(Snapshot(0, "int4"),)))
+        push.wait(push.values)  # The side stream is still copying it to the host.
         held.carry_out(Plan((Apply(0, push, False, push, True),)))
         results.append(
             (codec.decode(push).tobytes(), model.weight.detach().cpu().numpy().tobytes())
@@ -63,9 +103,12 @@ def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
 @pytest.mark.parametrize("method", ["qlora", "lora", "full"])
-def test_training_in_bfloat16_lowers_the_loss(load, method):
-    job = load(f"tuning.method={method}", "train.epochs=4")
+def test_training_in_16_bits_lowers_the_loss(load, method, dtype):
+    if method == "qlora":
+        pytest.importorskip("bitsandbytes")
+    job = load(f"tuning.method={method}", f"model.dtype={dtype}", "train.epochs=4")
     before = job.held_out_loss(32)
     job.train(ranked.Recording(job.recipe, len(job.dataset), job.ranks))
     assert job.held_out_loss(32) < 0.9 * before

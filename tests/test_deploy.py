@@ -166,6 +166,30 @@ def test_a_gpu_that_will_not_start_is_named_and_not_replaced_by_the_cpu(monkeypa
         placement.require_gpu()
 
 
+@pytest.mark.parametrize(("cards", "build"), [("7.0", "cu126"), ("7.5", "auto"), ("10.0", "auto")])
+def test_the_build_of_torch_goes_by_the_card_too(tmp_path, cards, build):
+    (folder := tmp_path / "build").mkdir()
+    shutil.copy(DEPLOY / "setup.sh", folder)
+    (folder / "python.txt").write_text("3.11")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {cards}; echo {cards}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"FAKE_SKY": str(tmp_path), "FAKE_PYTHON": sys.executable}
+    call(
+        "bash",
+        folder / "setup.sh",
+        "auto",
+        env=env | {"PATH": f"{tmp_path}:{FAKES}/bin:{os.environ['PATH']}"},
+    )
+    assert (tmp_path / "uv.log").read_text().count(f"--torch-backend {build} ") == 2
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_named():
+    cuda_13 = ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120", "compute_120"]
+    placement.require_kernels((7, 5), cuda_13), placement.require_kernels((8, 9), cuda_13)
+    with pytest.raises(SkerryError, match=r"capability is 7\.0.*cu126"):
+        placement.require_kernels((7, 0), cuda_13)
+
+
 def test_a_deserted_head_exports_what_it_has_and_a_node_gives_up_on_it(cluster, toy, tmp_path):
     cluster.write_recipe(sync={"interval_steps": 4})
     head = sys.executable, "-m", "skerry.deploy.head", cluster.recipe, "--give-up-hours=0.006"

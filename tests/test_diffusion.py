@@ -5,6 +5,7 @@ import sys
 
 import diffusers
 import pytest
+import ranked
 import tiny_pipelines as pipelines
 import torch
 import yaml
@@ -12,11 +13,13 @@ from harness import SKERRY, call, torchrun
 from PIL import Image
 
 from skerry.cli import plan, results
+from skerry.cli.quote import Quote
 from skerry.cli.samples import write_shapes
 from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
 from skerry.common.rundir import RunDir
+from skerry.deploy.gpus import parse_machines
 from skerry.learner import denoising, job, tracing
 from skerry.learner.kinds import kind_of
 from skerry.learner.pictures import Size
@@ -153,6 +156,38 @@ def test_sharded_ranks_train_mixed_buckets_as_one_process_does(tmp_path, make):
         for name, before in (("one", False), ("out", False), ("one", True))
     )
     assert abs(one - two) < 0.01 * (base - one)
+
+
+def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path):
+    path = write_recipe(tmp_path, pipelines.flux, rows=12, tuning={"method": "qlora"})
+    loaded = ranked.load(path, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
+    layers = [it for it in loaded.objective.model.modules() if hasattr(it, "lora_A")]
+    assert {type(it.base_layer.weight).__name__ for it in layers} == {"Params4bit"}
+    before, solo = loaded.held_out_loss(4), ranked.Recording(loaded.recipe, 8, loaded.ranks)
+    loaded.train(solo)
+    assert loaded.held_out_loss(4) < before
+
+    (run := RunDir(tmp_path / "run")).path.mkdir()
+    run.write(loaded.kind.source.run)
+    job._save_baseline(run, loaded, solo)
+    results.export_run(run, tmp_path / "out")
+    scores = [
+        results.score(tmp_path / "out", results.Scoring(before_training=it)) for it in (False, True)
+    ]
+    assert scores[0].loss < scores[1].loss
+
+
+def test_flux_fits_24_gb_with_qlora_alone(tmp_path):
+    path = write_recipe(tmp_path, pipelines.flux, rows=6)
+    with torch.device("meta"):
+        diffusers.FluxTransformer2DModel(guidance_embeds=True).save_config(
+            tmp_path / "base/transformer"
+        )
+    for method, fits in (("qlora", True), ("lora", False)):
+        recipe = load_recipe(path, [f"tuning.method={method}", "data.resolution=1024"])
+        size = plan.model_size(recipe, False)
+        assert size.parameters > 11e9
+        assert Quote(recipe, size, None, None).fits(parse_machines("l4")) == fits
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import tiny
 import torch
 import transformers as hf
 import yaml
+from tiny import SMALL
 
 from skerry.cli import results
 from skerry.common.errors import SkerryError
@@ -22,16 +23,6 @@ from skerry.learner import job, language_export, models
 from skerry.learner.seam import Format
 
 IDS = torch.arange(3, 23)[None]
-SMALL = {
-    "vocab_size": 272,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "pad_token_id": 0,
-    "initializer_range": 0.1,
-}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,

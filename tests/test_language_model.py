@@ -62,6 +62,7 @@ def test_run_restarts_what_dies_and_ctrl_c_leaves_a_resumable_run(cluster, model
     assert supervisor.wait(60) == 130
     assert all(is_gone(process) for process in seen)
     assert cluster.events("leave")[-1]["cause"] == "left"
+    assert "Traceback" not in (cluster.directory.logs / "learner-0.log").read_text()
     assert cluster.status()["rows"]["repeated"] == repeated
 
     step = cluster.status()["global_step"]

@@ -1,5 +1,8 @@
 """A head and a learner in network namespaces of their own, joined by a slow link."""
 
+import signal
+import sys
+
 import pytest
 from harness import SKERRY, call, wait_for
 
@@ -41,3 +44,33 @@ def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
     wait_for(lambda: len(cluster.events("leave")) == 2)
     assert len(cluster.events("join")) == 2, "the work of the partition is merged, not dropped"
     assert len(cluster.events("round")[-1]["pushes"]) == 2
+
+
+RANK = """
+import os, time
+from skerry.learner import world
+del os.environ["GLOO_SOCKET_IFNAME"]
+world._LEAST_SILENCE_SECONDS = world._GRACE_SECONDS = 1
+with world.joined(silence_seconds=4) as (ranks, _):
+    print("met", ranks.total([1]), os.environ["GLOO_SOCKET_IFNAME"], flush=True)
+    time.sleep(6 * ranks.rank)  # A rank that is only slow is waited for.
+    print("again", ranks.total([1]), flush=True)
+    while True:
+        ranks.total([1])
+"""
+
+
+def test_two_nodes_find_their_interface_and_one_ends_when_the_other_freezes(cluster, hosts):
+    world = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": HEAD, "MASTER_PORT": "7001"}
+    first, second = (
+        cluster.spawn(
+            f"node-{rank}",
+            [*host, sys.executable, "-c", RANK],
+            world | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+        )
+        for rank, host in enumerate(hosts)
+    )
+    wait_for(lambda: "again" in first.log.read_text() or first.poll())
+    assert "met [2.0] wan" in first.log.read_text()
+    second.signal(signal.SIGSTOP)
+    assert first.wait(60) == 75 and "does not answer" in first.log.read_text()

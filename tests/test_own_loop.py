@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import tiny
 import torch
 import transformers
 from harness import SKERRY, call, refusal, torchrun, wait_for
@@ -18,7 +19,7 @@ from toy import Toy
 
 from skerry.cli import results
 from skerry.common.recipe_file import load_recipe
-from skerry.learner import FleetCallback, SkerryError, connect, schedule
+from skerry.learner import FleetCallback, SkerryError, connect, four_bit, schedule
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LOOP = EXAMPLES / "own_loop"
@@ -177,6 +178,27 @@ def test_the_trainer_example_and_trl_share_a_run(cluster, model, tmp_path):
     assert all(found == pytest.approx(wanted) for found, wanted in rates) and rates[-1][0] < 1e-4
     for name, tensor in results.load_trained(cluster.directory).tensors.items():
         torch.testing.assert_close(network.get_parameter(name), tensor, atol=1e-3, rtol=0)
+
+
+def test_trls_qlora_joins_though_it_makes_its_adapter_bfloat16(cluster, tmp_path):
+    import datasets
+    import peft
+    import trl
+
+    cluster.start(train={"max_tokens": 600})
+    config = transformers.LlamaConfig(**tiny.SMALL | {"hidden_size": 64, "intermediate_size": 64})
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    options = four_bit.loader_options(transformers, torch.bfloat16, torch.device("cpu"))
+    trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options),
+        trl.SFTConfig(str(tmp_path / "trl"), max_steps=10**5, use_cpu=True, save_strategy="no"),
+        train_dataset=datasets.Dataset.from_dict({"text": ["one", "and two"] * 8}),
+        processing_class=tiny.tokenizer(),
+        peft_config=peft.LoraConfig(target_modules=["v_proj"]),
+        callbacks=[FleetCallback(cluster.join)],
+    ).train()
+    tensors = results.load_trained(cluster.directory).tensors
+    assert cluster.status()["state"] == "finished" and all(it.any() for it in tensors.values())
 
 
 def test_trainers_with_one_seed_take_their_rows_in_other_orders(cluster, model, tmp_path):

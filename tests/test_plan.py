@@ -12,12 +12,16 @@ from toy import Toy
 
 from skerry.cli import plan
 from skerry.cli.forecast import Setting, forecast, parse_rate
+from skerry.cli.quote import Quote
 from skerry.common.errors import SkerryError
 from skerry.common.recipe import Recipe
+from skerry.deploy.gpus import parse_machines
 from skerry.learner import models
 from skerry.learner.base import Base
 from skerry.learner.causal_lm import CausalLM
 from skerry.learner.memory import ModelSize
+from skerry.learner.parallel import Replicated
+from skerry.learner.ranks import Ranks
 
 
 @pytest.mark.parametrize("text", ["100Mbit", "100 Mbit/s", "100mbps", "0.1Gb", "12.5MB/s", "100M"])
@@ -55,6 +59,18 @@ def test_a_large_model_is_planned_from_its_config(cluster, model, tmp_path):
     assert planned["shortest_interval_steps"] == 308
 
 
+def test_lora_on_8b_fits_an_l4_and_flash_attention_is_planned_without_a_gpu(tmp_path):
+    shape = {"vocab_size": 128_256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**shape).save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "attn_implementation": "flash_attention_2"}
+    for train, fits in (({}, True), ({"gradient_checkpointing": False}, False)):
+        recipe = Recipe(model=model, data={"path": "rows"}, train=train)
+        size = plan.model_size(recipe, False)
+        assert Quote(recipe, size, None, None).fits(parse_machines("aws:1xl4")) == fits
+        text = plan.describe(forecast(recipe, size, None, Setting(2)), Setting(2))
+        assert ("to do without checkpointing" in text) == fits
+
+
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, method):
     shape = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
@@ -67,6 +83,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, metho
     base, kept = Base.find(str(tmp_path), None, False), {}
     model = models.tune(models.from_config(recipe, base), recipe, base)
     task = CausalLM(model, torch.device("cpu"), torch.float32)
+    task.choose_fast_paths(Replicated(model, Ranks()), "auto", 128)
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

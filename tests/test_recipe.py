@@ -1,3 +1,4 @@
+import dataclasses
 import runpy
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from skerry.common.errors import SkerryError
 from skerry.common.recipe_file import load_recipe
 from skerry.common.run import Run
+from skerry.common.rundir import RunDir
 
 ROOT = Path(__file__).parent.parent
 MINIMAL = "model: {name: org/model}\ndata: {path: train.jsonl}\n"
@@ -78,6 +80,18 @@ def test_a_resume_may_move_the_data_and_may_not_change_it(load, tmp_path):
         run.require_fit(Run.new("fleet", load(MINIMAL, "data.path=other.jsonl")))
     with pytest.raises(SkerryError, match=r"tuning\.rank was 16, and is now 8"):
         run.require_fit(Run.new("fleet", load(MINIMAL, "tuning.rank=8")))
+
+
+def test_a_run_in_format_1_keeps_its_defaults_and_its_terms(load, tmp_path):
+    (tmp_path / "train.jsonl").write_text("a")
+    then = load(MINIMAL, "data.packing=false", "train.gradient_checkpointing=false")
+    (directory := RunDir(tmp_path)).write(dataclasses.replace(Run.new("fleet", then), format=1))
+    resumed = directory.continuation(Run.new("fleet", load()))
+    assert resumed == directory.read() and resumed.terms == directory.read().terms
+    asked = directory.continuation(Run.new("fleet", load(MINIMAL, "data.packing=true")))
+    assert asked.recipe.data.packing is True
+    directory.write(Run.new("fleet", then))
+    assert directory.continuation(Run.new("fleet", load())).recipe.data.packing == "auto"
 
 
 def test_the_examples_load():

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from sim import chaos
+from sim.learner import Learner
 
 from skerry.learner.rows import RowQueue
 from skerry.syncer import journal
@@ -16,6 +17,11 @@ from skerry.syncer.state import RunState
 def test_the_promises_hold(first):
     rounds = [chaos.run(seed)["rounds"] for seed in range(first, first + 100)]
     assert min(rounds) > 0
+
+
+def test_they_hold_when_updates_reach_a_learners_ranks_a_step_late(monkeypatch):
+    monkeypatch.setattr(Learner, "relays", True)
+    assert min(chaos.run(seed)["rounds"] for seed in range(400, 440)) > 0
 
 
 @pytest.mark.parametrize(

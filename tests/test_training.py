@@ -12,17 +12,14 @@ import torch
 import transformers
 import yaml
 from harness import call, torchrun
-from hypothesis import given
-from hypothesis import strategies as st
 
 from skerry.common.errors import SkerryError
 from skerry.common.recipe import Recipe
-from skerry.learner import memory, probe, schedule, weights
+from skerry.learner import models, schedule, weights
 from skerry.learner.admission import _warn_of_batch_statistics
-from skerry.learner.gauge import Gauge
-from skerry.learner.memory import Footprint
 from skerry.learner.order import RowOrder
 from skerry.learner.plan import Plan
+from skerry.learner.precision import compute_dtype
 
 ROWS, BATCH, LR = 21, 5, 1e-3
 FULL, FSDP, ONE, TWO = (
@@ -32,17 +29,29 @@ FULL, FSDP, ONE, TWO = (
     "train.micro_batch_size=2",
 )
 CHECKPOINTED, PACKED = "train.gradient_checkpointing=true", "data.packing=true"
+PADDED = "data.packing=false"
 TWO_RANKS = {
     "lora ddp": ([], None),
     "lora fsdp": ([FSDP, ONE, CHECKPOINTED], None),
     "full ddp": ([FULL, TWO], None),
     "full fsdp": ([FULL, FSDP, TWO], None),
     "full fsdp packed": ([FULL, FSDP, PACKED], None),
+    "full fsdp padded": ([FULL, FSDP, PADDED], None),
     **{
-        f"full {shard} out of memory in {phase}": ([FULL, f"train.shard={shard}", TWO], phase)
+        f"full {shard} out of memory in {fault}": ([FULL, f"train.shard={shard}", TWO], fault)
         for shard in ("ddp", "fsdp")
-        for phase in ("forward", "backward")
+        # Sharded ranks vote in their first step, and from their second on they do not.
+        for fault in (("forward", 1), ("forward", 4), ("backward", 3), ("scoring", 1))
     },
+}
+IN_16_BITS = {
+    "full fsdp bfloat16": ([FULL, FSDP, TWO, "model.dtype=bfloat16"], None),
+    "full fsdp float16": ([FULL, FSDP, TWO, "model.dtype=float16"], None),
+    "lora ddp float16": (["model.dtype=float16"], None),
+}
+UNUSED = {
+    f"unused {dtype}": ([FULL, FSDP, ONE, f"model.dtype={dtype}"], "unused")
+    for dtype in ("float32", "bfloat16")
 }
 FROM_SCRATCH = {"scratch": ([FULL, FSDP, "model.init=random", "train.lr=0.01"], None)}
 
@@ -114,7 +123,15 @@ def assert_matches(result, expected):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(
     "flags",
-    [[], [ONE], [TWO, CHECKPOINTED], [PACKED], [PACKED, "model.attn_implementation=eager"]],
+    [
+        [],
+        [ONE],
+        [TWO, CHECKPOINTED],
+        [PADDED],
+        [PACKED, ONE],
+        [PACKED, "model.attn_implementation=eager"],
+        ["model.attn_implementation=flash_attention_2"],
+    ],
     ids=str,
 )
 def test_one_rank_matches_a_plain_loop(recipe, plain, method, flags):
@@ -123,7 +140,10 @@ def test_one_rank_matches_a_plain_loop(recipe, plain, method, flags):
 
 @pytest.fixture(scope="module")
 def two_ranks(recipe):
-    out, cases = recipe.with_name("results.pt"), json.dumps(TWO_RANKS | FROM_SCRATCH)
+    out, cases = (
+        recipe.with_name("results.pt"),
+        json.dumps(TWO_RANKS | FROM_SCRATCH | IN_16_BITS | UNUSED),
+    )
     cache = {"SKERRY_CACHE": str(recipe.with_name("cache"))}
     call(*torchrun(2), Path(ranked.__file__), recipe, out, cases, env=cache, timeout=400)
     return torch.load(out, weights_only=True)
@@ -137,11 +157,72 @@ def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(two_ranks
             assert result["held_out"] == pytest.approx(
                 two_ranks[f"{method} ddp"]["held_out"], rel=1e-4
             )
-            assert not fault or result["micro_batch_sizes"] == [1, 1]
+            first, second = result["token_limits"]
+            assert not fault or 0 < first == second
     assert two_ranks["lora fsdp"]["local_values"] < 0.52 * two_ranks["lora ddp"]["local_values"]
     assert "lm_head.weight" not in two_ranks["full fsdp"]["weights"], "a tied tensor appears once"
     assert two_ranks["scratch"]["losses"][-1] < 0.9 * two_ranks["scratch"]["losses"][0] < 6
-    assert two_ranks["rounds"]
+    assert two_ranks["ddp join"] == [1, 1] and max(two_ranks["fsdp join"]) < 0.65
+    # In one test, since each worker that took one would start the ranks again.
+    check_16_bits_and_unused_weights(two_ranks, plain)
+    check_that_sums_overlap_the_backward_pass_and_shards_do_not_vote(two_ranks)
+
+
+def assert_near(result, expected):
+    """AdamW magnifies rounding where a gradient is near zero, so weights count as a whole."""
+    assert result["losses"] == pytest.approx(expected[0], rel=0.01)
+    assert result["losses"] != pytest.approx(expected[0], rel=1e-7)
+    assert {it.dtype for it in result["weights"].values()} == {torch.float32}
+    gaps = torch.cat([(it - expected[1][name]).view(-1) for name, it in result["weights"].items()])
+    assert gaps.abs().mean() < 0.1 * LR
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_stay_near_a_plain_loop(recipe, plain, method, dtype):
+    assert_near(
+        ranked.train(recipe, f"tuning.method={method}", f"model.dtype={dtype}"), plain[method]
+    )
+
+
+def check_16_bits_and_unused_weights(two_ranks, plain):
+    for case in IN_16_BITS:
+        assert_near(two_ranks[case], plain[case.split()[0]])
+    exact = two_ranks["unused float32"]
+    assert_near(two_ranks["unused bfloat16"], (exact["losses"], exact["weights"]))
+
+
+def check_that_sums_overlap_the_backward_pass_and_shards_do_not_vote(two_ranks):
+    seen = two_ranks["ddp collectives"]
+    first_pass, last_pass = (at for at, it in enumerate(seen) if it == "first layer")
+    assert first_pass < seen.index("gradients") < last_pass
+    assert seen.count("vote") == 3
+    assert two_ranks["fsdp collectives"] == [*["vote"] * 2, *["first layer"] * 2, *["vote"] * 2]
+
+
+def test_a_step_that_overflows_float16_is_taken_again(recipe):
+    exact, half = (ranked.load(recipe, FULL, f"model.dtype={it}") for it in ("float32", "float16"))
+    half.gradients.scale.value = 2.0**30
+    losses = [job.gradients.compute([job.dataset[0], job.dataset[1]]) for job in (exact, half)]
+    assert (
+        losses[1] == pytest.approx(losses[0], rel=1e-2) and 1 < half.gradients.scale.value < 2**24
+    )
+    grads = [job.placed.strategy.local_gradients() for job in (half, exact)]
+    torch.testing.assert_close(*grads, atol=2e-3, rtol=0)
+    models.layers(half.objective.model)[0].mlp.up_proj.weight.data *= 1e6
+    with pytest.raises(SkerryError, match=r"overflow float16\. Set model\.dtype: float32"):
+        half.gradients.compute([half.dataset[0]])
+
+
+def test_a_card_without_bfloat16_gets_float16(monkeypatch):
+    recipe, card = Recipe(model={"name": "m"}, data={"path": "d"}), torch.device("cuda")
+    for has_bf16, dtype in ((True, torch.bfloat16), (False, torch.float16)):
+        monkeypatch.setattr(
+            torch.cuda,
+            "is_bf16_supported",
+            lambda including_emulation, it=has_bf16: it or including_emulation,
+        )
+        assert compute_dtype(recipe, card) == dtype
 
 
 def test_names_agree_under_every_wrapper(recipe):
@@ -157,94 +238,8 @@ def test_names_agree_under_every_wrapper(recipe):
     assert list(weights.trainable(torch.compile(model))) == names
 
 
-class Scripted(Gauge):
-    """A device of 1,000 bytes, of which each row of a pass takes 70."""
-
-    can_probe = True
-    largest = retried = 0
-
-    def capacity(self):
-        return 1000
-
-    def peak(self):
-        return 70 * self.largest
-
-    def release(self):
-        self.largest = 0
-
-    def retries(self):
-        return self.retried
-
-    def watch(self, model):
-        def before_forward(_module, inputs):
-            self.largest = max(self.largest, len(inputs[0]))
-            if self.peak() > 1000:
-                raise torch.OutOfMemoryError("injected")
-
-        model.get_input_embeddings().register_forward_pre_hook(before_forward)
-
-
-def test_the_probe_finds_an_odd_size_and_leaves_no_trace(recipe):
-    gauge = Scripted(torch.device("cpu"))
-    job = ranked.load(recipe, ONE, "train.batch_size=40", "tuning.dropout=0.5", gauge=gauge)
-    gauge.watch(job.objective.model)
-    automatic = job.recipe.model_copy(
-        update={"train": job.recipe.train.model_copy(update={"micro_batch_size": "auto"})}
-    )
-    before, random = ranked.whole_weights(job.objective.model), torch.get_rng_state()
-    assert probe.micro_batch_size(automatic, job.gradients, length=16, reserved=0) == 11
-    assert probe.micro_batch_size(automatic, job.gradients, length=16, reserved=300) == 7
-    torch.testing.assert_close(ranked.whole_weights(job.objective.model), before, atol=0, rtol=0)
-    assert torch.equal(torch.get_rng_state(), random) and not job.optimizer.state
-    assert all(parameter.grad is None for parameter in job.objective.model.parameters())
-
-
-def test_thrashing_shrinks_the_micro_batch_and_one_row_too_many_is_an_error(recipe):
-    gauge = Scripted(torch.device("cpu"))
-    job = ranked.load(recipe, "train.micro_batch_size=4", gauge=gauge)
-    examples = [job.objective.filler(8)] * 4
-    for _ in range(3):
-        gauge.retried += 1
-        job.gradients.compute(examples)
-    assert job.gradients.micro_batch_size == 3
-    gauge.watch(job.objective.model)
-    gauge.peak = lambda: 2000
-    with pytest.raises(SkerryError, match="One row does not fit"):
-        job.gradients.compute(examples)
-
-
 def test_a_step_without_targets_moves_nothing(recipe):
     assert ranked.load(recipe).gradients.compute([]) is None
-
-
-@given(st.integers(0, 300), st.integers(1, 300))
-def test_the_search_finds_the_largest_size_in_few_tries(largest, limit):
-    tried = []
-    assert memory.largest_fitting(lambda n: tried.append(n) or n <= largest, limit) == min(
-        largest, limit
-    )
-    assert len(tried) <= 18 and max(tried) <= max(1, 2 * largest)
-
-
-def test_sharding_and_the_anchors_place_go_by_memory():
-    gb, billion = 10**9, 10**9
-    lora_7b = Footprint(40 * 10**6, 14 * gb, 80 * gb, ranks=8)
-    lora_70b = Footprint(200 * 10**6, 140 * gb, 80 * gb, ranks=8)
-    full_7b, on_two = (Footprint(7 * billion, 0, 80 * gb, ranks) for ranks in (8, 2))
-    assert [memory.should_shard("auto", it) for it in (lora_7b, lora_70b, full_7b)] == [
-        False,
-        True,
-        True,
-    ]
-    assert memory.should_shard("fsdp", lora_7b) and not memory.should_shard("ddp", full_7b)
-    assert not memory.should_shard("fsdp", Footprint(1, 0, 1, ranks=1))
-    assert [memory.should_offload_anchor("auto", it, True) for it in (full_7b, on_two)] == [
-        False,
-        True,
-    ]
-    assert memory.should_offload_anchor("cpu", lora_7b, False)
-    assert not memory.should_offload_anchor("device", on_two, True)
-    assert memory.can_defer_reduction(lora_70b) and not memory.can_defer_reduction(full_7b)
 
 
 def test_a_late_joiner_has_the_fleets_rate_and_ramps_up_to_it():

@@ -32,6 +32,9 @@ class Wire:
 
 
 class Learner:
+    relays = False
+    """Whether a download reaches its other ranks only a step after it has arrived."""
+
     def __init__(self, world, name, step_seconds, lr=0.01, slowness=1.0):
         self.world, self.name, self.step_seconds = world, name, step_seconds
         self.lr, self.slowness = lr, slowness
@@ -44,7 +47,7 @@ class Learner:
         self.frozen_until = self.cut_until = 0.0
         self.waits = []
         """The fleet's progress at each boundary where it could not go on training."""
-        self._transfers = set()
+        self._transfers, self._relayed = set(), set()
         self._in_step = False
         self.connect()
         self.later(0.5, self._heartbeat)
@@ -150,7 +153,8 @@ class Learner:
         replica, was_training = self.replica, self._in_step
         if self.leave_by is not None:
             replica.leave()
-        plan = self.plan = replica.boundary(self.world.now)
+        plan = self.plan = replica.boundary(self.world.now, self._is_delivered)
+        self._relayed = {it.values for it in replica.unapplied()}
         for snapshot, payload in zip(plan.snapshots, self.carry_out(plan), strict=True):
             replica.encoded(snapshot, payload)
         if plan.evaluate is not None:
@@ -163,6 +167,9 @@ class Learner:
             self.later(seconds, self._step, seconds)
         elif was_training:
             self.waits.append(plan.progress)
+
+    def _is_delivered(self, values):
+        return not self.relays or values in self._relayed
 
     def _step(self, seconds):
         self.replica.stepped(self.train(self.plan), seconds, 1.0)

@@ -1,0 +1,170 @@
+"""One learner beside TRL's SFTTrainer, on the same model, rows and gradient.
+
+    trainer.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data gsm8k/train.jsonl
+    trainer.py --shapes 1b 8b      # models from a config, for a GPU
+
+Each contender is a process of its own. TRL gets Skerry's token ids and labels in Skerry's order,
+runs under each of several settings, and is judged by its fastest. The losses of every step must
+agree, which shows that all take the same gradients.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tiny
+import torch
+import transformers
+from harness import Cluster, run
+
+from skerry.common import cores
+from skerry.common.recipe_file import load_recipe
+from skerry.common.run import Run
+from skerry.learner.language import Language
+from skerry.learner.order import RowOrder
+from skerry.learner.source import Source
+
+WORKER = Path(__file__).with_name("trainer_worker.py")
+SHAPES = {  # Width, the MLP's width, layers, heads, key heads, and words.
+    "tiny": (128, 384, 2, 4, 2, 1024),
+    "1b": (2048, 8192, 16, 32, 8, 128_256),
+    "8b": (4096, 14336, 32, 32, 8, 128_256),
+}
+BATCH = 8
+HAS_GPU = torch.cuda.is_available()
+TRL_SETTINGS = {
+    "one-row": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+    "padded": {"per_device_train_batch_size": BATCH},
+    "padding-free": {"per_device_train_batch_size": BATCH, "padding_free": True},
+}
+
+
+def write_shape(folder, name):
+    keys = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    sizes = dict(zip((*keys, "num_key_value_heads", "vocab_size"), SHAPES[name], strict=True))
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=name != "8b")
+    with torch.device("cuda" if HAS_GPU else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+    return folder
+
+
+def chat_rows(count):
+    """A byte is a token here, so these have about 700, and unequal lengths as chats do."""
+    pick = random.Random(0)
+
+    def text(median):
+        return "".join(pick.choices("etaoin shrdlu", k=int(median * pick.lognormvariate(0, 0.6))))
+
+    return [{"prompt": f"{text(200)}?", "completion": f"{text(400)}."} for _ in range(count)]
+
+
+def gsm8k_rows(path, count):
+    rows = map(json.loads, path.read_text().splitlines()[:count])
+    return [{"prompt": it["question"], "completion": it["answer"]} for it in rows]
+
+
+def measure(out, *arguments):
+    threads = {"OMP_NUM_THREADS": str(cores.usable())}
+    began, done = time.monotonic(), run(sys.executable, WORKER, out, *arguments, env=threads)
+    if done.returncode:
+        return {"error": done.stderr.strip().splitlines()[-1]}
+    result = json.loads(out.read_text()) | {"seconds": time.monotonic() - began}
+    (start, *_), *rest = result["steps"]  # The first step pays for warming up.
+    return result | {"speed": sum(it[1] for it in rest) / (rest[-1][0] - start)}
+
+
+def compare(folder, model, rows, method, args):
+    folder.mkdir()
+    sections = {
+        "model": {"name": str(model)},
+        "tuning": {"method": method},
+        "data": {"path": str(tiny.write_jsonl(folder / "rows.jsonl", rows)), "holdout_rows": 0},
+        "train": {"batch_size": BATCH, "schedule": "constant", "warmup": 0},
+    }
+    out, runs = folder / "out.json", {}
+    with Cluster(folder) as cluster:
+        cluster.write_recipe(**sections)
+        recipe = load_recipe(cluster.recipe)
+        data = Language(Source(Run.new("baseline", recipe, False))).training_rows()
+        order = RowOrder(len(data), recipe.train.seed).indexes(((0, len(data)),))
+        encoded = [{"input_ids": data[it].input_ids, "labels": data[it].labels} for it in order]
+        job = {"model": str(model), "method": method, "lr": recipe.peak_lr, "batch": BATCH}
+        (folder / "job.json").write_text(json.dumps(job | {"rows": encoded}))
+        for turn in range(args.repeats):
+            flags = f"--recipe={cluster.recipe}", f"--run-dir={folder / f'alone-{turn}'}"
+            runs.setdefault("Skerry", []).append(measure(out, "skerry", *flags))
+            for name in args.trl:
+                found = measure(out, "trl", folder / "job.json", json.dumps(TRL_SETTINGS[name]))
+                runs.setdefault(f"TRL, {name}", []).append(found)
+        if args.fleet:
+            cluster.start("--set=train.epochs=1000")
+            runs["Skerry in a fleet"] = [measure(out, "fleet", f"--join={cluster.join}")]
+    return runs
+
+
+def report(title, runs):
+    print(f"\n{title}\n\n| Trainer | Tokens a second | Whole process, s | Peak memory, GB |")
+    print("|---|---|---|---|")
+    medians, reference = {}, runs["Skerry"][0]
+    if "error" in reference:
+        sys.exit(f"Skerry failed: {reference['error']}")
+    for name, results in runs.items():
+        if errors := [it["error"] for it in results if "error" in it]:
+            print(f"| {name} | {errors[0][:100]} | | |")
+            continue
+        if "fleet" not in name:
+            ours, theirs = ([it[2] for it in one["steps"]] for one in (reference, results[0]))
+            torch.testing.assert_close(theirs, ours, rtol=0.05 if HAS_GPU else 1e-3, atol=0)
+        keys = "speed", "seconds", "memory"
+        speed, seconds, memory = medians[name] = [
+            statistics.median(it[key] for it in results) for key in keys
+        ]
+        print(f"| {name} | {speed:,.0f} | {seconds:.1f} | {memory / 1e9:.2f} |")
+    ours = medians["Skerry"]
+    if rivals := [it for name, it in medians.items() if name.startswith("TRL")]:
+        best = max(rivals)
+        print(
+            f"\nOver TRL's fastest: {ours[0] / best[0]:.2f} times the tokens a second, "
+            f"{best[1] / ours[1]:.2f} as a whole process, in {ours[2] / best[2]:.2f} of the memory."
+        )
+    if fleet := medians.get("Skerry in a fleet"):
+        print(f"Syncing costs {1 - fleet[0] / ours[0]:.1%}.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", help="a Hub id or a folder")
+    parser.add_argument("--data", type=Path, help="GSM8K's train.jsonl; default: made-up chats")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[])
+    parser.add_argument("--methods", nargs="+", choices=["lora", "full"], default=["lora", "full"])
+    parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
+    parser.add_argument("--rows", type=int, default=48)
+    parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    parser.add_argument("--fleet", action="store_true", help="also measure what syncing costs")
+    args = parser.parse_args()
+    if not (args.model or args.shapes):
+        parser.error("give --model or --shapes")
+    rows = gsm8k_rows(args.data, args.rows) if args.data else chat_rows(args.rows)
+    device = torch.cuda.get_device_name() if HAS_GPU else f"{cores.usable()} cores"
+    for name in filter(None, [args.model, *args.shapes]):
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["SKERRY_CACHE"] = f"{scratch}/cache"
+            model = write_shape(Path(scratch, "model"), name) if name in SHAPES else name
+            # No single card holds AdamW's state for 8B parameters.
+            for method in (it for it in args.methods if (name, it) != ("8b", "full")):
+                runs = compare(Path(scratch, method), model, rows, method, args)
+                report(f"{name}, {method}, {len(rows)} rows, on {device}", runs)
+
+
+if __name__ == "__main__":
+    main()

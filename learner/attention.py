@@ -1,0 +1,129 @@
+"""Causal attention over rows that are packed into one sequence, with no mask between them.
+
+A mask turns flash attention off, and a dense one costs the square of the whole sequence. Where a
+GPU has flash attention, one call takes all rows. Elsewhere each row gets a call of its own.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.attention import varlen
+from torch.nn.functional import scaled_dot_product_attention
+
+NAME = "skerry_packed"
+"""As transformers' `attn_implementation`."""
+
+_VARLEN_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+_UNSUPPORTED = "softcap", "s_aux", "position_bias"
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """The model hands it down to its attention layers, as the argument `packed_rows`."""
+
+    lengths: Sequence[int]
+    offsets: Tensor
+    """Of each row, and last the total. In int32, on the device."""
+
+
+@dataclass(frozen=True)
+class _Window:
+    """In place of a mask: how many tokens a layer sees, if not all before it."""
+
+    size: int | None
+
+
+def _describe_mask(local_size: int | None = None, **_: Any) -> _Window:
+    return _Window(local_size)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Window,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    packed_rows: PackedRows | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, tokens, width), and returns (batch, tokens, heads, width)."""
+    window = attention_mask.size
+    if window is not None and window != options.get("sliding_window"):
+        raise NotImplementedError("its local attention is not a sliding window")
+    if any(options.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("its attention has a cap, a sink or a bias")
+    # Rotation by float32 angles promotes these, and autocast does not cover the flash kernel.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    has_flash = _has_flash(query, key, value)
+    takes_all = has_flash and packed_rows is not None and not dropout
+    shares_keys = _VARLEN_SHARES_KEYS if takes_all else has_flash or not query.is_cuda
+    if not shares_keys and (groups := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if takes_all and packed_rows is not None:
+        return _all_rows(query, key, value, packed_rows, window, scaling), None
+    lengths = list(packed_rows.lengths) if packed_rows else [query.shape[2]]
+    rows = zip(*(it.transpose(1, 2).split(lengths, 1) for it in (query, key, value)), strict=True)
+    outputs = [_one_row(*row, window, dropout, scaling) for row in rows]
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous(), None
+
+
+def _has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not query.is_cuda or query.shape[-1] % 8:
+        return False
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, True, True))
+
+
+def _all_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rows: PackedRows,
+    window: int | None,
+    scaling: float | None,
+) -> Tensor:
+    longest, flat = max(rows.lengths), [it.squeeze(0).transpose(0, 1) for it in (query, key, value)]
+    options: dict[str, Any] = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
+    reach = -1 if window is None or window >= longest else window - 1
+    bounds = rows.offsets, rows.offsets, longest, longest
+    output = varlen.varlen_attn(
+        flat[0], flat[1], flat[2], *bounds, scale=scaling, window_size=(reach, 0), **options
+    )
+    assert isinstance(output, Tensor)
+    return output[None]
+
+
+def _one_row(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    dropout: float,
+    scaling: float | None,
+) -> Tensor:
+    """Takes and returns (batch, tokens, heads, width)."""
+    length, mask = query.shape[1], None
+    if window is not None and window < length:
+        mask = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - window)
+    return scaled_dot_product_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        mask,
+        dropout,
+        is_causal=mask is None,
+        scale=scaling,
+        enable_gqa=key.shape[2] != query.shape[2],
+    ).transpose(1, 2)
+
+
+transformers.AttentionInterface.register(NAME, _attend)
+transformers.AttentionMaskInterface.register(NAME, _describe_mask)

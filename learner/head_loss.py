@@ -1,0 +1,143 @@
+"""The cross-entropy of a language model's head, at target positions only and in chunks.
+
+Whole logits would be the largest tensor of a step. torch's `linear_cross_entropy` also avoids them,
+but it neither scales nor caps logits, and torch 2.11 lacks it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_TOKENS = 512
+
+_SMALL_LOGIT, _HUGE_LOGIT = 2.0**-10, 2.0**30
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: Cohere and Granite scale it, and Gemma caps it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits.float() * self.scale
+        return scaled if self.cap is None else self.cap * (scaled / self.cap).tanh()
+
+
+def find_transform(model: Any, ids: Tensor) -> LogitTransform | None:
+    """Makes the head put out known values, and sees what the model returns for them.
+
+    Ordinary logits would not do: small ones pass a cap almost unchanged. It gives None for a model
+    that does anything else to them. `ids` is one row of three tokens or more.
+    """
+    known: list[Tensor] = []
+
+    def replace(_head: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        ramp = torch.linspace(-100, 100, output.shape[-1], device=output.device)
+        known.append(ramp.expand(output.shape).clone())
+        known[0][0, 0], known[0][0, 1] = _SMALL_LOGIT, _HUGE_LOGIT
+        return known[0].clone()
+
+    with model.get_output_embeddings().register_forward_hook(replace):
+        logits = model(input_ids=ids, use_cache=False).logits
+    if len(known) != 1 or logits.shape != known[0].shape:
+        return None
+    small, huge = logits[0, :2, 0].tolist()
+    scale = small / _SMALL_LOGIT
+    found = LogitTransform(scale, huge if huge < scale * _HUGE_LOGIT / 2 else None)
+    return found if torch.allclose(found(known[0]), logits.float(), 1e-5, 1e-5) else None
+
+
+def head_loss(
+    head: nn.Module, transform: LogitTransform, hidden: Tensor, labels: Tensor, factor: float
+) -> Tensor:
+    """`factor` times the summed loss. `hidden` has one row for each label."""
+    if type(head) is nn.Linear:
+        settings = labels, transform, factor, torch.is_grad_enabled()
+        loss: Tensor = _LinearLoss.apply(hidden, head.weight, head.bias, *settings)
+        return loss
+
+    # A head with an adapter is called as it is, and again in the backward pass.
+    def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
+        return cross_entropy(transform(head(rows)), wanted, reduction="sum")
+
+    chunks = zip(hidden.split(CHUNK_TOKENS), labels.split(CHUNK_TOKENS), strict=True)
+    losses = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+    return factor * torch.stack(losses).sum()
+
+
+class _LinearLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while it has the logits, so that none are computed twice.
+
+    `factor` goes in before the gradients are rounded to 16 bits, as loss scaling needs.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        transform: LogitTransform,
+        factor: float,
+        is_training: bool,
+    ) -> Tensor:
+        kind, inputs = hidden.device.type, (hidden, weight, bias)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        for_hidden, for_weight, for_bias = ctx.gradients = [
+            torch.zeros_like(it) if it is not None and it.requires_grad and is_training else None
+            for it in inputs
+        ]
+        # Each chunk adds to all of the weight's gradient, which a wide head does less often.
+        most = max(CHUNK_TOKENS, 0 if for_weight is None else weight.shape[1] // 2)
+        count = -(-len(labels) // most)
+        size = -(-len(labels) // count)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        buffer, losses = hidden.new_empty(size, len(weight)), []
+        with torch.autocast(kind, enabled=False):
+            for start in range(0, len(labels), size):
+                rows, wanted = hidden[start : start + size], labels[start : start + size, None]
+                logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+                if bias is not None:
+                    logits += bias
+                losses.append(_into_gradient(logits, wanted, transform, factor))
+                if for_hidden is not None:
+                    for_hidden[start : start + size] = logits @ weight
+                if for_weight is not None and for_weight.dtype == dtype:
+                    for_weight.addmm_(logits.T, rows)
+                elif for_weight is not None:
+                    for_weight += logits.T @ rows
+                if for_bias is not None:
+                    for_bias += logits.sum(0, dtype=torch.float32)
+        return factor * torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if it is None else it.mul_(outer) for it in gradients), *[None] * 4
+
+
+def _into_gradient(
+    logits: Tensor, labels: Tensor, transform: LogitTransform, factor: float
+) -> Tensor:
+    """Returns each row's loss, and leaves in `logits` the gradient of `factor` times that."""
+    values, slope = logits.float(), None
+    if transform.cap is not None:
+        slope = 1 - values.mul_(transform.scale / transform.cap).tanh_().square()
+        values *= transform.cap
+    elif transform.scale != 1:
+        values *= transform.scale
+    values -= values.amax(1, keepdim=True)
+    wanted = values.gather(1, labels)
+    total = values.exp_().sum(1, keepdim=True)
+    values.scatter_add_(1, labels, -total)
+    if slope is not None:
+        values *= slope
+    torch.mul(values, factor * transform.scale / total, out=logits)
+    return total.log() - wanted
