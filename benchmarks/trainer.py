@@ -9,10 +9,14 @@ agree, which shows that all take the same gradients.
 """
 
 import argparse
+import contextlib
 import json
+import math
 import os
 import random
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +25,7 @@ from pathlib import Path
 import tiny
 import torch
 import transformers
-from harness import Cluster, run
+from harness import Cluster
 
 from skerry.common import cores
 from skerry.common.recipe_file import load_recipe
@@ -73,14 +77,42 @@ def gsm8k_rows(path, count):
     return [{"prompt": it["question"], "completion": it["answer"]} for it in rows]
 
 
-def measure(out, *arguments):
-    threads = {"OMP_NUM_THREADS": str(cores.usable())}
-    began, done = time.monotonic(), run(sys.executable, WORKER, out, *arguments, env=threads)
-    if done.returncode:
-        return {"error": done.stderr.strip().splitlines()[-1]}
-    result = json.loads(out.read_text()) | {"seconds": time.monotonic() - began}
-    (start, *_), *rest = result["steps"]  # The first step pays for warming up.
-    return result | {"speed": sum(it[1] for it in rest) / (rest[-1][0] - start)}
+class Contender:
+    """Its clock runs only during its turns."""
+
+    def __init__(self, cluster, name, arguments):
+        self._out, self._turns = cluster.folder / f"{name}.json", []
+        threads = {"OMP_NUM_THREADS": str(cores.usable())}
+        command = [sys.executable, WORKER, self._out, *arguments]
+        self.process = cluster.spawn(name, command, threads)
+        self.process.signal(signal.SIGSTOP)
+
+    def take_turn(self, seconds):
+        began = time.monotonic()
+        self.process.signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        self.process.signal(signal.SIGSTOP)
+        self._turns.append((began, time.monotonic()))
+
+    def _clock(self, moment):
+        return sum(max(0, min(end, moment) - start) for start, end in self._turns)
+
+    def result(self):
+        if self.process.poll():
+            return {"error": self.process.log.read_text().strip().splitlines()[-1]}
+        result = json.loads(self._out.read_text())
+        (start, *_), *rest = result["steps"]  # The first step pays for warming up.
+        speed = sum(it[1] for it in rest) / (self._clock(rest[-1][0]) - self._clock(start))
+        return result | {"speed": speed, "seconds": self._clock(math.inf)}
+
+
+def measure(cluster, commands, turn_seconds):
+    contenders = {name: Contender(cluster, name, it) for name, it in commands.items()}
+    while running := [it for it in contenders.values() if it.process.poll() is None]:
+        for contender in running:
+            contender.take_turn(turn_seconds)
+    return {name: it.result() for name, it in contenders.items()}
 
 
 def compare(folder, model, rows, method, args):
@@ -91,7 +123,7 @@ def compare(folder, model, rows, method, args):
         "data": {"path": str(tiny.write_jsonl(folder / "rows.jsonl", rows)), "holdout_rows": 0},
         "train": {"batch_size": BATCH, "schedule": "constant", "warmup": 0},
     }
-    out, runs = folder / "out.json", {}
+    runs = {}
     with Cluster(folder) as cluster:
         cluster.write_recipe(**sections)
         recipe = load_recipe(cluster.recipe)
@@ -100,15 +132,20 @@ def compare(folder, model, rows, method, args):
         encoded = [{"input_ids": data[it].input_ids, "labels": data[it].labels} for it in order]
         job = {"model": str(model), "method": method, "lr": recipe.peak_lr, "batch": BATCH}
         (folder / "job.json").write_text(json.dumps(job | {"rows": encoded}))
-        for turn in range(args.repeats):
-            flags = f"--recipe={cluster.recipe}", f"--run-dir={folder / f'alone-{turn}'}"
-            runs.setdefault("Skerry", []).append(measure(out, "skerry", *flags))
-            for name in args.trl:
-                found = measure(out, "trl", folder / "job.json", json.dumps(TRL_SETTINGS[name]))
-                runs.setdefault(f"TRL, {name}", []).append(found)
+        for repeat in range(args.repeats):
+            flags = f"--recipe={cluster.recipe}", f"--run-dir={folder / f'alone-{repeat}'}"
+            commands = {"Skerry": ("skerry", *flags)} | {
+                f"TRL, {name}": ("trl", folder / "job.json", json.dumps(TRL_SETTINGS[name]))
+                for name in args.trl
+            }
+            for name, result in measure(cluster, commands, args.turns).items():
+                runs.setdefault(name, []).append(result)
         if args.fleet:
             cluster.start("--set=train.epochs=1000")
-            runs["Skerry in a fleet"] = [measure(out, "fleet", f"--join={cluster.join}")]
+            (result,) = measure(
+                cluster, {"fleet": ("fleet", f"--join={cluster.join}")}, None
+            ).values()
+            runs["Skerry in a fleet"] = [result]
     return runs
 
 
@@ -150,6 +187,12 @@ def main():
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     parser.add_argument("--rows", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    parser.add_argument(
+        "--turns",
+        type=float,
+        metavar="SECONDS",
+        help="contenders take turns of this length, and so share a CPU whose speed drifts",
+    )
     parser.add_argument("--fleet", action="store_true", help="also measure what syncing costs")
     args = parser.parse_args()
     if not (args.model or args.shapes):

@@ -2,6 +2,9 @@
 
 A mask turns flash attention off, and a dense one costs the square of the whole sequence. Where a
 GPU has flash attention, one call takes all rows. Elsewhere each row gets a call of its own.
+
+Rows that begin alike, as with one system prompt, hold those tokens once. The first row has them,
+and the others take their keys and values from there.
 """
 
 import inspect
@@ -13,12 +16,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.attention import varlen
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 NAME = "skerry_packed"
 """As transformers' `attn_implementation`."""
 
 _VARLEN_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+_SHORT_ROW = 512
 _UNSUPPORTED = "softcap", "s_aux", "position_bias"
 
 
@@ -27,8 +31,14 @@ class PackedRows:
     """The model hands it down to its attention layers, as the argument `packed_rows`."""
 
     lengths: Sequence[int]
+    """What each row has in the sequence."""
+    key_lengths: Sequence[int]
+    """With the tokens that it shares."""
     offsets: Tensor
     """Of each row, and last the total. In int32, on the device."""
+    key_offsets: Tensor
+    key_places: Tensor | None
+    """Where in the sequence each row's keys are, if any are shared."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,21 @@ def _attend(
     # Rotation by float32 angles promotes these, and autocast does not cover the flash kernel.
     query, key = query.to(value.dtype), key.to(value.dtype)
     has_flash = _has_flash(query, key, value)
+    if packed_rows and packed_rows.key_places is not None:
+        places = packed_rows.key_places
+        key, value = (
+            it.transpose(1, 2).index_select(1, places).transpose(1, 2) for it in (key, value)
+        )
     takes_all = has_flash and packed_rows is not None and not dropout
     shares_keys = _VARLEN_SHARES_KEYS if takes_all else has_flash or not query.is_cuda
     if not shares_keys and (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if takes_all and packed_rows is not None:
         return _all_rows(query, key, value, packed_rows, window, scaling), None
-    lengths = list(packed_rows.lengths) if packed_rows else [query.shape[2]]
-    rows = zip(*(it.transpose(1, 2).split(lengths, 1) for it in (query, key, value)), strict=True)
+    own = list(packed_rows.lengths) if packed_rows else [query.shape[2]]
+    seen = list(packed_rows.key_lengths) if packed_rows else own
+    parts = (query, own), (key, seen), (value, seen)
+    rows = zip(*(it.transpose(1, 2).split(lengths, 1) for it, lengths in parts), strict=True)
     outputs = [_one_row(*row, window, dropout, scaling) for row in rows]
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
@@ -90,10 +107,14 @@ def _all_rows(
     window: int | None,
     scaling: float | None,
 ) -> Tensor:
-    longest, flat = max(rows.lengths), [it.squeeze(0).transpose(0, 1) for it in (query, key, value)]
+    """Where a row has more keys than queries, the kernel lines up their ends."""
+    longest, flat = (
+        max(rows.key_lengths),
+        [it.squeeze(0).transpose(0, 1) for it in (query, key, value)],
+    )
     options: dict[str, Any] = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
     reach = -1 if window is None or window >= longest else window - 1
-    bounds = rows.offsets, rows.offsets, longest, longest
+    bounds = rows.offsets, rows.key_offsets, max(rows.lengths), longest
     output = varlen.varlen_attn(
         flat[0], flat[1], flat[2], *bounds, scale=scaling, window_size=(reach, 0), **options
     )
@@ -110,9 +131,15 @@ def _one_row(
     scaling: float | None,
 ) -> Tensor:
     """Takes and returns (batch, tokens, heads, width)."""
-    length, mask = query.shape[1], None
-    if window is not None and window < length:
-        mask = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - window)
+    queries, keys, mask = query.shape[1], key.shape[1], None
+    shared, reach = keys - queries, min(window or keys, keys)
+    if shared and keys > _SHORT_ROW:  # Idle queries cost less than a mask does.
+        whole = pad(query, (0, 0, 0, 0, shared, 0))
+        return _one_row(whole, key, value, window, dropout, scaling)[:, shared:]
+    if shared or reach < keys:
+        mask = (
+            query.new_ones(queries, keys, dtype=torch.bool).tril_(shared).triu_(shared + 1 - reach)
+        )
     return scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

@@ -1,21 +1,19 @@
 """A language model's loss on some rows, by the fastest way that equals its plain forward pass."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..common.errors import SkerryError, first_line
-from . import attention, models
+from . import attention, collate, models
 from .dataset import IGNORED, Example
 from .head_loss import LogitTransform, find_transform, head_loss
 from .parallel import Replicated
-from .precision import autocast, to_device
+from .precision import autocast
 from .seam import MicroBatch, Objective
 
 log = logging.getLogger(__name__)
@@ -104,42 +102,10 @@ class CausalLM(Objective[Example]):
         return loss
 
     def _inputs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """The model's arguments, the flat places that predict a target, and those targets.
-
-        They are worked out on the host and cross in one copy, so nothing waits for the device.
-        Padding goes on the right, where no real token sees it, and so needs no mask.
-        """
-        lengths = [it.tokens for it in examples]
-        widths = lengths if self.packs else [max(lengths)] * len(lengths)
-        offsets = np.cumsum([0, *widths])
-        ids, labels = np.zeros(offsets[-1], np.int64), np.full(offsets[-1], IGNORED)
-        for it, start in zip(examples, offsets, strict=False):
-            ids[start : start + it.tokens] = it.input_ids
-            labels[start : start + it.tokens - 1] = it.labels[1:]
-        places = np.flatnonzero(labels != IGNORED)
-        positions = np.concatenate([np.arange(it) for it in widths])
-        parts = ids, positions, offsets, places, labels[places]
-        moved = to_device(torch.from_numpy(np.concatenate(parts)), self.device)
-        tokens, counts, bounds, at, targets = moved.split([len(it) for it in parts])
-        inputs = {
-            "input_ids": tokens.view(1 if self.packs else len(widths), -1),
-            "use_cache": False,
-        }
-        if self.packs:
-            inputs |= {"position_ids": counts[None], **self._row_bounds(lengths, bounds, tokens)}
-        return inputs, at, targets
-
-    def _row_bounds(self, lengths: list[int], offsets: Tensor, tokens: Tensor) -> dict[str, Any]:
-        """Without these, transformers waits for the device to see where the positions restart."""
-        kernel, offsets = self._config._attn_implementation, offsets.int()
-        if kernel == attention.NAME:
-            everything = torch.ones_like(tokens, dtype=torch.bool)[None]
-            rows = attention.PackedRows(lengths, offsets)
-            return {"packed_rows": rows, "attention_mask": everything}
-        if "flash" in kernel:
-            bounds = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets)
-            return bounds | dict.fromkeys(["max_length_q", "max_length_k"], max(lengths))
-        return {}
+        """The model's arguments, the flat places that predict a target, and those targets."""
+        if not self.packs:
+            return collate.padded(examples, self.device)
+        return collate.packed(examples, self.device, self._config._attn_implementation)
 
     def choose_fast_paths(self, strategy: Replicated, packing: bool | str, max_length: int) -> None:
         """Each is kept only if it gives what the plain forward pass gives. Every rank calls it."""
@@ -187,16 +153,16 @@ class CausalLM(Objective[Example]):
             raise ValueError("not all of its layers are plain attention")
 
         def last_logits(*rows: Sequence[int]) -> Tensor:
-            inputs = self._inputs([Example(list(it), list(it)) for it in rows])[0]
-            logits: Tensor = self._root(**inputs).logits[0, -len(rows[-1]) :].float()
+            examples = [Example([*it], [*[IGNORED] * (len(it) - 4), *it[-4:]]) for it in rows]
+            inputs, places, _ = self._inputs(examples)
+            logits: Tensor = self._root(**inputs).logits[0, places[-4:]].float()
             return logits
 
-        row = range(9, 17)
+        row = range(9, 21)
         alone = last_logits(row)
         self.packs, self._config._attn_implementation = True, kernel
-        found = last_logits(range(1, 6), row), last_logits(range(8, 3, -1), row)
-        for first, second in itertools.pairwise([alone, *found]):
-            if (first - second).std() > self._noise * first.std():
+        for before in (range(1, 9), [*row[:6], *range(1, 9)]):
+            if (last_logits(before, row) - alone).std() > self._noise * alone.std():
                 raise ValueError("a row's logits depend on what is packed before it")
 
     @property

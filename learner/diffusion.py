@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import adapters, diffusion_export, four_bit, parallel, pictures, placement, seam
+from . import diffusion_export, four_bit, fused, parallel, pictures, placement, seam
 from .base import prefetch
 from .denoising import Denoising, Noised, Process
 from .gallery import Gallery, Item
@@ -119,7 +119,7 @@ class Diffusion(Kind):
             model = pipeline.denoiser(
                 recipe, dtype if recipe.tuning.method == "lora" else torch.float32
             )
-        adapters.speed_up(pipeline.tune(model, recipe))
+        fused.fuse_adapters(pipeline.tune(model, recipe))
         placed = placement.place_module(recipe, model, ranks, gauge)
         objective = Denoising(model, Process(pipeline), gauge.device, dtype, largest)
         return Prepared(

@@ -7,7 +7,7 @@ import transformers
 
 from ..common.errors import SkerryError
 from ..common.recipe import Recipe
-from . import adapters, memory, models, placement, spill
+from . import fused, memory, models, placement, spill
 from .base import Base
 from .gauge import Gauge
 from .placement import Placed
@@ -48,7 +48,8 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
     root = models.language_model(model)
     if train.gradient_checkpointing is True and not root.supports_gradient_checkpointing:
         raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
+    fused.fuse_norms(model)
     if recipe.tuning.method != "full":
-        adapters.speed_up(model)
+        fused.fuse_adapters(model)
     units = [*models.layers(model), root]
     return placement.distribute(recipe, model, units, sizes, shards, ranks, device)

@@ -8,7 +8,8 @@ import yaml
 from harness import SKERRY, call
 
 from skerry.common import codec, layout
-from skerry.learner import attention, memory, weights
+from skerry.learner import attention, collate, memory, weights
+from skerry.learner.dataset import IGNORED, Example
 from skerry.learner.gauge import CudaGauge
 from skerry.learner.plan import Apply, Plan, Snapshot
 from skerry.learner.ranks import Ranks
@@ -66,9 +67,11 @@ def test_a_step_waits_for_the_gpu_once(load):
     reason="needs flash attention",
 )
 @pytest.mark.parametrize("window", [None, 50])
-def test_one_flash_call_equals_a_call_for_each_row(window):
-    lengths, shapes = [130, 7, 64], [(1, heads, 201, 64) for heads in (4, 2, 2)]
-    rows = attention.PackedRows(lengths, torch.tensor([0, 130, 137, 201]).int().cuda())
+@pytest.mark.parametrize("shared", [0, 20])
+def test_one_flash_call_equals_a_call_for_each_row(window, shared):
+    examples = [Example([1] * n, [*[IGNORED] * shared, *[1] * (n - shared)]) for n in (130, 27, 64)]
+    rows = collate.packed(examples, torch.device("cuda"), attention.NAME)[0]["packed_rows"]
+    shapes = [(1, heads, sum(rows.lengths), 64) for heads in (4, 2, 2)]
     start, results = [torch.randn(it, device="cuda").bfloat16() for it in shapes], []
     assert attention._has_flash(*start)
     for dtype in (torch.bfloat16, torch.float32):

@@ -18,7 +18,7 @@ from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skerry.learner import adapters, attention, head_loss
+from skerry.learner import attention, collate, fused, head_loss
 from skerry.learner.causal_lm import CausalLM
 from skerry.learner.dataset import IGNORED, Example
 from skerry.learner.parallel import Replicated
@@ -59,10 +59,12 @@ FAMILIES = {
 
 
 def rows(*lengths):
-    """Prompts of a third, a gap in each answer, and an end that is no target."""
+    """Prompts of a third that begin alike, a gap in each answer, and an end that is no target."""
     random, made = torch.Generator().manual_seed(0), []
     for length in lengths:
-        ids = torch.randint(1, 250, (length,), generator=random).tolist()
+        ids = [*range(50, 58), *torch.randint(1, 250, (length,), generator=random).tolist()][
+            :length
+        ]
         is_target = [length // 3 < at < length - 1 and at % 7 > 0 for at in range(length)]
         made.append(
             Example(ids, [t if on else IGNORED for t, on in zip(ids, is_target, strict=True)])
@@ -78,21 +80,21 @@ def adapted(model, **options):
 
 
 def fast(model, dtype=torch.float32):
-    adapters.speed_up(model)
+    fused.fuse_adapters(model), fused.fuse_norms(model)
     objective = CausalLM(model, CPU, dtype)
     objective.choose_fast_paths(Replicated(model, Ranks()), "auto", 64)
     return objective
 
 
 def assert_same_as_plain(model, checkpointed=False):
-    stock, objective, examples = copy.deepcopy(model), fast(model), rows(40, 9, 33, 5)
+    stock, objective, examples = copy.deepcopy(model), fast(model), rows(40, 21, 33, 5)
     expected = 0
     for it in examples:
         ids, labels = torch.tensor([it.input_ids]), torch.tensor([it.labels])
         loss = it.targets * stock(input_ids=ids, labels=labels, use_cache=False).loss / 50
         loss.backward()
         expected += loss.item()
-    passes = Passes.alone(objective, MicroBatch(tokens=80, checkpointed=checkpointed))
+    passes = Passes.alone(objective, MicroBatch(tokens=95, checkpointed=checkpointed))
     assert passes.run(examples, 1 / 50).item() == pytest.approx(expected, rel=1e-5)
     grads = (
         {n: p.grad for n, p in it.named_parameters() if p.requires_grad} for it in (model, stock)
@@ -106,6 +108,7 @@ def assert_same_as_plain(model, checkpointed=False):
 def small_chunks(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(head_loss, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(attention, "_SHORT_ROW", 30)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -148,12 +151,18 @@ def test_a_model_that_ignores_positions_is_padded():
 
 def flash_stand_in(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options):
     """What FlashAttention documents of its kernel for rows of unequal length."""
+    assert cu_seq_k[-1] == len(key) and max_k == cu_seq_k.diff().max()
     assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and cu_seq_q[-1] == len(query)
-    assert max_q == max_k == cu_seq_q.diff().max() and query.stride(-1) == 1
-    assert options.get("enable_gqa") or key.shape == query.shape
-    places, (left, right) = torch.arange(len(query)), options["window_size"]
-    row, back = torch.bucketize(places, cu_seq_q, right=True), places[:, None] - places
-    mask = (row[:, None] == row) & (back >= -right) & ((back <= left) | (left < 0))
+    assert max_q == cu_seq_q.diff().max() and query.stride(-1) == 1
+    assert options.get("enable_gqa") or key.shape[1] == query.shape[1]
+
+    def rows_and_ends(bounds):
+        row = torch.bucketize(torch.arange(bounds[-1]), bounds, right=True)
+        return row, bounds[row] - torch.arange(bounds[-1])
+
+    (row, end), (key_row, key_end) = rows_and_ends(cu_seq_q), rows_and_ends(cu_seq_k)
+    back, (left, right) = key_end - end[:, None], options["window_size"]
+    mask = (row[:, None] == key_row) & (back >= -right) & ((back <= left) | (left < 0))
     heads = (it.transpose(0, 1) for it in (query, key, value))
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(*heads, mask, scale=options["scale"], enable_gqa=True).transpose(0, 1)
@@ -181,6 +190,22 @@ def test_passes_are_filled_by_tokens_and_given_rows_stay_rows():
     assert lengths(MicroBatch(tokens=9000)) == [[900, 600], [300, 100, 100], [90]]
     assert lengths(MicroBatch(tokens=700)) == [[900], [600], [300, 100], [100, 90]]
     assert lengths(MicroBatch(rows=4)) == [[900, 600, 300, 100], [100, 90]]
+
+
+def test_a_prompt_that_rows_share_is_computed_once():
+    examples = rows(40, 33, 30)
+    inputs, places, _ = collate.packed(examples, CPU, attention.NAME)
+    assert inputs["input_ids"].shape == (1, 103 - 2 * 8)
+    assert len(places) == sum(it.targets for it in examples)
+    all_targets = [Example(it.input_ids, it.input_ids) for it in examples]
+    assert collate.packed(all_targets, CPU, attention.NAME)[0]["input_ids"].shape == (1, 103)
+
+
+def test_only_plain_norms_are_fused():
+    for family, is_fused in (("qwen3", True), ("gemma3", False)):
+        model = hf.AutoModelForCausalLM.from_config(FAMILIES[family][0])
+        fused.fuse_norms(model)
+        assert type(model.model.norm).__name__.startswith("Fused") == is_fused
 
 
 class Ops(TorchDispatchMode):
@@ -219,9 +244,9 @@ class Reads(TorchFunctionMode):
 @pytest.mark.parametrize(
     ("flags", "kernels", "waits"),
     [
-        (["model.dtype=bfloat16"], 500, 1),
-        (["model.dtype=float16", "tuning.method=full"], 400, 1),
-        (["model.dtype=bfloat16", "data.packing=false"], 500, 2),
+        (["model.dtype=bfloat16"], 460, 1),
+        (["model.dtype=float16", "tuning.method=full"], 385, 1),
+        (["model.dtype=bfloat16", "data.packing=false"], 450, 2),
     ],
     ids=["lora", "full", "padded"],
 )
@@ -233,9 +258,8 @@ def test_a_steps_budget_of_kernels_and_of_waits(
     job = ranked.load(tmp_path / "recipe.yaml", *flags)
     for _ in range(2):
         with Ops() as ops, Reads(ops.waits):
-            job.gradients.compute([job.dataset[index] for index in range(4)])
+            job.gradients.compute([job.objective.filler(it) for it in (60, 50, 40, 30)])
             job.optimizer.step()
-    print(ops.kernels.total(), ops.kernels)
     assert len(ops.waits) == waits, ops.waits
     assert ops.kernels.total() <= kernels, ops.kernels
     assert ops.masks and all(it is None for it in ops.masks)
@@ -244,7 +268,7 @@ def test_a_steps_budget_of_kernels_and_of_waits(
 
 def test_an_adapter_keeps_no_float32_copy_of_its_input():
     model = adapted(torch.nn.Sequential(torch.nn.Linear(64, 64)).bfloat16(), target_modules=["0"])
-    adapters.speed_up(model)
+    fused.fuse_adapters(model)
     inputs, kept = torch.randn(3, 100, 64, dtype=torch.bfloat16, requires_grad=True), []
     note = torch.autograd.graph.saved_tensors_hooks(lambda it: kept.append(it) or it, lambda it: it)
     with torch.autocast("cpu"), note:

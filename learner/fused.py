@@ -1,0 +1,79 @@
+"""Forward passes with fewer kernels and less memory, for LoRA layers and RMS norms.
+
+They suit a model whose passes run under autocast, or wholly in float32. No weight or name changes.
+"""
+
+import copy
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    """peft casts each adapter's input to float32, which autocast casts back and autograd keeps.
+
+    It then scales and adds the result in two more passes over the output. One product does both.
+    """
+    from peft.tuners import lora
+
+    for layer in model.modules():
+        if not isinstance(layer, lora.LoraLayer):
+            continue
+        layer.cast_input_dtype_enabled = False
+        is_linear = type(layer).__name__ in ("Linear", "Linear4bit")
+        if is_linear and isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant:
+            layer.__class__ = _fused_adapter(type(layer))
+
+
+@functools.cache
+def _fused_adapter(kind: type) -> type:
+    def forward(self: Any, inputs: Tensor) -> Any:
+        if self.disable_adapters or self.merged:
+            return kind.forward(self, inputs)  # type: ignore[attr-defined]
+        (name,) = self.active_adapters
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        output = self.base_layer(rows)
+        rows = rows.to(output.dtype)
+        low = linear(self.lora_dropout[name](rows), self.lora_A[name].weight)
+        # bitsandbytes may return a view, which autograd does not let anyone change.
+        add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else torch.addmm
+        output = add(
+            output, low, self.lora_B[name].weight.to(low.dtype).T, alpha=self.scaling[name]
+        )
+        return output.view(*inputs.shape[:-1], output.shape[-1])
+
+    return type(f"Fused{kind.__name__}", (kind,), {"forward": forward})
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """transformers spells out in 8 kernels, mostly in float32, what torch does in one on a GPU."""
+    for layer in model.modules():
+        if type(layer).__name__.endswith("RMSNorm") and _is_plain_norm(layer):
+            layer.__class__ = _fused_norm(type(layer))
+
+
+def _is_plain_norm(layer: Any) -> bool:
+    """Some families add 1 to the weight, gate the input, or take the mean over groups."""
+    shape = getattr(getattr(layer, "weight", None), "shape", ())
+    arguments = inspect.signature(layer.forward).parameters
+    if len(shape) != 1 or len(arguments) != 1 or not hasattr(layer, "variance_epsilon"):
+        return False
+    weight, small, large = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    twin, inputs = copy.copy(layer), torch.stack([1e-3 * small, large])[None]
+    twin._parameters = {"weight": weight}
+    expected = rms_norm(inputs, shape, weight, layer.variance_epsilon)
+    return torch.allclose(twin.forward(inputs), expected, rtol=1e-4, atol=1e-6)
+
+
+@functools.cache
+def _fused_norm(kind: type) -> type:
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            weight = self.weight.to(inputs.dtype)
+            return rms_norm(inputs, weight.shape, weight, self.variance_epsilon)
+
+    return type(f"Fused{kind.__name__}", (kind,), {"forward": forward})
