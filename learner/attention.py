@@ -88,7 +88,7 @@ def _attend(
     seen = list(packed_rows.key_lengths) if packed_rows else own
     parts = (query, own), (key, seen), (value, seen)
     rows = zip(*(it.transpose(1, 2).split(lengths, 1) for it, lengths in parts), strict=True)
-    outputs = [_one_row(*row, window, dropout, scaling) for row in rows]
+    outputs = [_one_row(q, k, v, window, dropout, scaling) for q, k, v in rows]
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
 

@@ -1,5 +1,6 @@
 """A language model's loss on some rows, by the fastest way that equals its plain forward pass."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -85,7 +86,8 @@ class CausalLM(Objective[Example]):
 
         FSDP has then gathered the head's weights, and finds the loss among the model's outputs.
         """
-        head, hidden = self._root.get_output_embeddings(), []
+        head = self._root.get_output_embeddings()
+        hidden: list[Tensor] = []
 
         def intercept(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
             interception.remove()
@@ -126,7 +128,7 @@ class CausalLM(Objective[Example]):
         is_sparse = "flash" in stock or "flex" in stock
         kernels = [attention.NAME] * (stock == "sdpa") + [stock] * (is_sparse or packing is True)
         for kernel in kernels if packing else ():
-            if holds(lambda it=kernel: self._check_packing(it), "Rows cannot be packed"):  # type: ignore[misc]
+            if holds(functools.partial(self._check_packing, kernel), "Rows cannot be packed"):
                 # With a dense mask, attention costs the square of the whole sequence.
                 self._longest_sequence = (
                     max_length if kernel == stock and not is_sparse else math.inf

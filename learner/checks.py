@@ -75,7 +75,7 @@ class Checks:
             push.wait(push.values)
             update = Payload(codec, push.values, push.data.copy())
             anchor.apply([(own, 0)], Apply(0, update, False, push, True))
-            return push.data.tobytes() + own.cpu().numpy().tobytes()
+            return bytes(push.data) + bytes(own.cpu().numpy())
 
         names = typing.get_args(Codec)
         for name in names:
@@ -85,18 +85,18 @@ class Checks:
 
     def gradient(self) -> str:
         gap = max(self._gap(f"tuning.method={method}") for method in ("lora", "full"))
-        return f"packed rows and the chunked loss are within {gap:.2%} of a plain pass in float32"
+        return f"packed rows and the chunked loss are off a plain float32 pass by {gap:.1e}"
 
     def all_reduce(self) -> str:
         gap, backend = (
             self._gap("tuning.method=full", "train.shard=ddp"),
             torch.distributed.get_backend(),
         )
-        return f"{self._ranks.size} ranks over {backend} are within {gap:.2%} of one"
+        return f"{self._ranks.size} ranks over {backend} are off by {gap:.1e}"
 
     def sharding(self) -> str:
         gap = self._gap("tuning.method=full", "train.shard=fsdp")
-        return f"FSDP2 on {self._ranks.size} ranks is within {gap:.2%} of one"
+        return f"FSDP2 on {self._ranks.size} ranks is off by {gap:.1e}"
 
     def _gap(self, *overrides: str) -> float:
         """Between a step's gradient and a stock model's on the CPU, as a share of its norm."""
@@ -128,7 +128,7 @@ class Checks:
         gauge.release()
         gauge.keep_to_share()
         job = self._job("train.batch_size=100000")
-        limit, length = job.passes.limit, job.dataset.longest_length()  # type: ignore[attr-defined]
+        limit, length = job.passes.limit, job.longest
         rows = [job.objective.filler(length)] * ((limit.tokens or 0) // length)
         job.gradients.compute(rows)
         share = gauge.peak() / gauge.capacity()

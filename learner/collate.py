@@ -69,7 +69,7 @@ def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Co
 
 def _shared_tokens(examples: Sequence[Example]) -> int:
     """How many all rows begin with, before any of them predicts a target."""
-    common = len(os.path.commonprefix([it.input_ids for it in examples]))  # type: ignore[type-var]
+    common = len(os.path.commonprefix([it.input_ids for it in examples]))
     for it in examples:
         common = next((at for at in range(common) if it.labels[at + 1] != IGNORED), common)
     is_worth_it = common * (len(examples) - 1) > _WORTH_SHARING * sum(it.tokens for it in examples)

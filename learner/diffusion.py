@@ -113,12 +113,11 @@ class Diffusion(Kind):
         gauge.release()
         recipe, pipeline = self.recipe, self.pipeline
         dtype = compute_dtype(recipe, gauge.device)
+        model = pipeline.denoiser(
+            recipe, torch.float32 if recipe.tuning.method == "full" else dtype
+        )
         if recipe.tuning.method == "qlora":
-            model = pipeline.denoiser_in_4_bits(dtype, gauge.device)
-        else:
-            model = pipeline.denoiser(
-                recipe, dtype if recipe.tuning.method == "lora" else torch.float32
-            )
+            four_bit.quantize(model, dtype, gauge.device)
         fused.fuse_adapters(pipeline.tune(model, recipe))
         placed = placement.place_module(recipe, model, ranks, gauge)
         objective = Denoising(model, Process(pipeline), gauge.device, dtype, largest)
@@ -155,6 +154,8 @@ class Diffusion(Kind):
             layers = [
                 it for it in model.modules() if isinstance(it, nn.Linear | nn.Conv2d | nn.Conv3d)
             ]
+            blocks = map(model.get_submodule, four_bit.block_layers(model))
+            quantized = sum(it.weight.numel() for it in blocks)
             pipeline.tune(model, recipe)
         # A UNet begins at the latents' full size, and has a quarter of it at twice the channels.
         first = (model.config.get("block_out_channels") or [0])[0]
@@ -168,7 +169,6 @@ class Diffusion(Kind):
         frozen = sum(it.numel() for it in model.parameters()) - trainable
         frozen_bytes, row_bytes = width * frozen, int(3 * width * values)
         if recipe.tuning.method == "qlora":
-            quantized = sum(it.weight.numel() for it in layers if isinstance(it, nn.Linear))
             frozen_bytes -= int((width - four_bit.BYTES_PER_VALUE) * quantized)
         least = int(0.15 * row_bytes) if model._supports_gradient_checkpointing else None
         return ModelSize(trainable, frozen_bytes, row_bytes, trainable + frozen, tokens, least)

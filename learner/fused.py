@@ -6,6 +6,7 @@ They suit a model whose passes run under autocast, or wholly in float32. No weig
 import copy
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,34 +27,28 @@ def fuse_adapters(model: nn.Module) -> None:
         layer.cast_input_dtype_enabled = False
         is_linear = type(layer).__name__ in ("Linear", "Linear4bit")
         if is_linear and isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant:
-            layer.__class__ = _fused_adapter(type(layer))
+            _replace_forward(layer, _adapter_forward)
 
 
-@functools.cache
-def _fused_adapter(kind: type) -> type:
-    def forward(self: Any, inputs: Tensor) -> Any:
-        if self.disable_adapters or self.merged:
-            return kind.forward(self, inputs)  # type: ignore[attr-defined]
-        (name,) = self.active_adapters
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        output = self.base_layer(rows)
-        rows = rows.to(output.dtype)
-        low = linear(self.lora_dropout[name](rows), self.lora_A[name].weight)
-        # bitsandbytes may return a view, which autograd does not let anyone change.
-        add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else torch.addmm
-        output = add(
-            output, low, self.lora_B[name].weight.to(low.dtype).T, alpha=self.scaling[name]
-        )
-        return output.view(*inputs.shape[:-1], output.shape[-1])
-
-    return type(f"Fused{kind.__name__}", (kind,), {"forward": forward})
+def _adapter_forward(self: Any, inputs: Tensor) -> Any:
+    if self.disable_adapters or self.merged:
+        return super(type(self), self).forward(inputs)
+    (name,) = self.active_adapters
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    output = self.base_layer(rows)
+    low = linear(self.lora_dropout[name](rows.to(output.dtype)), self.lora_A[name].weight)
+    up = self.lora_B[name].weight.to(low.dtype)
+    # bitsandbytes may return a view, which autograd does not let anyone change.
+    add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else torch.addmm
+    output = add(output, low, up.T, alpha=self.scaling[name])
+    return output.view(*inputs.shape[:-1], output.shape[-1])
 
 
 def fuse_norms(model: nn.Module) -> None:
     """transformers spells out in 8 kernels, mostly in float32, what torch does in one on a GPU."""
     for layer in model.modules():
         if type(layer).__name__.endswith("RMSNorm") and _is_plain_norm(layer):
-            layer.__class__ = _fused_norm(type(layer))
+            _replace_forward(layer, _norm_forward)
 
 
 def _is_plain_norm(layer: Any) -> bool:
@@ -69,11 +64,16 @@ def _is_plain_norm(layer: Any) -> bool:
     return torch.allclose(twin.forward(inputs), expected, rtol=1e-4, atol=1e-6)
 
 
-@functools.cache
-def _fused_norm(kind: type) -> type:
-    def forward(self: Any, inputs: Tensor) -> Tensor:
-        with torch.autocast(inputs.device.type, enabled=False):
-            weight = self.weight.to(inputs.dtype)
-            return rms_norm(inputs, weight.shape, weight, self.variance_epsilon)
+def _norm_forward(self: Any, inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, enabled=False):
+        weight = self.weight.to(inputs.dtype)
+        return rms_norm(inputs, weight.shape, weight, self.variance_epsilon)
 
+
+def _replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    layer.__class__ = _subclass(layer.__class__, forward)
+
+
+@functools.cache
+def _subclass(kind: type, forward: Callable[..., Any]) -> type:
     return type(f"Fused{kind.__name__}", (kind,), {"forward": forward})

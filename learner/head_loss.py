@@ -4,6 +4,7 @@ Whole logits would be the largest tensor of a step. torch's `linear_cross_entrop
 but it neither scales nor caps logits, and torch 2.11 lacks it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +60,8 @@ def head_loss(
     """`factor` times the summed loss. `hidden` has one row for each label."""
     if type(head) is nn.Linear:
         settings = labels, transform, factor, torch.is_grad_enabled()
-        loss: Tensor = _LinearLoss.apply(hidden, head.weight, head.bias, *settings)
-        return loss
+        apply: Callable[..., Tensor] = _LinearLoss.apply
+        return apply(hidden, head.weight, head.bias, *settings)
 
     # A head with an adapter is called as it is, and again in the backward pass.
     def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:

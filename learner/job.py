@@ -41,6 +41,7 @@ class Job:
         self.dataset, self.held_out = self.kind.training_rows(), self.kind.held_out_rows()
         prepared = self.kind.prepare(ranks, gauge)
         self.objective, self.placed = prepared.objective, prepared.placed
+        self.longest = prepared.longest
         may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
         self.passes = Passes(self.objective, self.placed.strategy, ranks, gauge, may_checkpoint)
         self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..common.errors import SkerryError, first_line
 from ..common.recipe import Data, Recipe
-from . import four_bit, spill
+from . import spill
 from .base import Base, loading
 from .pictures import Buckets
 
@@ -99,14 +99,6 @@ class Pipeline:
         with loading(self.base.name), spill.loaded_weights(writable=True):
             kind = self._class(self.denoiser_name)
             return kind.from_pretrained(path, dtype=dtype, use_safetensors=True)
-
-    def denoiser_in_4_bits(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """Its linear layers are quantized one by one as they reach the device."""
-        options = four_bit.loader_options(diffusers, dtype, device)
-        path = self.base.folder(weights=True) / self.denoiser_name
-        with loading(self.base.name):
-            kind = self._class(self.denoiser_name)
-            return kind.from_pretrained(path, dtype=dtype, use_safetensors=True, **options)
 
     def load(self, dtype: torch.dtype, folder: Path | None = None, **parts: Any) -> Any:
         """Through the stock loader. `parts` stand in for those on disk."""

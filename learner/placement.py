@@ -102,7 +102,8 @@ def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, gauge: Gauge) -
     sizes = footprint(model, compute_dtype(recipe, gauge.device), ranks, gauge)
     lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
     layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]
-    shards = memory.should_shard(recipe.train.shard, sizes)
+    is_quantized = getattr(model, "is_loaded_in_4bit", False)
+    shards = not is_quantized and memory.should_shard(recipe.train.shard, sizes)
     return distribute(recipe, model, [*layers, model], sizes, shards, ranks, gauge.device)
 
 

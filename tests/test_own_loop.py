@@ -188,7 +188,7 @@ def test_trls_qlora_joins_though_it_makes_its_adapter_bfloat16(cluster, tmp_path
     cluster.start(train={"max_tokens": 600})
     config = transformers.LlamaConfig(**tiny.SMALL | {"hidden_size": 64, "intermediate_size": 64})
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
-    options = four_bit.loader_options(transformers, torch.bfloat16, torch.device("cpu"))
+    options = four_bit.loader_options(torch.bfloat16, torch.device("cpu"))
     trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options),
         trl.SFTConfig(str(tmp_path / "trl"), max_steps=10**5, use_cpu=True, save_strategy="no"),
