@@ -11,7 +11,7 @@ from .gauge import is_out_of_memory
 from .passes import DOES_NOT_FIT, Passes
 from .seam import MicroBatch, Prepared
 
-_HOST_TOKENS, _HOST_BYTES = 4096, 3 << 29
+_HOST_TOKENS, _HOST_BYTES = 4096, 7 << 28
 """A CPU gains nothing from a larger pass than either."""
 _BUSY_TOKENS = 1024
 """Smaller passes leave a GPU more idle than checkpointing costs."""
