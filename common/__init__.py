@@ -2,5 +2,7 @@
 
 import os
 
-# gRPC reads this once, on import. Its own log repeats, at length, what our errors say.
+# gRPC reads these once. Its own log repeats, at length, what our errors say.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Its fork handlers can hang, or abort a DataLoader's worker. No forked child of ours uses gRPC.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -262,10 +262,15 @@ def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, mon
 
 
 FORKING = """
-import sys, torch
+import os, sys
+from concurrent.futures import ThreadPoolExecutor
+del os.environ["GRPC_ENABLE_FORK_SUPPORT"]  # The test's own process has set it.
+import grpc, torch
 from skerry.learner import connect
 model = torch.nn.Linear(300, 300)
 with connect(model, sys.argv[1], name="a") as fleet:
+    fork = lambda _: os.waitpid(os.fork() or os._exit(0), 0)[1]
+    assert not any(ThreadPoolExecutor(2).map(fork, range(40)))
     for _ in range(25):
         for batch in torch.utils.data.DataLoader(range(4), num_workers=2):
             model.weight.data += 0.001
