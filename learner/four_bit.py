@@ -50,3 +50,11 @@ def quantize(denoiser: Any, dtype: torch.dtype, device: torch.device) -> None:
         new.bias = old.bias
         denoiser.set_submodule(name, new)
     denoiser.is_loaded_in_4bit = True  # peft chooses its layers by this.
+    keep_differentiable(denoiser)
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """On a CPU with AVX-512, scoring would repack the weights for a kernel with no gradient."""
+    for layer in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(layer):
+            vars(layer)["support_avx512bf16_for_cpu"] = False

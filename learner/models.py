@@ -88,7 +88,9 @@ def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -
 
 
 def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
-    return load(recipe, base, dtype, **four_bit.loader_options(dtype, device))
+    model = load(recipe, base, dtype, **four_bit.loader_options(dtype, device))
+    four_bit.keep_differentiable(model)
+    return model
 
 
 def tune(model: Any, recipe: Recipe, base: Base) -> Any:

@@ -158,7 +158,8 @@ def test_sharded_ranks_train_mixed_buckets_as_one_process_does(tmp_path, make):
     assert abs(one - two) < 0.01 * (base - one)
 
 
-def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path):
+def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     path = write_recipe(tmp_path, pipelines.flux, rows=12, tuning={"method": "qlora"})
     loaded = ranked.load(path, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
     layers = [it for it in loaded.objective.model.modules() if hasattr(it, "lora_A")]

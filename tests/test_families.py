@@ -176,7 +176,8 @@ def test_a_low_precision_base_is_merged_in_float32_and_the_gap_is_printed(
     assert "path: train.jsonl" in card and str(tmp_path) not in card
 
 
-def test_qlora_merges_into_the_unquantized_base(trained, tmp_path, capsys):
+def test_qlora_merges_into_the_unquantized_base(trained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     wide = causal(hf.LlamaConfig(**SMALL | {"hidden_size": 64, "intermediate_size": 128}))
     run, _ = trained(wide, tuning={"method": "qlora", "targets": ["q_proj"]})
     results.export_run(run, tmp_path / "out", Format(merge=True))
