@@ -1,0 +1,118 @@
+"""Records what the installed Skerry stores, as test data: `record.py NEW_FOLDER`.
+
+Run it once for each release that has a new format. Paths and secrets become placeholders.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import tiny
+import torch
+import transformers
+from harness import FAKES, LEARNER, SKERRY, Cluster, call, wait_for
+from released import surface
+from released.pinned import ROOT, SECRETS, TEXT_FILES, tensor_digest
+
+from skerry.syncer import offline
+from skerry.syncer.records import Merged
+
+SYNC = {"sync": {"interval_steps": 4, "fragments": 2}, "snapshots": {"every_rounds": 6, "keep": 2}}
+
+
+def sections(root, method):
+    data = {"path": f"{root}/train.jsonl", "eval_path": f"{root}/test.jsonl"}
+    train = {"lr": 1e-2, "batch_size": 2}
+    tuning = {"method": method, "rank": 2}
+    return {"model": {"name": f"{root}/model"}, "tuning": tuning, "data": data, "train": train}
+
+
+def write_inputs(root):
+    torch.manual_seed(0)
+    sizes = tiny.SMALL | {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(root / "model")
+    tiny.tokenizer().save_pretrained(root / "model")
+    tiny.sections(root, root / "model", rows=400)
+
+
+def kill_in_mid_run(cluster, learners):
+    def has_rounds_past_its_snapshot():
+        found = offline.read(cluster.directory, tensors=False)
+        rounds = [it for it in found.frames if isinstance(it.entry.record, Merged)] if found else []
+        return len(rounds) >= 2 and found.snapshot_step > 0
+
+    wait_for(has_rounds_past_its_snapshot)
+    for process in (cluster.syncer, *learners):
+        process.kill()
+    assert has_rounds_past_its_snapshot() and cluster.status()["progress"] < 1
+
+
+def record_run(root, name):
+    (folder := root / name).mkdir()
+    with Cluster(folder) as cluster:
+        if name == "baseline":
+            cluster.write_recipe(**sections(root, "lora"))
+            call(*LEARNER, "--recipe", cluster.recipe, "--run-dir", cluster.directory.path)
+        elif name == "custom":
+            cluster.start("--wait-for=2", **SYNC, train={"max_tokens": 3000})
+            kill_in_mid_run(cluster, [cluster.toy(it, "--step-seconds=0.1") for it in "ab"])
+        else:
+            cluster.start("--wait-for=2", **SYNC, **sections(root, name))
+            kill_in_mid_run(cluster, [cluster.learner(it, "--slowdown=10") for it in "ab"])
+        export = root / ("export" if name == "lora" else f"{name}/export")
+        call(*SKERRY, "export", cluster.directory.path, "--out", export)
+        expected = {
+            "status": cluster.status(),
+            "terms": cluster.directory.read().terms,
+            "export": tensor_digest(export),
+        }
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1))
+    shutil.rmtree(folder / "export", ignore_errors=True)
+    for path in (*folder.glob("*.log"), cluster.directory.path / "lock"):
+        path.unlink()
+
+
+def record_launch(root, scratch):
+    env = {"FAKE_KUBE": scratch, "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
+    flags = "--on=kubernetes", "--image=skerry:1", "--gpu=1xl4", "--name=launched"
+    command = *SKERRY, "launch", root / "lora/recipe.yaml", *flags, f"--output=file://{root}/out"
+    call(*command, env=env | {"SKERRY_STATE": str(root / "state")})
+    (manifests,) = root.glob("state/runs/*/kubernetes.yaml")
+    manifests.unlink()  # Nothing reads it again, and it has the secrets in other spellings.
+
+
+def redact(root):
+    replacements = {str(root): ROOT}
+    for path in (*root.glob("*/run/credentials.json"), *root.glob("state/runs/*/admin.json")):
+        secret = json.loads(path.read_text())
+        if path.name == "admin.json":
+            secret = {"chain": secret["certificate"], "admin_token": secret["token"]}
+        replacements |= {
+            json.dumps(secret[it])[1:-1]: SECRETS[it] for it in SECRETS.keys() & secret
+        }
+    for path in (it for pattern in TEXT_FILES for it in root.rglob(pattern)):
+        text = path.read_text()
+        for old, new in replacements.items():
+            text = text.replace(old, new)
+        path.write_text(text)
+
+
+def main(out):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= {"SKERRY_CACHE": f"{scratch}/cache", "HF_HUB_OFFLINE": "1"}
+        write_inputs(root := Path(scratch, "root"))
+        for name in ("lora", "full", "custom", "baseline"):
+            record_run(root, name)
+        (root / "export-score.json").write_text(call(*SKERRY, "eval", root / "export", "--json"))
+        record_launch(root, scratch)
+        redact(root)
+        (root / "surface.txt").write_text("\n".join(surface.lines()) + "\n")
+        shutil.copytree(root, out)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,123 @@
+"""What the release of format version 1 stored and offered still works."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+from harness import FAKES, LEARNER, SKERRY, Cluster, call, run
+from released import pinned, surface
+from toy import ToyThread
+
+from skerry.cli import admin, results
+from skerry.common.recipe_file import load_recipe
+from skerry.common.rundir import RunDir
+from skerry.deploy import registry
+from skerry.learner.job import train_alone
+
+RELEASE = "e8b60c1"
+REPOSITORY = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def root(tmp_path):
+    return pinned.restore("v1", tmp_path / "v1")
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def released_part(found, old):
+    """Leaves out the keys that were added since."""
+    if isinstance(old, dict):
+        return {key: released_part(found[key], it) for key, it in old.items()}
+    if isinstance(old, list):
+        return [released_part(*pair) for pair in zip(found, old, strict=True)]
+    return found
+
+
+def test_the_public_surface_has_lost_nothing(root):
+    released = (root / "surface.txt").read_text().splitlines()
+    assert len(released) > 400 and not set(released) - set(surface.lines())
+
+
+@pytest.mark.parametrize("name", ["lora", "full", "custom", "baseline"])
+def test_a_run_opens_and_exports_the_same_bits(root, name):
+    directory, old = RunDir(root / name / "run"), expected(root / name)
+    assert released_part(admin.status_of(directory), old["status"]) == old["status"]
+    assert directory.read().terms == old["terms"]
+    results.export_run(directory, root / "again")
+    assert pinned.tensor_digest(root / "again") == old["export"]
+
+
+def resume(folder, start_learner):
+    """Under the recipe and the join file that the release wrote."""
+    old = expected(folder)["status"]
+    join = shutil.copy(folder / "run/join.json", folder / "old-join.json")
+    with Cluster(folder) as cluster:
+        cluster.start("--set=sync.lease_seconds=3")
+        assert cluster.directory.read().terms == expected(folder)["terms"]
+        start_learner(cluster, join)
+        new = cluster.status()
+    assert new["state"] == "finished" and new["global_step"] > old["global_step"]
+    assert new["rows"]["merged"] == new["rows"]["total"] == old["rows"]["total"]
+    return new
+
+
+def built_in_learner(env=None):
+    def start(cluster, join):
+        flags = f"--join={join}", f"--syncer={cluster.address}", "--name=a"
+        cluster.spawn("a", [*LEARNER, *flags], env).succeeds()
+
+    return start
+
+
+@pytest.mark.parametrize("name", ["lora", "full"])
+def test_a_killed_fleet_resumes(root, name):
+    held_out = resume(root / name, built_in_learner())["held_out"]
+    assert held_out["loss"] < expected(root / name)["status"]["held_out"]["loss"]
+
+
+@pytest.mark.long
+def test_a_released_learner_trains_with_this_syncer(root, tmp_path):
+    (tmp_path / "skerry").mkdir()
+    if run("git", "archive", "-o", tmp_path / "old.tar", RELEASE, cwd=REPOSITORY).returncode:
+        pytest.skip("needs the repository's history")
+    shutil.unpack_archive(tmp_path / "old.tar", tmp_path / "skerry")
+    resume(root / "lora", built_in_learner({"PYTHONPATH": str(tmp_path)}))
+    assert "A pass takes" not in (root / "lora/a.log").read_text(), "that was today's learner"
+
+
+def test_a_custom_run_resumes_and_a_launch_record_reaches_it(root, monkeypatch):
+    monkeypatch.setenv("SKERRY_STATE", str(root / "state"))
+    env = {"FAKE_KUBE": str(root), "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
+
+    def start(cluster, join):
+        (root / "address").write_text(cluster.address)
+        assert "is kept" in call(*SKERRY, "snapshot", "launched", env=env)
+        ToyThread(join, "a", syncer=cluster.address).finish()
+
+    assert resume(root / "custom", start)["tokens"] >= 3000
+    launched = registry.require("launched")
+    call(*SKERRY, "down", "launched", "--force", env=env)
+    last = (root / "calls").read_text().splitlines()[-1]
+    assert last.startswith("--context=lab --namespace=team delete") and launched.id in last
+    assert registry.known() == []
+
+
+def test_a_finished_baseline_is_not_trained_again(root):
+    directory = RunDir(root / "baseline/run")
+    before = directory.baseline_weights.stat().st_mtime_ns
+    train_alone(load_recipe(root / "baseline/recipe.yaml"), directory, False)
+    assert directory.baseline_weights.stat().st_mtime_ns == before
+
+
+def test_an_export_loads_scores_the_same_and_may_be_replaced(root):
+    export, old = root / "export", json.loads((root / "export-score.json").read_text())
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(export).peft_config["default"].r == 2
+    assert vars(results.score(export, results.Scoring())) == pytest.approx(old, rel=1e-5)
+    results.export_run(RunDir(root / "baseline/run"), export)
+    assert pinned.tensor_digest(export) == expected(root / "baseline")["export"]
