@@ -18,16 +18,16 @@ import transformers
 import yaml
 from harness import LEARNER, call, torchrun
 
-from skerry.cli import results
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.common.rundir import RunDir
-from skerry.learner import language_placement
-from skerry.learner.gauge import Gauge
-from skerry.learner.language import Language
-from skerry.learner.ranks import Ranks
-from skerry.learner.seam import Format
-from skerry.learner.source import Source
+from skerry.cli.local import results
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.learner.client.inputs import Source
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.tasks.interface import Format
+from skerry.learner.tasks.language import loading
+from skerry.learner.tasks.language.task import Language
 
 
 def anonymous_mb():
@@ -57,7 +57,7 @@ def measure(case, recipe, *overrides):
             rows[index]
         rows.longest_length()
     elif case == "load":
-        language_placement.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
+        loading.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
     else:
         run = Path(recipe).with_name("run")
         results.export_run(RunDir(run), run.with_name("out"), Format(True, max_shard_size="100MB"))

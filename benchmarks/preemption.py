@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness import Cluster, wait_for
 
-from skerry.cli import results
+from skerry.cli.local import results
 
 NAMES = "a", "b", "c"
 FAULTS = ["learner"] * 10 + ["syncer"] * 2 + ["freeze"]

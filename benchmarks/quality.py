@@ -14,7 +14,7 @@ import tiny_fleet
 import torch
 from tiny_fleet import STEP_SECONDS, Arm, Task
 
-from skerry.cli import report
+from skerry.cli.compare import report
 
 SEEDS = 0, 1, 2
 CLASSIC = {"sync": {"interval_steps": 24, "blend": 0.5}, "outer": {"lr": 0.7, "momentum": 0.9}}

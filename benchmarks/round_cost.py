@@ -13,8 +13,8 @@ from unittest import mock
 
 import numpy as np
 
-from skerry.common import codec, cores
-from skerry.common.codec import FragmentState, Payload
+from skerry.common.tensors import codec, thread_pool
+from skerry.common.tensors.codec import FragmentState, Payload
 
 
 def measure(parameters=32_000_000, learners=4, name="int4", repeats=9, all_cores=False):
@@ -35,7 +35,9 @@ def measure(parameters=32_000_000, learners=4, name="int4", repeats=9, all_cores
     for _ in range(repeats + 1):
         for key, call in work.items():
             started = time.perf_counter()
-            with mock.patch.object(cores, "usable", cores.usable if all_cores else lambda: 1):
+            with mock.patch.object(
+                thread_pool, "usable", thread_pool.usable if all_cores else lambda: 1
+            ):
                 call()
             seconds[key].append(time.perf_counter() - started)
     ms = {key: 1000 * statistics.median(values[1:]) for key, values in seconds.items()}

@@ -16,7 +16,7 @@ import torch
 from harness import LEARNER, SKERRY, Cluster, call, wait_for
 from PIL import Image
 
-from skerry.cli.samples import write_shapes
+from skerry.cli.local.samples import write_shapes
 
 SIDE, BATCH = 16, 32
 PROMPTS = "red circle", "green square", "blue circle", "yellow square"

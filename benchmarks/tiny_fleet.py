@@ -14,12 +14,14 @@ from sim.world import World
 from torch import nn
 from torch.nn import functional
 
-from skerry.common import layout
-from skerry.common.recipe import Recipe
-from skerry.common.run import Spec
-from skerry.learner import loop, schedule, weights
-from skerry.learner.order import RowOrder
-from skerry.learner.ranks import Ranks
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Spec
+from skerry.common.tensors import layout
+from skerry.learner.core.order import RowOrder
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.fleet import schedule
+from skerry.learner.training import loop
+from skerry.learner.weights import fragments
 
 WIDTH, LENGTH, HEADS, SYMBOLS, RANK = 48, 32, 2, 96, 8
 BATCH = 16
@@ -149,7 +151,7 @@ class Trainer(Learner):
 
     def __init__(self, world, name, step_seconds):
         self.model = world.task.model(world.run.recipe.train.seed)
-        self.held = weights.Weights(self.model, world.spec.layout, Ranks(), offload=False)
+        self.held = fragments.Weights(self.model, world.spec.layout, Ranks(), offload=False)
         self.optimizer = loop.make_optimizer(world.run.recipe, self.model)
         self.rate = schedule.Schedule(world.run.recipe)
         super().__init__(world, name, step_seconds)
@@ -182,9 +184,11 @@ def fleet(task, lr, seed, arm):
     sections["model"] = {"name": "m", "init": "pretrained" if task.start else "random"}
     recipe = Recipe(data={"path": "d"}, **sections)
     cut = layout.split(
-        weights.specs(weights.trainable(model)), recipe.fragments, recipe.sync.layout == "strided"
+        fragments.specs(fragments.trainable(model)),
+        recipe.fragments,
+        recipe.sync.layout == "strided",
     )
-    held = weights.Weights(model, cut, Ranks(), offload=False)
+    held = fragments.Weights(model, cut, Ranks(), offload=False)
     initial = [held.initial_values(fragment) for fragment in range(recipe.fragments)]
     spec = Spec(cut, (), len(rows_of(task.text)[0]))
     world = World(
@@ -206,6 +210,6 @@ def fleet(task, lr, seed, arm):
         world.later(arm.kill_every, kill, seed)
     world.run_until(lambda: world.state.finished, seconds=10**5)
     masters = [fragment.master for fragment in world.head.store.fragments]
-    model.load_state_dict(weights.unpack(cut, masters), strict=False)
+    model.load_state_dict(fragments.unpack(cut, masters), strict=False)
     interval = world.state.realized_sum / max(1, world.state.realized_count)
     return model, interval, world.bytes / cut.parameters / learners

@@ -27,12 +27,12 @@ import torch
 import transformers
 from harness import Cluster
 
-from skerry.common import cores
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.learner.language import Language
-from skerry.learner.order import RowOrder
-from skerry.learner.source import Source
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
+from skerry.common.tensors import thread_pool
+from skerry.learner.client.inputs import Source
+from skerry.learner.core.order import RowOrder
+from skerry.learner.tasks.language.task import Language
 
 WORKER = Path(__file__).with_name("trainer_worker.py")
 SHAPES = {  # Width, the MLP's width, layers, heads, key heads, and words.
@@ -82,7 +82,7 @@ class Contender:
 
     def __init__(self, cluster, name, arguments):
         self._out, self._turns = cluster.folder / f"{name}.json", []
-        threads = {"OMP_NUM_THREADS": str(cores.usable())}
+        threads = {"OMP_NUM_THREADS": str(thread_pool.usable())}
         command = [sys.executable, WORKER, self._out, *arguments]
         self.process = cluster.spawn(name, command, threads)
         self.process.signal(signal.SIGSTOP)
@@ -198,7 +198,7 @@ def main():
     if not (args.model or args.shapes):
         parser.error("give --model or --shapes")
     rows = gsm8k_rows(args.data, args.rows) if args.data else chat_rows(args.rows)
-    device = torch.cuda.get_device_name() if HAS_GPU else f"{cores.usable()} cores"
+    device = torch.cuda.get_device_name() if HAS_GPU else f"{thread_pool.usable()} cores"
     for name in filter(None, [args.model, *args.shapes]):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["SKERRY_CACHE"] = f"{scratch}/cache"

@@ -23,11 +23,11 @@ def note(tokens, loss):
 
 def skerry(*flags, in_fleet=False):
     """The learner's own command."""
-    from skerry.common import exits, hardware
+    from skerry.common.process import exits, hardware
 
     exits.collect_rarely(), hardware.tune_allocators()  # As the command does, before torch.
-    from skerry.learner.fleet import Fleet
-    from skerry.learner.solo import Solo
+    from skerry.learner.fleet.connect import Fleet
+    from skerry.learner.training.baseline import Solo
 
     kind = Fleet if in_fleet else Solo
     step = kind.step

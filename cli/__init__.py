@@ -1,1 +1,1 @@
-"""The `skerry` command."""
+"""The `skerry` command. May import every other package, and none imports it."""

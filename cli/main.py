@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from ..common import exits
-from ..common.errors import EXIT_MISCONFIGURED, SkerryError
-from . import launch_commands, watch_commands
+from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
+from skerry.common.process import exits
+from .launch import commands as launch_commands
 from .options import AsJson, Directory, Overrides, RecipeFile, RunDirOption, Trust
+from .watch import commands as watch_commands
 
 app = typer.Typer(
     help="Fine-tune one model on GPUs that come and go, in any region or cloud.",
@@ -32,7 +33,7 @@ def demo(
     ] = None,
 ) -> None:
     """Train a tiny model on two learners, kill one, and export. Downloads nothing."""
-    from .demo import run_demo
+    from .local.demo import run_demo
 
     run_demo(run_dir)
 
@@ -40,7 +41,7 @@ def demo(
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Run on each local GPU, or else the CPU, what a learner will. Downloads nothing."""
-    from .doctor import doctor
+    from .local.doctor import doctor
 
     if not doctor(as_json):
         raise typer.Exit(EXIT_MISCONFIGURED)
@@ -56,9 +57,9 @@ def run(
     trust_remote_code: Trust = False,
 ) -> None:
     """Run a syncer and its learners on this machine, until the run is finished."""
-    from ..common.recipe_file import load_recipe
-    from ..common.rundir import RunDir
-    from .supervisor import Supervisor
+    from skerry.common.config.recipe_file import load_recipe
+    from skerry.common.config.run_dir import RunDir
+    from .local.fleet import Supervisor
 
     loaded = load_recipe(recipe, overrides or ())
     Supervisor(loaded, RunDir(run_dir), learners, nproc, trust_remote_code).run()
@@ -93,10 +94,10 @@ def syncer(
     overrides: Overrides = None,
 ) -> None:
     """Hold the merged weights and serve learners. Writes DIR/join.json."""
-    from ..common.recipe_file import load_recipe
-    from ..common.rundir import RunDir
-    from ..syncer import daemon
-    from ..syncer.credentials import OwnCertificate
+    from skerry.common.config.recipe_file import load_recipe
+    from skerry.common.config.run_dir import RunDir
+    from skerry.common.protocol.credentials import OwnCertificate
+    from skerry.syncer.server import daemon
 
     own = OwnCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
     if own is None and (tls_cert or tls_key or tls_ca):
@@ -131,15 +132,15 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the merged weights as a folder that transformers, peft or diffusers loads."""
-    from ..common.rundir import RunDir
+    from skerry.common.config.run_dir import RunDir
 
     if best and step is not None:
         raise SkerryError("Give --best or --step, not both.")
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
     RunDir(directory).read()
-    from ..learner.seam import Format
-    from .results import export_run
+    from skerry.learner.tasks.interface import Format
+    from .local.results import export_run
 
     form = Format(merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ()))
     export_run(RunDir(directory), out, form, "best" if best else "latest" if step is None else step)
@@ -154,12 +155,12 @@ def check(
     trust_remote_code: Trust = False,
 ) -> None:
     """Show the data as training will see it: targets, lengths, dropped rows. Loads no weights."""
-    from ..common.recipe_file import load_recipe
-    from ..common.run import Run
+    from skerry.common.config.recipe_file import load_recipe
+    from skerry.common.config.run import Run
 
     planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
-    from ..learner.source import Source
-    from .check import check
+    from skerry.learner.client.inputs import Source
+    from .local.check import check
 
     check(Source(planned, None, None, trust_remote_code), examples, as_json)
 
@@ -174,12 +175,12 @@ def prefetch(
     trust_remote_code: Trust = False,
 ) -> None:
     """Fill this machine's caches with the model and the data, so that it needs no internet."""
-    from ..common.join import load_join
-    from ..common.recipe_file import load_recipe
-    from ..common.run import Run
-    from ..learner import enrolment
-    from ..learner.source import Source
-    from .check import prefetch
+    from skerry.common.config.recipe_file import load_recipe
+    from skerry.common.config.run import Run
+    from skerry.common.protocol.join import load_join
+    from skerry.learner.client import bootstrap
+    from skerry.learner.client.inputs import Source
+    from .local.check import prefetch
 
     if recipe:
         loaded = load_recipe(recipe, overrides or ())
@@ -188,7 +189,7 @@ def prefetch(
         prefetch(Source(planned, None, None, trust_remote_code))
         return
     where = load_join(join)
-    found = enrolment.describe(where)
+    found = bootstrap.describe(where)
     prefetch(
         Source(
             found.run, where, found.spec.model_revision if found.spec else None, trust_remote_code
@@ -211,7 +212,7 @@ def evaluate(
     """Print the loss on the held-out rows."""
     import json
 
-    from .results import Scoring, score
+    from .local.results import Scoring, score
 
     result = score(target, Scoring(recipe, overrides or (), base, max_rows, trust_remote_code))
     summary = f"held-out loss {result.loss:.4f} ({result.rows} rows, {result.targets} targets)"
@@ -245,10 +246,10 @@ def compare(
     trust_remote_code: Trust = False,
 ) -> None:
     """Train a synchronous baseline and fleets on the same rows, and compare held-out losses."""
-    from ..common.recipe_file import load_recipe
-    from .arms import choose
-    from .compare import Comparison, Sweep
-    from .trial import Bench
+    from skerry.common.config.recipe_file import load_recipe
+    from .compare.arms import choose
+    from .compare.sweep import Comparison, Sweep
+    from .compare.trial import Bench
 
     sweep = Sweep(load_recipe(recipe, overrides or ()), choose(arms), seeds, learners, try_lr or ())
     comparison = Comparison(sweep, Bench(out, nproc, trust_remote_code, keep_runs), baseline_from)
@@ -274,9 +275,9 @@ def plan(
     trust_remote_code: Trust = False,
 ) -> None:
     """Predict memory, disk, bytes, egress cost and the shortest interval. Loads no weights."""
-    from ..common.recipe_file import load_recipe
-    from .forecast import Setting, parse_rate
-    from .plan import show_plan
+    from skerry.common.config.recipe_file import load_recipe
+    from .plan.forecast import Setting, parse_rate
+    from .plan.summary import show_plan
 
     rates = parse_rate(bandwidth, "--bandwidth"), parse_rate(head_bandwidth, "--head-bandwidth")
     setting = Setting(learners, *rates, step_seconds, nproc, egress_price)

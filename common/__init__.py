@@ -1,4 +1,4 @@
-"""What the syncer and the learners share: the recipe, the layout, codecs and formats."""
+"""What the syncer and the learners share. It imports no other package of Skerry, and no torch."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""Putting a run on machines that others schedule: SkyPilot, Slurm and Kubernetes."""
+"""Runs on machines that others schedule. Imports only `common`."""

@@ -10,11 +10,11 @@ import zipfile
 from importlib import metadata, resources
 from pathlib import Path
 
-from ..common import media
-from ..common.errors import SkerryError
-from ..common.recipe import Recipe
-from ..common.recipe_file import write_recipe
-from ..common.run import local_inputs, relative_names
+from skerry.common.config import media
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_file import write_recipe
+from skerry.common.config.run import local_inputs, relative_names
+from skerry.common.errors import SkerryError
 
 _PACKAGES = "common", "syncer", "learner", "cli", "deploy"
 _BUCKET_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -24,11 +24,12 @@ def write_wheel(folder: Path) -> Path:
     """From the files that are imported now, so that it needs no source tree and no index."""
     own = metadata.distribution("skerry")
     info = f"skerry-{own.version}.dist-info"
+    roots = {f"skerry/{it}": Path(str(resources.files(f"skerry.{it}"))) for it in _PACKAGES}
     files = {
-        f"skerry/{package}/{file.name}": file.read_bytes()
-        for package in _PACKAGES
-        for file in resources.files(f"skerry.{package}").iterdir()
-        if file.is_file() and not file.name.startswith(".")
+        f"{package}/{file.relative_to(root)}": file.read_bytes()
+        for package, root in roots.items()
+        for file in root.rglob("[!.]*")
+        if file.is_file() and file.suffix != ".pyc"
     }
     # In a source tree the metadata is in setuptools' egg-info, under its older name.
     files[f"{info}/METADATA"] = (

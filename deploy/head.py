@@ -16,10 +16,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..common import channel, documents, exits
-from ..common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
-from ..common.join import load_join
-from ..common.rundir import RunDir
+from skerry.common import documents
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
+from skerry.common.process import exits
+from skerry.common.protocol import channel
+from skerry.common.protocol.join import load_join
 from .process import Process
 
 log = logging.getLogger("skerry.head")

@@ -14,9 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..common import channel, exits, hardware
-from ..common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RetryableError, SkerryError
-from ..common.join import Join, load_join
+from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RetryableError, SkerryError
+from skerry.common.process import exits, hardware
+from skerry.common.protocol import channel
+from skerry.common.protocol.join import Join, load_join
 from .process import Process
 
 log = logging.getLogger("skerry.node")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from ..common.lifetime import ending_with_us
+from skerry.common.process.lifetime import ending_with_us
 
 _STOP_SECONDS = 25.0
 

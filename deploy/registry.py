@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..common import documents
-from ..common.errors import SkerryError
+from skerry.common import documents
+from skerry.common.errors import SkerryError
 
 Engine = Literal["skypilot", "slurm", "kubernetes"]
 _FILE = "launch.json"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..common.recipe import Recipe
-from .gpus import Machines
+from skerry.common.config.recipe import Recipe
+from .pricing.gpus import Machines
 
 PORT, HTTP_PORT = 7000, 7080
 

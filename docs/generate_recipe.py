@@ -4,8 +4,8 @@ import json
 import re
 import typing
 
-from skerry.common import recipe
-from skerry.common.recipe_file import keys
+from skerry.common.config import recipe
+from skerry.common.config.recipe_file import keys
 
 INTRODUCTION = """\
 # The recipe

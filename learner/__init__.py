@@ -1,18 +1,23 @@
-"""The learner. `connect` joins a PyTorch training loop to a fleet."""
+"""The learner. Its exports are Skerry's public API. Imports only `common`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..common.errors import RetryableError, SkerryError
+from skerry.common.errors import RetryableError, SkerryError
 
 if TYPE_CHECKING:
-    from .callback import FleetCallback
-    from .fleet import Fleet, connect
-    from .task import Task
+    from .fleet.callback import FleetCallback
+    from .fleet.connect import Fleet, connect
+    from .tasks.user.base_class import Task
 
 __all__ = ["Fleet", "FleetCallback", "RetryableError", "SkerryError", "Task", "connect"]
 
-_MODULES = {"Fleet": "fleet", "connect": "fleet", "FleetCallback": "callback", "Task": "task"}
+_MODULES = {
+    "Fleet": "fleet.connect",
+    "connect": "fleet.connect",
+    "FleetCallback": "fleet.callback",
+    "Task": "tasks.user.base_class",
+}
 
 
 def __getattr__(name: str) -> Any:

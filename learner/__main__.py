@@ -9,13 +9,13 @@ import threading
 import time
 from pathlib import Path
 
-from ..common import exits, hardware
-from ..common.join import JOIN_VARIABLE, load_join
-from ..common.messages import check_name
-from ..common.recipe_file import amend, load_recipe
-from ..common.rundir import RunDir
-from . import enrolment
-from .link import Link
+from skerry.common.config.recipe_file import amend, load_recipe
+from skerry.common.config.run_dir import RunDir
+from skerry.common.process import exits, hardware
+from skerry.common.protocol.join import JOIN_VARIABLE, load_join
+from skerry.common.protocol.messages import check_name
+from .client import bootstrap
+from .client.link import Link
 
 log = logging.getLogger("skerry.learner")
 
@@ -29,7 +29,7 @@ def _arguments() -> argparse.Namespace:
     add(
         "--connect-timeout",
         type=float,
-        default=enrolment.CONNECT_SECONDS,
+        default=bootstrap.CONNECT_SECONDS,
         metavar="SECONDS",
         help="how long to try for the first contact (default: %(default).0f)",
     )
@@ -69,7 +69,7 @@ def _stop_when_orphaned(parent: int) -> None:
 
 def _check_hardware(args: argparse.Namespace) -> None:
     if args.require_gpu:
-        from .placement import require_gpu
+        from .device.placement import require_gpu
 
         require_gpu()
 
@@ -87,14 +87,14 @@ def main() -> None:
     if args.recipe:
         recipe = load_recipe(args.recipe, [*args.set, *own])
         _check_hardware(args)
-        from .job import train_alone
+        from .training.job import train_alone
 
         train_alone(recipe, RunDir(args.run_dir), args.trust_remote_code)
         return
     if args.name is not None:
         check_name(args.name)
     join = load_join(args.join, args.syncer)
-    description = enrolment.describe(join, args.connect_timeout)
+    description = bootstrap.describe(join, args.connect_timeout)
     if description.finished:
         log.info("The run is finished already.")
         return
@@ -106,7 +106,7 @@ def main() -> None:
         link = Link(join, description, description.spec, args.name)
     try:
         _check_hardware(args)
-        from .job import join_fleet
+        from .training.job import join_fleet
 
         join_fleet(join, description, args.name, link, args.trust_remote_code, args.slowdown)
     except BaseException:

@@ -13,24 +13,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..common import exits, hardware
-from ..common.codec import Payload
-from ..common.errors import first_line
-from ..common.layout import BLOCK
-from ..common.recipe import Codec, Recipe
-from ..common.recipe_file import amend, load_recipe
-from ..common.run import Run
-from . import memory, models, placement, weights, world
-from .anchors import Anchor, HostAnchor
-from .causal_lm import CausalLM
-from .gauge import Gauge
-from .job import Job
-from .language import Language
-from .plan import Apply
-from .precision import compute_dtype
-from .ranks import Ranks
-from .seam import MicroBatch
-from .source import Source
+from skerry.common.config.recipe import Codec, Recipe
+from skerry.common.config.recipe_file import amend, load_recipe
+from skerry.common.config.run import Run
+from skerry.common.errors import first_line
+from skerry.common.process import exits, hardware
+from skerry.common.tensors.codec import Payload
+from skerry.common.tensors.layout import BLOCK
+from .client.inputs import Source
+from .core.plan import Apply
+from .device import placement, process_group, sizing
+from .device.gauge import Gauge
+from .device.precision import compute_dtype
+from .device.ranks import Ranks
+from .tasks.interface import MicroBatch
+from .tasks.language import models
+from .tasks.language.objective import CausalLM
+from .tasks.language.task import Language
+from .training.job import Job
+from .weights import fragments
+from .weights.anchors import Anchor, HostAnchor
 
 _CPU = torch.device("cpu")
 _PROBED_BYTES = 1 << 30
@@ -132,7 +134,7 @@ class Checks:
         rows = [job.objective.filler(length)] * ((limit.tokens or 0) // length)
         job.gradients.compute(rows)
         share = gauge.peak() / gauge.capacity()
-        _require(share <= memory.CAP + 0.05, f"A probed pass took {share:.0%} of the memory.")
+        _require(share <= sizing.CAP + 0.05, f"A probed pass took {share:.0%} of the memory.")
         job.passes.limit = too_much = MicroBatch(rows=3 * len(rows))
         job.gradients.compute(3 * rows)
         _require(job.passes.limit != too_much, "A pass of three times the limit still fitted.")
@@ -140,7 +142,7 @@ class Checks:
 
 
 def _whole_gradient(model: torch.nn.Module) -> Tensor:
-    grads = (parameter.grad for parameter in weights.trainable(model).values())
+    grads = (parameter.grad for parameter in fragments.trainable(model).values())
     return torch.cat(
         [getattr(it, "full_tensor", it.detach)().cpu().view(-1) for it in grads if it is not None]
     )
@@ -151,7 +153,7 @@ def main(recipe: str, out: str, *names: str) -> None:
     exits.log_to_stderr()
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         placement.require_gpu()
-    with world.joined(silence_seconds=30) as (ranks, gauge):
+    with process_group.joined(silence_seconds=30) as (ranks, gauge):
         checks = Checks(load_recipe(Path(recipe)), ranks, gauge)
         for name in names:
             try:

@@ -6,7 +6,7 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from ..common.errors import EXIT_RETRYABLE
+from skerry.common.errors import EXIT_RETRYABLE
 
 
 def main() -> int:

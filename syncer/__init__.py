@@ -1,1 +1,1 @@
-"""The syncer: it holds the merged weights and paces rounds. It imports no torch."""
+"""The syncer holds the merged weights and paces rounds. Imports `common`, and never torch."""

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..common.errors import MalformedError, SkerryError
-from ..common.kernels import Floats
-from ..common.run import Run, Spec
-from ..common.rundir import RunDir
-from . import recovery, snapshots, status, store
-from .coordinator import Coordinator
-from .disk import Disk
-from .recovery import Recovered, Tensors
+from skerry.common.config.run import Run, Spec
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import MalformedError, SkerryError
+from skerry.common.tensors.kernels import Floats
+from .core.coordinator import Coordinator
+from .monitoring import status
+from .storage import recovery, snapshots, store
+from .storage.disk import Disk
+from .storage.recovery import Recovered, Tensors
 
 _ATTEMPTS = 5
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from harness import Cluster, Proxy
 
-from skerry.common import exits
+from skerry.common.process import exits
 
 # No test may reach a model hub.
 os.environ["HF_HUB_OFFLINE"] = "1"

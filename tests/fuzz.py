@@ -19,12 +19,13 @@ from google.protobuf.message import DecodeError
 from sim.audit import bits
 from sim.world import World
 
-from skerry.common import codec, slabs
-from skerry.common import skerry_pb2 as pb
-from skerry.common.codec import Payload
+from skerry.common.config.recipe import Codec
 from skerry.common.errors import MalformedError, SkerryError
-from skerry.common.recipe import Codec
-from skerry.syncer import recovery
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol import slabs
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import Payload
+from skerry.syncer.storage import recovery
 
 
 def damage(data, pick):

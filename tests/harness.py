@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 import yaml
 
-from skerry.cli import admin
-from skerry.common.hardware import LOCAL_RENDEZVOUS
-from skerry.common.join import load_join
-from skerry.common.rundir import RunDir
+from skerry.cli.watch import admin
+from skerry.common.config.run_dir import RunDir
+from skerry.common.process.hardware import LOCAL_RENDEZVOUS
+from skerry.common.protocol.join import load_join
 
 SKERRY = [sys.executable, "-m", "skerry.cli"]
 LEARNER = [sys.executable, "-m", "skerry.learner"]

@@ -13,17 +13,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from skerry.common import layout
-from skerry.common.codec import Payload
-from skerry.common.recipe import Codec
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.learner import job, models, parallel, relay, weights
-from skerry.learner.gauge import Gauge
-from skerry.learner.plan import Apply, Fetched, Plan, Snapshot
-from skerry.learner.ranks import Ranks
-from skerry.learner.solo import Solo
-from skerry.learner.source import Source
+from skerry.common.config.recipe import Codec
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
+from skerry.common.tensors import layout
+from skerry.common.tensors.codec import Payload
+from skerry.learner.client.inputs import Source
+from skerry.learner.core.plan import Apply, Fetched, Plan, Snapshot
+from skerry.learner.device import parallel
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.tasks.language import models
+from skerry.learner.training import job
+from skerry.learner.training.baseline import Solo
+from skerry.learner.weights import fragments, relay
 
 
 class Recording(Solo):
@@ -40,7 +43,7 @@ def load(recipe, *overrides, gauge=None):
 
 
 def whole_weights(model):
-    tensors = weights.trainable(model).items()
+    tensors = fragments.trainable(model).items()
     return {name: getattr(it, "full_tensor", it.clone)().detach() for name, it in tensors}
 
 
@@ -83,7 +86,9 @@ def train(recipe, *overrides, fault=None):
     return {
         "losses": solo.losses,
         "weights": whole_weights(loaded.objective.model),
-        "local_values": sum(len(weights._local(it)) for it in loaded.objective.model.parameters()),
+        "local_values": sum(
+            len(fragments._local(it)) for it in loaded.objective.model.parameters()
+        ),
         "held_out": loaded.held_out_loss(7),
         "token_limits": loaded.ranks.each(loaded.passes.limit.tokens or 0),
     }
@@ -120,12 +125,12 @@ def rounds_match_those_of_one_rank(shards):
         models_[-1][0].weight.data[5] = -0.0
     if shards:
         torch.distributed.fsdp.fully_shard(models_[1])
-    tensors = weights.specs(weights.trainable(models_[0]))
+    tensors = fragments.specs(fragments.trainable(models_[0]))
     # The second fragment is a layer of one row, of which the second rank has nothing.
     pieces = [layout.Piece(index, 0, it.size) for index, it in enumerate(tensors)]
     cut = layout.Layout(tuple(tensors), (tuple(pieces[:2]), tuple(pieces[2:4]), tuple(pieces[4:])))
     whole, ours = (
-        weights.Weights(it, cut, r, False) for it, r in zip(models_, (alone, ranks), strict=True)
+        fragments.Weights(it, cut, r, False) for it, r in zip(models_, (alone, ranks), strict=True)
     )
     for fragment in range(3):
         values = ours.initial_values(fragment)

@@ -11,14 +11,16 @@ import pytest
 from harness import LEARNER, call, contents, refusal
 from toy import Toy
 
-from skerry.common import documents, layout, wire
-from skerry.common import skerry_pb2 as pb
-from skerry.common.channel import Channel
+from skerry.common import documents
+from skerry.common.config.run import File, Run, Spec
 from skerry.common.errors import SkerryError
-from skerry.common.join import load_join
-from skerry.common.run import File, Run, Spec
-from skerry.learner import connect, enrolment
-from skerry.syncer import credentials
+from skerry.common.protocol import credentials, wire
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol.channel import Channel
+from skerry.common.protocol.join import load_join
+from skerry.common.tensors import layout
+from skerry.learner import connect
+from skerry.learner.client import bootstrap
 
 
 def every_call(stub):
@@ -106,7 +108,7 @@ def test_your_own_certificate(cluster, tmp_path, names_authority):
     cluster.start(*flags, f"--tls-key={tmp_path}/own.key")
     trusted = tmp_path / ("ca.pem" if names_authority else "own.pem")
     assert load_join(cluster.join).certificate == trusted.read_text()
-    assert enrolment.describe(load_join(cluster.join), 0).run.recipe.task == "custom"
+    assert bootstrap.describe(load_join(cluster.join), 0).run.recipe.task == "custom"
 
 
 def test_input_past_a_limit_is_refused_before_it_is_allocated(cluster):
@@ -134,4 +136,4 @@ def test_input_past_a_limit_is_refused_before_it_is_allocated(cluster):
 def test_a_listed_file_cannot_leave_the_cache():
     run = Run("fleet", "id", None, (File("data", "/nowhere", "../../escaped", 1, "0"),))
     with pytest.raises(SkerryError, match="unusable name"):
-        enrolment.local_files(run, "data", None)
+        bootstrap.local_files(run, "data", None)

@@ -6,7 +6,7 @@ import sys
 
 from harness import is_gone, wait_for
 
-from skerry.cli.child import complete
+from skerry.cli.local.child import complete
 from skerry.deploy.process import Process
 
 PARENT = """

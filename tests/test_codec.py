@@ -6,14 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry.common import codec
-from skerry.common.codec import FragmentState, Payload
 from skerry.common.errors import MalformedError
-from skerry.common.layout import padded
-from skerry.learner import anchors, device_codec
-from skerry.learner.anchors import Anchor, HostAnchor
-from skerry.learner.conveyor import Conveyor, CudaConveyor
-from skerry.learner.plan import Apply
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import FragmentState, Payload
+from skerry.common.tensors.layout import padded
+from skerry.learner.core.plan import Apply
+from skerry.learner.weights import anchors, device_codec
+from skerry.learner.weights.anchors import Anchor, HostAnchor
+from skerry.learner.weights.conveyor import Conveyor, CudaConveyor
 
 CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
 CPU = torch.device("cpu")

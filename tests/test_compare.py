@@ -7,9 +7,9 @@ import pytest
 import tiny
 from harness import SKERRY, call, refusal, wait_for
 
-from skerry.cli import report
-from skerry.cli.arms import ARMS
-from skerry.cli.trial import Result
+from skerry.cli.compare import report
+from skerry.cli.compare.arms import ARMS
+from skerry.cli.compare.trial import Result
 
 
 def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_path):

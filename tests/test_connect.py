@@ -12,7 +12,7 @@ import torch
 from harness import SKERRY, call, wait_for
 from toy import Toy
 
-from skerry.cli import results
+from skerry.cli.local import results
 from skerry.learner import SkerryError, connect
 from skerry.syncer import offline
 

@@ -7,12 +7,14 @@ import torch
 import yaml
 from harness import SKERRY, call
 
-from skerry.common import codec, layout
-from skerry.learner import attention, collate, memory, weights
-from skerry.learner.dataset import IGNORED, Example
-from skerry.learner.gauge import CudaGauge
-from skerry.learner.plan import Apply, Plan, Snapshot
-from skerry.learner.ranks import Ranks
+from skerry.common.tensors import codec, layout
+from skerry.learner.core.plan import Apply, Plan, Snapshot
+from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.device import sizing
+from skerry.learner.device.gauge import CudaGauge
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.tasks.language import attention, collate
+from skerry.learner.weights import fragments
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -35,7 +37,7 @@ def test_the_probe_stays_under_the_cap(load):
     size = job.passes.limit.tokens // length
     job.gradients.compute([job.objective.filler(length)] * size)
     assert 1 < size < 20000
-    assert 0.5 * gauge.capacity() < gauge.peak() <= memory.CAP * gauge.capacity()
+    assert 0.5 * gauge.capacity() < gauge.peak() <= sizing.CAP * gauge.capacity()
 
 
 def test_a_real_out_of_memory_error_shrinks_the_step(load):
@@ -93,8 +95,8 @@ def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
     for offload in (False, True):
         torch.manual_seed(0)
         model = torch.nn.Linear(300, 77).cuda()
-        cut = layout.split(weights.specs(weights.trainable(model)), 1)
-        held = weights.Weights(model, cut, Ranks(), offload)
+        cut = layout.split(fragments.specs(fragments.trainable(model)), 1)
+        held = fragments.Weights(model, cut, Ranks(), offload)
         assert held.anchors[0].values.is_pinned() == offload
         model.weight.data.mul_(1.5)
         (push,) = held.carry_out(Plan(snapshots=(Snapshot(0, "int4"),)))

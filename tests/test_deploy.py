@@ -16,15 +16,16 @@ import torch
 import yaml
 from harness import FAKES, HOSTILE, SKERRY, call, refusal, run, wait_for
 
-from skerry.cli.quote import Quote
-from skerry.common import hardware
+from skerry.cli.launch.quote import Quote
+from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.common.recipe import Recipe
-from skerry.deploy import budget, node, registry
-from skerry.deploy.gpus import Machines, parse_machines
-from skerry.deploy.prices import read_prices
-from skerry.learner import placement
-from skerry.learner.memory import ModelSize
+from skerry.common.process import hardware
+from skerry.deploy import node, registry
+from skerry.deploy.pricing import budget
+from skerry.deploy.pricing.gpus import Machines, parse_machines
+from skerry.deploy.pricing.prices import read_prices
+from skerry.learner.device import placement
+from skerry.learner.device.sizing import ModelSize
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 PRICES = (

@@ -12,19 +12,21 @@ import yaml
 from harness import SKERRY, call, torchrun
 from PIL import Image
 
-from skerry.cli import plan, results
-from skerry.cli.quote import Quote
-from skerry.cli.samples import write_shapes
+from skerry.cli.launch.quote import Quote
+from skerry.cli.local import results
+from skerry.cli.local.samples import write_shapes
+from skerry.cli.plan import summary
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.common.rundir import RunDir
-from skerry.deploy.gpus import parse_machines
-from skerry.learner import denoising, job, tracing
-from skerry.learner.kinds import kind_of
-from skerry.learner.pictures import Size
-from skerry.learner.seam import Format
-from skerry.learner.source import Source
+from skerry.deploy.pricing.gpus import parse_machines
+from skerry.learner.client.inputs import Source
+from skerry.learner.data.images import Size
+from skerry.learner.tasks.diffusion import objective, tracing
+from skerry.learner.tasks.interface import Format
+from skerry.learner.tasks.registry import kind_of
+from skerry.learner.training import job
 
 CPU = torch.device("cpu")
 FAMILIES = pipelines.sd, pipelines.sdxl, pipelines.flux, pipelines.wan
@@ -68,7 +70,7 @@ def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_
     status = cluster.status()
     assert status["rows"]["merged"] == 40 and all(it["merged_steps"] for it in status["learners"])
     assert status["held_out"]["loss"] != status["held_out"]["base_loss"]
-    assert status["trainable_params"] == plan.model_size(kind.recipe, False).trainable
+    assert status["trainable_params"] == summary.model_size(kind.recipe, False).trainable
 
     samples = ("red",) if make in (pipelines.sd, pipelines.wan) else ()
     results.export_run(cluster.directory, tmp_path / "lora", Format(samples=samples))
@@ -78,7 +80,7 @@ def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_
 
     def output(model):
         with torch.no_grad():
-            return denoising.predict(model.eval(), [row], row.sample, torch.tensor([400.0]))
+            return objective.predict(model.eval(), [row], row.sample, torch.tensor([400.0]))
 
     ours = output(kind.for_scoring(results.load_trained(cluster.directory))[0].model)
     name, stock = kind.pipeline.denoiser_name, diffusers.DiffusionPipeline.from_pretrained
@@ -122,7 +124,7 @@ def test_the_schedulers_own_step_undoes_each_objective(tmp_path, target):
     make = pipelines.flux if target == "flow" else lambda: pipelines.sd(target)
     pipeline = kind_for(write_recipe(tmp_path, make, rows=6)).pipeline
     clean, noise = torch.randn(2, 1, 4, 8, 8)
-    noisy, timestep, wanted = denoising.Process(pipeline).mix(clean, noise, 0.4)
+    noisy, timestep, wanted = objective.Process(pipeline).mix(clean, noise, 0.4)
     if target == "flow":
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
         scheduler.set_timesteps(sigmas=[timestep / 1000])
@@ -186,7 +188,7 @@ def test_flux_fits_24_gb_with_qlora_alone(tmp_path):
         )
     for method, fits in (("qlora", True), ("lora", False)):
         recipe = load_recipe(path, [f"tuning.method={method}", "data.resolution=1024"])
-        size = plan.model_size(recipe, False)
+        size = summary.model_size(recipe, False)
         assert size.parameters > 11e9
         assert Quote(recipe, size, None, None).fits(parse_machines("l4")) == fits
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 from harness import SKERRY, call
 
-from skerry.cli import doctor
-from skerry.common.recipe import Recipe
-from skerry.learner import checks, device_codec
-from skerry.learner.gauge import Gauge
-from skerry.learner.ranks import Ranks
+from skerry.cli.local import doctor
+from skerry.common.config.recipe import Recipe
+from skerry.learner import checks
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.weights import device_codec
 
 
 def test_every_check_passes_on_a_cpu():

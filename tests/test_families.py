@@ -15,12 +15,13 @@ import transformers as hf
 import yaml
 from tiny import SMALL
 
-from skerry.cli import results
+from skerry.cli.local import results
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.common.recipe_file import load_recipe
-from skerry.common.rundir import RunDir
-from skerry.learner import job, language_export, models
-from skerry.learner.seam import Format
+from skerry.learner.tasks.interface import Format
+from skerry.learner.tasks.language import export, models
+from skerry.learner.training import job
 
 IDS = torch.arange(3, 23)[None]
 VISION = {
@@ -190,7 +191,7 @@ def test_qlora_merges_into_the_unquantized_base(trained, tmp_path, capsys, monke
 
 def test_an_export_that_does_not_reload_is_not_written(trained, tmp_path, monkeypatch):
     run, _ = trained(FAMILIES["llama"])
-    monkeypatch.setattr(language_export, "_merged", lambda model: model.unload())
+    monkeypatch.setattr(export, "_merged", lambda model: model.unload())
     with pytest.raises(SkerryError, match="does not reload as it was trained"):
         results.export_run(run, tmp_path / "out", Format(merge=True))
     assert not list((tmp_path / "out").iterdir())

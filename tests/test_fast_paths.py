@@ -18,13 +18,14 @@ from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skerry.learner import attention, collate, fused, head_loss
-from skerry.learner.causal_lm import CausalLM
-from skerry.learner.dataset import IGNORED, Example
-from skerry.learner.parallel import Replicated
-from skerry.learner.passes import Passes
-from skerry.learner.ranks import Ranks
-from skerry.learner.seam import MicroBatch
+from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.device.parallel import Replicated
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.tasks import fused
+from skerry.learner.tasks.interface import MicroBatch
+from skerry.learner.tasks.language import attention, collate, head_loss
+from skerry.learner.tasks.language.objective import CausalLM
+from skerry.learner.training.passes import Passes
 
 CPU = torch.device("cpu")
 SMALL = tiny.SMALL | {"head_dim": 16}

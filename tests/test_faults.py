@@ -13,11 +13,12 @@ import torch
 from harness import SKERRY, call, contents, refusal, wait_for
 from toy import Toy
 
-from skerry.common import wire
-from skerry.learner import transfers
-from skerry.learner.link import Link
-from skerry.syncer import offline, store
-from skerry.syncer.disk import Disk
+from skerry.common.protocol import wire
+from skerry.learner.client import transfers
+from skerry.learner.client.link import Link
+from skerry.syncer import offline
+from skerry.syncer.storage import store
+from skerry.syncer.storage.disk import Disk
 
 FAST = {"interval_steps": 8}
 
@@ -80,7 +81,7 @@ def test_a_link_that_swallows_packets(cluster, toy, proxy):
 
 
 def test_a_session_on_which_nothing_arrives_is_opened_again(cluster, toy, proxy, monkeypatch):
-    monkeypatch.setattr("skerry.learner.link._SILENT_SECONDS", 2)
+    monkeypatch.setattr("skerry.learner.client.link._SILENT_SECONDS", 2)
     cluster.start(sync=FAST)
     relay = proxy()
     learner = toy("a", syncer=relay.address)
@@ -248,8 +249,8 @@ def test_a_log_that_lost_rounds_resets_the_learners_that_saw_them(cluster, toy):
 
 
 def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, monkeypatch):
-    monkeypatch.setattr("skerry.learner.link.HEARTBEAT_SECONDS", 60)
-    monkeypatch.setattr("skerry.learner.link._SILENT_SECONDS", 60)
+    monkeypatch.setattr("skerry.learner.client.link.HEARTBEAT_SECONDS", 60)
+    monkeypatch.setattr("skerry.learner.client.link._SILENT_SECONDS", 60)
     cluster.start(sync=FAST)
     learner = toy("a")
     cluster.await_rounds(2)

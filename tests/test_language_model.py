@@ -11,12 +11,12 @@ import torch
 import transformers
 from harness import LEARNER, SKERRY, call, is_gone, refusal, wait_for
 
-from skerry.cli import results
-from skerry.common import hardware
+from skerry.cli.local import results
 from skerry.common.errors import SkerryError
-from skerry.learner.language import Language
-from skerry.learner.seam import Format
-from skerry.learner.source import Source
+from skerry.common.process import hardware
+from skerry.learner.client.inputs import Source
+from skerry.learner.tasks.interface import Format
+from skerry.learner.tasks.language.task import Language
 
 IDS = torch.arange(20)[None]
 

@@ -5,11 +5,11 @@ import re
 import pytest
 import tiny
 
-from skerry.common.recipe import Columns
-from skerry.learner import templates
-from skerry.learner.dataset import Encoder
-from skerry.learner.readers import BadRow
-from skerry.learner.shapes import Shapes
+from skerry.common.config.recipe import Columns
+from skerry.learner.data import chat_template
+from skerry.learner.data.readers import BadRow
+from skerry.learner.data.shapes import Shapes
+from skerry.learner.data.tokenized import Encoder
 
 # The answers repeat the questions, so that no search for their text can find them.
 CHAT = [
@@ -142,7 +142,7 @@ def test_a_row_whose_spans_cannot_be_exact_is_an_error():
 )
 def test_a_base_model_gets_one_bos_and_learns_to_stop(row, expected):
     tokenizer = tiny.tokenizer((), None, bos="<s>", eos="</s>")
-    made = Encoder(tokenizer, 99, templates.built_in("plain", tokenizer), pairs_are_chat=False)
+    made = Encoder(tokenizer, 99, chat_template.built_in("plain", tokenizer), pairs_are_chat=False)
     ids = made.encode(row).input_ids
     assert targets(made, row) == expected
     assert ids[0] == tokenizer.bos_token_id and ids.count(ids[0]) == 1

@@ -10,12 +10,14 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.common import hardware
 from skerry.common.errors import RetryableError, SkerryError
-from skerry.learner import memory, models, passes, probe, world
-from skerry.learner.gauge import CudaGauge, Gauge, is_out_of_memory
-from skerry.learner.memory import Footprint
-from skerry.learner.seam import MicroBatch, Prepared
+from skerry.common.process import hardware
+from skerry.learner.device import process_group, sizing
+from skerry.learner.device.gauge import CudaGauge, Gauge, is_out_of_memory
+from skerry.learner.device.sizing import Footprint
+from skerry.learner.tasks.interface import MicroBatch, Prepared
+from skerry.learner.tasks.language import models
+from skerry.learner.training import passes, probe
 
 CPU = torch.device("cpu")
 
@@ -149,7 +151,10 @@ def test_thrashing_shrinks_the_micro_batch(load):
 def test_each_librarys_words_for_no_memory(text):
     assert is_out_of_memory(torch.distributed.DistBackendError(text))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
-    with pytest.raises(RetryableError, match="Out of memory outside a pass"), world.joined(60):
+    with (
+        pytest.raises(RetryableError, match="Out of memory outside a pass"),
+        process_group.joined(60),
+    ):
         raise RuntimeError(text)
 
 
@@ -176,7 +181,7 @@ def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch):
 @given(st.integers(0, 300), st.integers(1, 300))
 def test_the_search_finds_the_largest_size_in_few_tries(largest, limit):
     tried = []
-    assert memory.largest_fitting(lambda n: tried.append(n) or n <= largest, limit) == min(
+    assert sizing.largest_fitting(lambda n: tried.append(n) or n <= largest, limit) == min(
         largest, limit
     )
     assert len(tried) <= 18 and max(tried) <= max(1, 2 * largest)
@@ -187,17 +192,17 @@ def test_sharding_and_the_anchors_place_go_by_memory():
     lora_7b = Footprint(40 * 10**6, 14 * gb, 80 * gb, ranks=8)
     lora_70b = Footprint(200 * 10**6, 140 * gb, 80 * gb, ranks=8)
     full_7b, on_two = (Footprint(7 * billion, 0, 80 * gb, ranks) for ranks in (8, 2))
-    assert [memory.should_shard("auto", it) for it in (lora_7b, lora_70b, full_7b)] == [
+    assert [sizing.should_shard("auto", it) for it in (lora_7b, lora_70b, full_7b)] == [
         False,
         True,
         True,
     ]
-    assert memory.should_shard("fsdp", lora_7b) and not memory.should_shard("ddp", full_7b)
-    assert not memory.should_shard("fsdp", Footprint(1, 0, 1, ranks=1))
-    assert [memory.should_offload_anchor("auto", it, True) for it in (full_7b, on_two)] == [
+    assert sizing.should_shard("fsdp", lora_7b) and not sizing.should_shard("ddp", full_7b)
+    assert not sizing.should_shard("fsdp", Footprint(1, 0, 1, ranks=1))
+    assert [sizing.should_offload_anchor("auto", it, True) for it in (full_7b, on_two)] == [
         False,
         True,
     ]
-    assert memory.should_offload_anchor("cpu", lora_7b, False)
-    assert not memory.should_offload_anchor("device", on_two, True)
-    assert memory.can_defer_reduction(lora_70b) and not memory.can_defer_reduction(full_7b)
+    assert sizing.should_offload_anchor("cpu", lora_7b, False)
+    assert not sizing.should_offload_anchor("device", on_two, True)
+    assert sizing.can_defer_reduction(lora_70b) and not sizing.can_defer_reduction(full_7b)

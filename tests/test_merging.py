@@ -12,15 +12,16 @@ from sim.world import World
 from test_codec import awkward_values, encode
 from test_storage import POLICY, commit
 
-from skerry.common import codec, layout
-from skerry.common.codec import FragmentState, Payload
-from skerry.common.layout import TensorSpec
-from skerry.common.run import Spec
-from skerry.learner import weights
-from skerry.learner.plan import Apply, Plan
-from skerry.learner.ranks import Ranks
-from skerry.syncer import merging, recovery, store
-from skerry.syncer.records import Contribution, Joined, Merged
+from skerry.common.config.run import Spec
+from skerry.common.tensors import codec, layout
+from skerry.common.tensors.codec import FragmentState, Payload
+from skerry.common.tensors.layout import TensorSpec
+from skerry.learner.core.plan import Apply, Plan
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.weights import fragments
+from skerry.syncer import outer_step
+from skerry.syncer.core.records import Contribution, Joined, Merged
+from skerry.syncer.storage import recovery, store
 
 LAYOUT = layout.split([TensorSpec(name, (128,)) for name in ("embed_tokens", "a", "b")], 1)
 SHARES = 0.4, 0.3, 0.1
@@ -78,7 +79,7 @@ def test_rda_and_heloco(round_, rda, heloco):
             state.master[start : start + 128] + 0.7 * (merged + 0.6 * (0.6 * velocity + merged))
         )
     record = dataclasses.replace(record, rda=rda, heloco=heloco)
-    merging.step(
+    outer_step.step(
         LAYOUT, record, list(map(Payload.exact, deltas)), state, Payload.blank("fp32", 384)
     )
     np.testing.assert_allclose(state.master, expected, atol=1e-5)
@@ -102,7 +103,7 @@ def test_such_a_round_replays_to_the_same_bits_and_zeros_make_no_nan(round_):
 
 def test_the_norms_and_cosines_of_a_round(round_):
     record, deltas, state = round_
-    found = merging.agreement(record, list(map(Payload.exact, deltas)), state.momentum)
+    found = outer_step.agreement(record, list(map(Payload.exact, deltas)), state.momentum)
     cosines = [unit(deltas[i]) @ unit(deltas[j]) for i, j in ((0, 1), (0, 2), (1, 2))]
     assert found.norms == pytest.approx(norm(deltas, axis=1))
     assert found.cosines == pytest.approx(cosines, abs=1e-4)
@@ -115,7 +116,7 @@ def test_the_norms_and_cosines_of_a_round(round_):
 @pytest.mark.parametrize("own_share", [0.0, 0.5, 0.8])
 def test_blend_and_overwrite(own_share):
     model = torch.nn.Linear(8, 8, bias=False)
-    held = weights.Weights(model, layout.split([TensorSpec("weight", (8, 8))], 1), Ranks(), False)
+    held = fragments.Weights(model, layout.split([TensorSpec("weight", (8, 8))], 1), Ranks(), False)
     update = torch.randn(64)
     published = model.weight.detach() + update.view(8, 8)
     model.weight.data += torch.randn(8, 8)

@@ -17,9 +17,11 @@ from harness import SKERRY, call, refusal, torchrun, wait_for
 from torch.utils.data import DataLoader
 from toy import Toy
 
-from skerry.cli import results
-from skerry.common.recipe_file import load_recipe
-from skerry.learner import FleetCallback, SkerryError, connect, four_bit, schedule
+from skerry.cli.local import results
+from skerry.common.config.recipe_file import load_recipe
+from skerry.learner import FleetCallback, SkerryError, connect
+from skerry.learner.artifacts import quantization
+from skerry.learner.fleet import schedule
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LOOP = EXAMPLES / "own_loop"
@@ -188,7 +190,7 @@ def test_trls_qlora_joins_though_it_makes_its_adapter_bfloat16(cluster, tmp_path
     cluster.start(train={"max_tokens": 600})
     config = transformers.LlamaConfig(**tiny.SMALL | {"hidden_size": 64, "intermediate_size": 64})
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
-    options = four_bit.loader_options(torch.bfloat16, torch.device("cpu"))
+    options = quantization.loader_options(torch.bfloat16, torch.device("cpu"))
     trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options),
         trl.SFTConfig(str(tmp_path / "trl"), max_steps=10**5, use_cpu=True, save_strategy="no"),

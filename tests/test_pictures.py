@@ -9,13 +9,13 @@ import pytest
 import tiny_pipelines
 from PIL import Image
 
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Run
 from skerry.common.errors import SkerryError
-from skerry.common.recipe import Recipe
-from skerry.common.run import Run
-from skerry.learner import pictures
-from skerry.learner.gallery import Gallery, Item
-from skerry.learner.pictures import Buckets, Size
-from skerry.learner.source import Source
+from skerry.learner.client.inputs import Source
+from skerry.learner.data import images
+from skerry.learner.data.image_index import Gallery, Item
+from skerry.learner.data.images import Buckets, Size
 
 CAPTIONS = {"café.PNG": "a red, round thing", "more/b.jpeg": "blue"}
 BUCKETS = Buckets(32, 8)
@@ -36,7 +36,7 @@ def read(path, **data):
     source = Source(Run.new("fleet", recipe))
     files = list(zip(source.pinned("data"), source.files("data"), strict=True))
     items = Gallery(files, recipe.data).items
-    return [(it.text(), int(pictures.load(it, BUCKETS)[1].mean((1, 2)).argmax())) for it in items]
+    return [(it.text(), int(images.load(it, BUCKETS)[1].mean((1, 2)).argmax())) for it in items]
 
 
 EXPECTED = [("a red, round thing", 0), ("blue", 2)]
@@ -97,7 +97,7 @@ def test_a_folder_with_splits_gives_its_training_pictures(folder):
 
 
 def load(path, buckets=BUCKETS):
-    return pictures.load(Item(str(path), "", path, ""), buckets)
+    return images.load(Item(str(path), "", path, ""), buckets)
 
 
 def test_pictures_look_as_a_viewer_shows_them(tmp_path):

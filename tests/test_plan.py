@@ -10,18 +10,18 @@ import transformers
 from harness import SKERRY, call, refusal
 from toy import Toy
 
-from skerry.cli import plan
-from skerry.cli.forecast import Setting, forecast, parse_rate
-from skerry.cli.quote import Quote
+from skerry.cli.launch.quote import Quote
+from skerry.cli.plan import summary
+from skerry.cli.plan.forecast import Setting, forecast, parse_rate
+from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.common.recipe import Recipe
-from skerry.deploy.gpus import parse_machines
-from skerry.learner import models
-from skerry.learner.base import Base
-from skerry.learner.causal_lm import CausalLM
-from skerry.learner.memory import ModelSize
-from skerry.learner.parallel import Replicated
-from skerry.learner.ranks import Ranks
+from skerry.deploy.pricing.gpus import parse_machines
+from skerry.learner.artifacts.base import Base
+from skerry.learner.device.parallel import Replicated
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import ModelSize
+from skerry.learner.tasks.language import models
+from skerry.learner.tasks.language.objective import CausalLM
 
 
 @pytest.mark.parametrize("text", ["100Mbit", "100 Mbit/s", "100mbps", "0.1Gb", "12.5MB/s", "100M"])
@@ -65,9 +65,9 @@ def test_lora_on_8b_fits_an_l4_and_flash_attention_is_planned_without_a_gpu(tmp_
     model = {"name": str(tmp_path), "attn_implementation": "flash_attention_2"}
     for train, fits in (({}, True), ({"gradient_checkpointing": False}, False)):
         recipe = Recipe(model=model, data={"path": "rows"}, train=train)
-        size = plan.model_size(recipe, False)
+        size = summary.model_size(recipe, False)
         assert Quote(recipe, size, None, None).fits(parse_machines("aws:1xl4")) == fits
-        text = plan.describe(forecast(recipe, size, None, Setting(2)), Setting(2))
+        text = summary.describe(forecast(recipe, size, None, Setting(2)), Setting(2))
         assert ("to do without checkpointing" in text) == fits
 
 
@@ -93,7 +93,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, metho
         task.loss([task.filler(128)])
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
-    assert 0.5 < sum(kept.values()) / plan.model_size(recipe, False).row_bytes <= 1
+    assert 0.5 < sum(kept.values()) / summary.model_size(recipe, False).row_bytes <= 1
 
 
 def test_a_large_fleet_is_limited_by_the_head():

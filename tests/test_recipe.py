@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.common.rundir import RunDir
 
 ROOT = Path(__file__).parent.parent
 MINIMAL = "model: {name: org/model}\ndata: {path: train.jsonl}\n"

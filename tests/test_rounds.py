@@ -5,7 +5,7 @@ import statistics
 import pytest
 from sim.world import World
 
-from skerry.syncer.records import Ended
+from skerry.syncer.core.records import Ended
 
 ENDLESS = {"max_tokens": 10**12}
 

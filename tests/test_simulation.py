@@ -7,10 +7,10 @@ import pytest
 from sim import chaos
 from sim.learner import Learner
 
-from skerry.learner.rows import RowQueue
-from skerry.syncer import journal
-from skerry.syncer.coordinator import Coordinator
-from skerry.syncer.state import RunState
+from skerry.learner.core.rows import RowQueue
+from skerry.syncer.core.coordinator import Coordinator
+from skerry.syncer.core.state import RunState
+from skerry.syncer.storage import journal
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))

@@ -75,7 +75,9 @@ def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(clou
     wait_for(lambda: not cloud.machines(), 300)
     assert (cloud.bucket / "m/adapter_model.safetensors").exists()
     assert [path.read_text() for path in cloud.root.glob("*.exit")] == ["0\n"] * 3
-    assert list(site.glob("skerry/syncer/__pycache__/engine.*")), "the machines ran the wheel"
+    assert list(site.glob("skerry/syncer/server/__pycache__/driver.*")), (
+        "the machines ran the wheel"
+    )
     installs = [it for it in (cloud.root / "uv.log").read_text().splitlines() if "install" in it]
     assert installs[0].endswith("-r torch.txt") and "-c torch.txt" in installs[1]
     assert "has ended" in cloud.skerry("status", HOSTILE, code=2)

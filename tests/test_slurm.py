@@ -10,7 +10,7 @@ import pytest
 import tiny
 from harness import HOSTILE, SKERRY, call, run, wait_for
 
-from skerry.common.rundir import RunDir
+from skerry.common.config.run_dir import RunDir
 
 CONFIGURATION = """
 ClusterName=test

@@ -19,12 +19,13 @@ import yaml
 import zstandard
 from harness import SKERRY, call, refusal
 
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run import Run
 from skerry.common.errors import SkerryError
-from skerry.common.recipe_file import load_recipe
-from skerry.common.run import Run
-from skerry.learner import base, readers
-from skerry.learner.language import Language
-from skerry.learner.source import Source
+from skerry.learner.artifacts import base
+from skerry.learner.client.inputs import Source
+from skerry.learner.data import readers
+from skerry.learner.tasks.language.task import Language
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -6,7 +6,7 @@ import pytest
 from harness import SKERRY, call, refusal, wait_for
 from sim.world import World
 
-from skerry.syncer.records import Steered
+from skerry.syncer.core.records import Steered
 
 FAST = {"interval_steps": 8}
 

@@ -11,16 +11,16 @@ import pytest
 from sim.audit import bits
 from sim.disk import Crash, MemoryDisk
 
-from skerry.common import layout
-from skerry.common.codec import Payload
+from skerry.common.config.recipe import Snapshots
+from skerry.common.config.run import Spec
 from skerry.common.errors import SkerryError
-from skerry.common.recipe import Snapshots
-from skerry.common.run import Spec
-from skerry.syncer import journal, recovery, snapshots, store
-from skerry.syncer.disk import Disk
-from skerry.syncer.events import EventLog
-from skerry.syncer.records import Contribution, Entry, Joined, Merged, Traffic
-from skerry.syncer.store import Store
+from skerry.common.tensors import layout
+from skerry.common.tensors.codec import Payload
+from skerry.syncer.core.records import Contribution, Entry, Joined, Merged, Traffic
+from skerry.syncer.monitoring.events import EventLog
+from skerry.syncer.storage import journal, recovery, snapshots, store
+from skerry.syncer.storage.disk import Disk
+from skerry.syncer.storage.store import Store
 
 SPEC = Spec(layout.split([layout.TensorSpec("w", (256,))], 2), ())
 POLICY = Snapshots(every_rounds=4, keep=2)

@@ -13,13 +13,15 @@ import transformers
 import yaml
 from harness import call, torchrun
 
+from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.common.recipe import Recipe
-from skerry.learner import models, schedule, weights
-from skerry.learner.admission import _warn_of_batch_statistics
-from skerry.learner.order import RowOrder
-from skerry.learner.plan import Plan
-from skerry.learner.precision import compute_dtype
+from skerry.learner.core.order import RowOrder
+from skerry.learner.core.plan import Plan
+from skerry.learner.device.precision import compute_dtype
+from skerry.learner.fleet import schedule
+from skerry.learner.fleet.joining import _warn_of_batch_statistics
+from skerry.learner.tasks.language import models
+from skerry.learner.weights import fragments
 
 ROWS, BATCH, LR = 21, 5, 1e-3
 FULL, FSDP, ONE, TWO = (
@@ -229,13 +231,14 @@ def test_names_agree_under_every_wrapper(recipe):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     model = ranked.load(recipe).objective.model
-    names = list(weights.trainable(model))
+    names = list(fragments.trainable(model))
     assert (
-        list(weights.trainable(ranked.load(recipe, "train.compile=true").objective.model)) == names
+        list(fragments.trainable(ranked.load(recipe, "train.compile=true").objective.model))
+        == names
     )
     layers = model.base_model.model.model.layers
     layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
-    assert list(weights.trainable(torch.compile(model))) == names
+    assert list(fragments.trainable(torch.compile(model))) == names
 
 
 def test_a_step_without_targets_moves_nothing(recipe):

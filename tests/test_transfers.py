@@ -10,15 +10,16 @@ import pytest
 from harness import wait_for
 from toy import Toy
 
-from skerry.common import codec, slabs, wire
-from skerry.common import skerry_pb2 as pb
-from skerry.common.codec import Payload
-from skerry.common.join import load_join
-from skerry.common.messages import Push
-from skerry.learner import enrolment, transfers
-from skerry.learner.link import Link
-from skerry.syncer import recovery
-from skerry.syncer.disk import Disk
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol import slabs, wire
+from skerry.common.protocol.join import load_join
+from skerry.common.protocol.messages import Push
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import Payload
+from skerry.learner.client import bootstrap, transfers
+from skerry.learner.client.link import Link
+from skerry.syncer.storage import recovery
+from skerry.syncer.storage.disk import Disk
 
 LARGE = 1_500_000
 
@@ -29,7 +30,7 @@ def published(cluster):
 
 def loading_link(cluster, address=None):
     join = load_join(cluster.join, address)
-    description = enrolment.describe(join)
+    description = bootstrap.describe(join)
     link = Link(join, description, description.spec, "early")
     cluster.callback(link.close)
     return link

@@ -16,9 +16,9 @@ from harness import SKERRY, call, wait_for
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
-from skerry.common.join import load_join
-from skerry.syncer import advice
-from skerry.syncer.history import History
+from skerry.common.protocol.join import load_join
+from skerry.syncer.monitoring import advice
+from skerry.syncer.monitoring.history import History
 
 TAG = '<img src=x onerror="window.hacked=1">'
 FAST = {"interval_steps": 8}

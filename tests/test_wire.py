@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import zstandard
 
-from skerry.common import codec, messages, slabs, wire
-from skerry.common import skerry_pb2 as pb
+from skerry.common.config.recipe import Codec
 from skerry.common.errors import MalformedError
-from skerry.common.messages import Clock, Directive, Dismissal, Lease, Next, Report
-from skerry.common.recipe import Codec
+from skerry.common.protocol import messages, slabs, wire
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol.messages import Clock, Directive, Dismissal, Lease, Next, Report
+from skerry.common.tensors import codec
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 from harness import Cluster, wait_for
 
-from skerry.common.codec import encoded_size
-
+from skerry.common.tensors.codec import encoded_size
 from . import network
 from .peers import result_of
 

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 from harness import wait_for
 
-from skerry.common import codec, layout
-from skerry.common.codec import Payload
-from skerry.common.join import load_join
-from skerry.common.run import Spec
-from skerry.learner import enrolment, transfers
-from skerry.learner.link import Link
-
+from skerry.common.config.run import Spec
+from skerry.common.protocol.join import load_join
+from skerry.common.tensors import codec, layout
+from skerry.common.tensors.codec import Payload
+from skerry.learner.client import bootstrap, transfers
+from skerry.learner.client.link import Link
 from .counters import counters
 
 
@@ -24,15 +23,15 @@ def noise(size):
 
 
 def create(join, parameters):
-    recipe = enrolment.describe(join).run.recipe
+    recipe = bootstrap.describe(join).run.recipe
     cut = layout.split([layout.TensorSpec("w", (parameters // 1024, 1024))], recipe.fragments)
     values = noise(max(cut.sizes))
     weights = [values[:size] for size in cut.sizes]
-    enrolment.create(join, 60, Spec(cut, tuple(map(codec.digest, weights)), 0), weights)
+    bootstrap.create(join, 60, Spec(cut, tuple(map(codec.digest, weights)), 0), weights)
     pushes = {size: Payload.blank(recipe.sync.codec, size) for size in cut.sizes}
     for size, push in pushes.items():
         codec.encode_difference(values[:size], np.zeros(size, np.float32), push)
-    return enrolment.describe(join), [pushes[size] for size in cut.sizes]
+    return bootstrap.describe(join), [pushes[size] for size in cut.sizes]
 
 
 def learn(join, description, pushes, name, step_seconds, holds=True):

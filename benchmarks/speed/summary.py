@@ -2,10 +2,9 @@
 
 from matplotlib.figure import Figure
 
-from skerry.cli.forecast import Setting, forecast
-from skerry.common.recipe import Recipe
-from skerry.learner.memory import ModelSize
-
+from skerry.cli.plan.forecast import Setting, forecast
+from skerry.common.config.recipe import Recipe
+from skerry.learner.device.sizing import ModelSize
 from .peers import PARAMETERS
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from skerry.syncer import credentials
+from skerry.common.protocol import credentials
 
 ROOT = "/PINNED"
 SECRETS = {key: f"<{key}>" for key in ("chain", "key", "token", "admin_token")}

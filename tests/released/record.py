@@ -18,7 +18,7 @@ from released import surface
 from released.pinned import ROOT, SECRETS, TEXT_FILES, tensor_digest
 
 from skerry.syncer import offline
-from skerry.syncer.records import Merged
+from skerry.syncer.core.records import Merged
 
 SYNC = {"sync": {"interval_steps": 4, "fragments": 2}, "snapshots": {"every_rounds": 6, "keep": 2}}
 

@@ -11,11 +11,12 @@ from harness import FAKES, LEARNER, SKERRY, Cluster, call, run
 from released import pinned, surface
 from toy import ToyThread
 
-from skerry.cli import admin, results
-from skerry.common.recipe_file import load_recipe
-from skerry.common.rundir import RunDir
+from skerry.cli.local import results
+from skerry.cli.watch import admin
+from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run_dir import RunDir
 from skerry.deploy import registry
-from skerry.learner.job import train_alone
+from skerry.learner.training.job import train_alone
 
 RELEASE = "e8b60c1"
 REPOSITORY = Path(__file__).parents[2]

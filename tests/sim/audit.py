@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from skerry.common import codec
+from skerry.common.tensors import codec
 
 
 def bits(state):

@@ -7,9 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from skerry.syncer.records import Ended
-
-from .world import World
+from skerry.syncer.core.records import Ended
+from tests.sim.world import World
 
 
 def _world(seed):

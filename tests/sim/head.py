@@ -1,11 +1,11 @@
 """The syncer's shell, as `engine.py` is, with each asynchronous gap made an event."""
 
-from skerry.common import codec
-from skerry.common.codec import Payload
-from skerry.common.messages import Directive, Dismissal
-from skerry.syncer.coordinator import Coordinator
-from skerry.syncer.records import Entry, Merged, Traffic
-from skerry.syncer.store import Store
+from skerry.common.protocol.messages import Directive, Dismissal
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import Payload
+from skerry.syncer.core.coordinator import Coordinator
+from skerry.syncer.core.records import Entry, Merged, Traffic
+from skerry.syncer.storage.store import Store
 
 
 class Head:

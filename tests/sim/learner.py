@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from skerry.common import codec
-from skerry.common.codec import Payload
-from skerry.common.messages import Directive, Dismissal, Hello, Next, Welcome
-from skerry.learner.replica import Replica
-
-from .audit import stand_in_loss
+from skerry.common.protocol.messages import Directive, Dismissal, Hello, Next, Welcome
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import Payload
+from skerry.learner.core.replica import Replica
+from tests.sim.audit import stand_in_loss
 
 
 class Wire:

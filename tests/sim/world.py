@@ -6,17 +6,16 @@ import random
 
 import numpy as np
 
-from skerry.common import layout
-from skerry.common.codec import FragmentState
-from skerry.common.recipe import Recipe
-from skerry.common.run import Run, Spec
-from skerry.syncer import recovery, store
-from skerry.syncer.records import Evaluated, Merged
-
-from .audit import Audit, NoAudit
-from .disk import Crash, MemoryDisk
-from .head import Head
-from .learner import Learner
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Run, Spec
+from skerry.common.tensors import layout
+from skerry.common.tensors.codec import FragmentState
+from skerry.syncer.core.records import Evaluated, Merged
+from skerry.syncer.storage import recovery, store
+from tests.sim.audit import Audit, NoAudit
+from tests.sim.disk import Crash, MemoryDisk
+from tests.sim.head import Head
+from tests.sim.learner import Learner
 
 
 class World:

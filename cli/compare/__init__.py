@@ -1,0 +1,1 @@
+"""`skerry compare`. May import `local` and `watch`."""

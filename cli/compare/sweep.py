@@ -1,0 +1,125 @@
+"""`skerry compare`: fleets against synchronous training, on the same rows and total batch."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from skerry.common import documents
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_file import amend
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError
+from . import report
+from .arms import Arm
+from .trial import BASELINE, Bench, Result, Trial
+
+RESULTS = "results.jsonl"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    recipe: Recipe
+    arms: dict[str, Arm]
+    seeds: int = 1
+    learners: int = 2
+    """With the recipe's batch size, it sets the total batch of every trial."""
+    rates: Sequence[float] = ()
+    """The baseline tries each on the first seed, and all trials then take the best."""
+
+
+class Comparison:
+    def __init__(self, sweep: Sweep, bench: Bench, earlier: Path | None = None) -> None:
+        """`earlier` is another comparison's folder, whose baselines are reused where they fit."""
+        if sweep.recipe.task == "custom" or sweep.recipe.train.max_rounds:
+            raise SkerryError("compare needs a built-in task, and a budget in epochs or tokens.")
+        self._sweep, self._bench = sweep, bench
+        self._run = Run.new("fleet", sweep.recipe)
+        self._own = _read_results(bench.out)
+        if earlier and not (earlier / RESULTS).is_file():
+            raise SkerryError(f"--baseline-from: {earlier} has no {RESULTS}.")
+        reused = [it for it in _read_results(earlier) if it.arm == BASELINE] if earlier else []
+        self._known = {result.key: result for result in (*reused, *self._own)}
+        self._trials(sweep.recipe.peak_lr)  # Refuses a batch that does not divide, before any work.
+
+    def _trial(self, name: str, seed: int, lr: float) -> Trial:
+        sweep, arm = self._sweep, self._sweep.arms.get(name)
+        total = sweep.recipe.train.batch_size * sweep.learners
+        learners = (arm and arm.learners) or sweep.learners
+        if total % learners:
+            raise SkerryError(
+                f"The arm {name} cannot share a total batch of {total} among {learners} learners. "
+                "Raise train.batch_size."
+            )
+        overrides = [
+            f"train.batch_size={total // learners if arm else total}",
+            f"train.seed={sweep.recipe.train.seed + seed}",
+            f"train.lr={lr!r}",
+            "eval.every=0",
+            *(arm.overrides if arm else ()),
+        ]
+        recipe = amend(sweep.recipe, Path(name), overrides)
+        return Trial(name, dataclasses.replace(self._run, recipe=recipe), learners, arm)
+
+    def _tuning_trials(self) -> list[Trial]:
+        return [
+            self._trial(BASELINE, 0, lr) for lr in self._sweep.rates or [self._sweep.recipe.peak_lr]
+        ]
+
+    def _trials(self, lr: float) -> list[Trial]:
+        names = BASELINE, *self._sweep.arms
+        return [self._trial(name, seed, lr) for seed in range(self._sweep.seeds) for name in names]
+
+    def describe(self) -> None:
+        tuning = self._tuning_trials()
+        done = [self._known[it.key] for it in tuning if it.key in self._known]
+        is_settled = len(tuning) in (1, len(done))
+        lr = _best(done).lr if done else tuning[0].run.recipe.peak_lr
+        for trial in [*tuning, *self._trials(lr)[1:]]:
+            train, is_sure = trial.run.recipe.train, is_settled or trial in tuning
+            state = "measured" if is_sure and trial.key in self._known else "to run"
+            shape = f"{trial.learners if trial.arm else 1} x batch {train.batch_size}"
+            about = trial.arm.about if trial.arm else "Synchronous"
+            rate = f"{train.lr:g}" if is_sure else "best"
+            print(f"{trial.name:12} seed {train.seed}  lr {rate:7} {shape:14} {state:9} {about}")
+
+    def run(self) -> None:
+        self._require_held_out_rows()
+        with RunDir(self._bench.out).locked():
+            tuning = [self._result(trial) for trial in self._tuning_trials()]
+            results = []
+            for trial in self._trials(_best(tuning).lr):
+                results.append(self._result(trial))
+                text = report.write(self._bench.out, results, tuning)
+        print(f"\n{text}\nThe report and the plot are in {self._bench.out}")
+
+    def _require_held_out_rows(self) -> None:
+        data = self._sweep.recipe.data
+        if data and data.holdout_rows == 0 and not (data.eval_path or data.eval_split):
+            raise SkerryError("compare needs held-out rows: set data.eval_path.")
+
+    def _result(self, trial: Trial) -> Result:
+        if trial.key not in self._known:
+            train = trial.run.recipe.train
+            print(f"== {trial.name}, seed {train.seed}, lr {train.lr:g}", flush=True)
+            self._known[trial.key] = self._bench.measure(trial)
+        result = dataclasses.replace(self._known[trial.key], arm=trial.name)
+        if not any((it.key, it.arm) == (result.key, result.arm) for it in self._own):
+            self._own.append(result)
+            lines = b"".join(documents.dump(it) + b"\n" for it in self._own)
+            documents.replace_file(self._bench.out / RESULTS, lines)
+        self._bench.clear(trial)
+        return result
+
+
+def _best(results: Sequence[Result]) -> Result:
+    return min(results, key=lambda it: math.inf if it.loss is None else it.loss)
+
+
+def _read_results(folder: Path) -> list[Result]:
+    path = folder / RESULTS
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    numbered = enumerate(lines, 1)
+    return [documents.parse(Result, it, f"{path}, line {n},") for n, it in numbered if it.strip()]

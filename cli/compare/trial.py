@@ -1,0 +1,162 @@
+"""One training of a comparison, from its processes to its score."""
+
+import hashlib
+import json
+import math
+import shutil
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from skerry.cli.local.child import complete, torchrun
+from skerry.cli.local.fleet import Supervisor
+from skerry.cli.watch import admin
+from skerry.cli.watch.admin import Status
+from skerry.common.config.recipe_file import write_recipe
+from skerry.common.config.run import Run, as_in_format_1
+from skerry.common.config.run_dir import RunDir
+from skerry.common.process import hardware
+from skerry.common.tensors import thread_pool
+from .arms import Arm
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A line of results.jsonl."""
+
+    key: str
+    arm: str
+    seed: int
+    lr: float
+    learners: int
+    loss: float | None
+    """None if training diverged."""
+    interval: float | None
+    bytes_up: int
+    bytes_down: int
+    tokens: int
+    rows_repeated: int
+    seconds: float
+    """Start-up included. Of a trial that was interrupted, only the last part."""
+    format: int = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    run: Run
+    learners: int
+    arm: Arm | None = None
+    """None for the baseline."""
+
+    @property
+    def key(self) -> str:
+        """Of all that decides the result. Files count by content, so that they may move."""
+        ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True, "log": True}
+        ignored |= {"data": {"path", "eval_path"}}
+        if any(file.role == "code" for file in self.run.files):
+            ignored["task_class"] = True
+        if any(file.role == "model" for file in self.run.files):
+            ignored["model"] = {"name"}
+        if self.arm is None:
+            ignored |= {"sync": True, "outer": True}
+        fleet = self.arm and (self.learners, self.arm.speeds, self.arm.kill_every)
+        files = [(file.role, file.sha256) for file in self.run.files]
+        name = (self.run.recipe.task_class or "").rpartition(":")[2]
+        recipe = as_in_format_1(self.run.recipe)  # The same gradients, and an old sweep resumes.
+        identity = recipe.model_dump_json(exclude=ignored), name, files, fleet
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where and how trials run."""
+
+    out: Path
+    nproc: int
+    trust_remote_code: bool
+    keep: bool
+
+    def measure(self, trial: Trial) -> Result:
+        directory = RunDir(self.out / "runs" / f"{trial.name}-{trial.key}")
+        directory.logs.mkdir(parents=True, exist_ok=True)
+        hardware.await_free(hardware.visible_gpus())
+        recipe, began = trial.run.recipe, time.monotonic()
+        if trial.arm:
+            self._train_fleet(trial, trial.arm, directory)
+        else:
+            self._train_baseline(trial, directory)
+        seconds, status = time.monotonic() - began, admin.status_of(directory)
+        # In children, so that this process never holds a GPU that the next trial needs.
+        skerry, export = [sys.executable, "-m", "skerry.cli"], str(directory.path / "export")
+        self._complete(
+            "export", [*skerry, "export", str(directory.path), "--out", export], directory
+        )
+        printed = self._complete("eval", [*skerry, "eval", export, "--json"], directory)
+        score = next(it for it in reversed(printed.splitlines()) if it.startswith('{"loss"'))
+        return Result(
+            key=trial.key,
+            arm=trial.name,
+            seed=recipe.train.seed,
+            lr=recipe.peak_lr,
+            learners=trial.learners if trial.arm else 1,
+            loss=loss if math.isfinite(loss := json.loads(score)["loss"]) else None,
+            interval=status["interval_steps"]["mean"],
+            bytes_up=status["bytes"]["up"],
+            bytes_down=status["bytes"]["down"],
+            tokens=status["tokens"],
+            rows_repeated=status["rows"]["repeated"],
+            seconds=round(seconds, 1),
+        )
+
+    def clear(self, trial: Trial) -> None:
+        if not self.keep:
+            shutil.rmtree(self.out / "runs" / f"{trial.name}-{trial.key}", ignore_errors=True)
+
+    def _train_fleet(self, trial: Trial, arm: Arm, directory: RunDir) -> None:
+        supervisor = Supervisor(
+            trial.run.recipe, directory, trial.learners, self.nproc, self.trust_remote_code
+        )
+        supervisor.slowdowns = [max(arm.speeds) / speed for speed in arm.speeds]
+        supervisor.run(_Killer(supervisor, arm.kill_every))
+
+    def _train_baseline(self, trial: Trial, directory: RunDir) -> None:
+        """On the GPUs that the fleet would take."""
+        gpus = hardware.visible_gpus()
+        ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
+        (share,) = hardware.share_out(gpus, thread_pool.usable(), 1, ranks)
+        write_recipe(trial.run.recipe, recipe := directory.path / "recipe.yaml")
+        command = [*torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
+        self._complete(BASELINE, command, directory, share)
+
+    def _complete(
+        self, name: str, command: list[str], directory: RunDir, share: dict[str, str] | None = None
+    ) -> str:
+        command = command + ["--trust-remote-code"] * self.trust_remote_code
+        return complete(name, command, share or {}, directory.logs)
+
+
+@dataclass
+class _Killer:
+    """Kills the learners in turn."""
+
+    supervisor: Supervisor
+    every: int
+    kills: int = 0
+    last_step: int | None = None
+
+    def __call__(self, status: Status) -> None:
+        self.last_step = status["global_step"] if self.last_step is None else self.last_step
+        if (
+            self.every
+            and status["global_step"] >= self.last_step + self.every * status["fragments"]
+        ):
+            victim = self.supervisor.learners[self.kills % len(self.supervisor.learners)]
+            if any(
+                it["name"] == victim.name and it["state"] == "training" for it in status["learners"]
+            ):
+                victim.kill()
+                self.kills, self.last_step = self.kills + 1, status["global_step"]

@@ -1,0 +1,1 @@
+"""`skerry launch`, `logs`, `down` and `smoke`. May import `local`, `plan` and `watch`."""

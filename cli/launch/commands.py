@@ -1,0 +1,194 @@
+"""The commands that put a run on other machines."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from skerry.cli.options import Overrides, RecipeFile, Trust
+
+app = typer.Typer()
+
+
+class On(StrEnum):
+    skypilot = "skypilot"
+    slurm = "slurm"
+    kubernetes = "kubernetes"
+
+
+def _text(meaning: str, metavar: str = "TEXT") -> object:
+    return typer.Option(help=meaning, metavar=metavar)
+
+
+Name = Annotated[str, typer.Argument(help="A launched run.")]
+Gpus = Annotated[
+    list[str] | None,
+    _text("One learner's machines. Repeat it for each.", "[CLOUD:][NODESx]COUNTxTYPE[@REGION]"),
+]
+Scheduler = Annotated[On, typer.Option(help="What schedules the machines.")]
+Image = Annotated[str | None, _text("The learners' container image, or their cloud image.")]
+Sbatch = Annotated[list[str] | None, _text("Slurm: added to every job.", "OPTION")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")]
+
+
+@app.command()
+def launch(
+    recipe: RecipeFile,
+    output: Annotated[
+        str | None, _text("For the model: a bucket URL, hf://OWNER/NAME, or under Slurm a folder.")
+    ] = None,
+    gpu: Gpus = None,
+    on: Scheduler = On.skypilot,
+    name: Annotated[str | None, _text("Default: the recipe's log.name, or its file's.")] = None,
+    budget: Annotated[
+        float | None, _text("In place of --gpu, rent the most compute.", "DOLLARS_PER_HOUR")
+    ] = None,
+    prices: Annotated[Path | None, _text("A CSV file, in place of SkyPilot's.", "FILE")] = None,
+    max_learners: Annotated[int, typer.Option(min=1, max=64, help="For --budget.")] = 8,
+    egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
+    merge: Annotated[bool, typer.Option("--merge", help="Export a whole model.")] = False,
+    secret: Annotated[
+        list[str] | None, _text("Pass this variable to every machine, as a secret.", "NAME")
+    ] = None,
+    give_up_hours: Annotated[
+        float, typer.Option(min=0.001, help="With no learner for so long, export and end.")
+    ] = 24.0,
+    head: Annotated[str | None, _text("Default: the first learner's.", "CLOUD[@REGION]")] = None,
+    image: Image = None,
+    head_image: Annotated[str | None, _text("Kubernetes. Default: --image.")] = None,
+    namespace: Annotated[str | None, _text("Kubernetes. Default: the context's.")] = None,
+    node_selector: Annotated[
+        list[str] | None, _text("Kubernetes: the learners' nodes.", "LABEL=VALUE")
+    ] = None,
+    run_dir: Annotated[
+        Path | None, _text("Slurm: a folder that all nodes see. Default: runs/NAME.", "DIR")
+    ] = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, help="Spread a learner that needs more over several nodes.")
+    ] = None,
+    sbatch: Sbatch = None,
+    head_sbatch: Annotated[list[str] | None, _text("Slurm: added to the head's.", "OPTION")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only write what would be submitted, to --out.")
+    ] = False,
+    out: Annotated[Path | None, _text("For --dry-run.", "DIR")] = None,
+    yes: Yes = False,
+    overrides: Overrides = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Start a head and its learners in clouds or on a cluster. The run needs nothing from here."""
+    import os
+
+    from skerry.common.errors import SkerryError
+
+    if dry_run != (out is not None):
+        raise SkerryError("--dry-run and --out DIR go together. The model's place is --output.")
+    if dry_run:  # The Hub's client reads this as it is imported.
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    from skerry.common.config.recipe_file import load_recipe
+    from .launcher import Launcher, Wishes
+
+    loaded = load_recipe(recipe, overrides or ())
+    wishes = Wishes(
+        name=name or loaded.log.name or recipe.stem,
+        on=on.value,
+        output=output,
+        gpus=gpu or (),
+        budget=budget,
+        prices=prices,
+        max_learners=max_learners,
+        egress_price=egress_price,
+        merge=merge,
+        secrets=secret or (),
+        give_up_hours=give_up_hours,
+        head=head,
+        image=image,
+        head_image=head_image,
+        namespace=namespace,
+        node_selector=node_selector or (),
+        run_dir=run_dir,
+        gpus_per_node=gpus_per_node,
+        sbatch=sbatch or (),
+        head_sbatch=head_sbatch or (),
+        trust=trust_remote_code,
+    )
+    launcher = Launcher(loaded, wishes, is_dry=dry_run)
+    if out:
+        launcher.write(out)
+    else:
+        launcher.launch(yes)
+
+
+@app.command()
+def logs(
+    name: Name,
+    learner: Annotated[str | None, _text("In place of the head: 0, or learner-0.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+) -> None:
+    """Print the log of a launched run's head, or of one learner."""
+    from skerry.common.errors import SkerryError
+    from skerry.deploy import registry
+    from skerry.deploy.schedulers import ENGINES
+    from skerry.deploy.schedulers.interface import HEAD
+
+    run = registry.require(name)
+    job = HEAD if learner is None else "learner-" + learner.removeprefix("learner-")
+    if job not in (HEAD, *run.learners):
+        raise SkerryError(f"{run.name} has no {job}. It has: {', '.join(run.learners)}.")
+    ENGINES[run.engine].logs(run, job, follow)
+
+
+@app.command()
+def down(
+    name: Name,
+    force: Annotated[bool, typer.Option("--force", help="Even if work is not exported.")] = False,
+) -> None:
+    """End a launched run's machines and jobs, and forget it."""
+    from skerry.deploy import registry
+    from skerry.deploy.schedulers import ENGINES, interface
+
+    run = registry.require(name)
+    interface.down(ENGINES[run.engine], run, force)
+    print(f"{run.name} is down." + f" Its files stay in {run.run_dir}" * bool(run.run_dir))
+
+
+@app.command()
+def smoke(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL...", help="Aliases, Hub ids or folders. With none, it lists the aliases."
+        ),
+    ] = None,
+    out: Annotated[Path, _text("For results.jsonl and report.md.", "DIR")] = Path("smoke"),
+    max_size: Annotated[str, _text("Larger models are skipped.", "PARAMETERS")] = "10B",
+    minutes: Annotated[float, typer.Option(min=0.01, help="For each model, at most.")] = 60.0,
+    gpu: Gpus = None,
+    on: Scheduler = On.skypilot,
+    output: Annotated[str | None, _text("With --gpu: the exports go under this.")] = None,
+    image: Image = None,
+    sbatch: Sbatch = None,
+    yes: Yes = False,
+    overrides: Overrides = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Try a short run of each model, smallest first: here, or with --gpu on launched machines."""
+    from .aliases import parse_size, table
+
+    if not models:
+        print(table())
+        return
+    from .launcher import Wishes
+    from .smoke import Smoke
+
+    wishes = Wishes(
+        "smoke",
+        on.value,
+        output,
+        gpu or (),
+        image=image,
+        sbatch=sbatch or (),
+        trust=trust_remote_code,
+    )
+    Smoke(out, parse_size(max_size), minutes, wishes, overrides or ()).run(models, yes)

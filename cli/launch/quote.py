@@ -1,0 +1,119 @@
+"""What a fleet would do for one recipe: whether it fits, how fast it steps, and what it costs."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from skerry.cli.plan.forecast import Forecast, Setting, forecast, gpu_state_bytes
+from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.deploy.pricing import budget, prices
+from skerry.deploy.pricing.gpus import Machines
+from skerry.deploy.schedulers import skypilot
+from skerry.learner.device.sizing import CAP, ModelSize
+
+log = logging.getLogger(__name__)
+
+_USED_SHARE_OF_FLOPS = 0.3
+_SHORTEST_STEP_SECONDS = 0.2
+_CLOUD_LINK = 1e9 / 8
+# Estimates, for the head and for SkyPilot's controller of managed jobs.
+_DOLLARS_PER_GB_HOUR, _CONTROLLER_DOLLARS = 0.012, 0.2
+
+
+@dataclass
+class Quote:
+    recipe: Recipe
+    size: ModelSize
+    rows: int | None
+    egress_price: float | None
+    """None on a cluster of the user's own."""
+    _rents: dict[Machines, float] = field(default_factory=dict)
+
+    def fits(self, it: Machines) -> bool:
+        """With the anchor in host memory, if need be. An unknown GPU is taken on trust."""
+        state = gpu_state_bytes(self.recipe, self.size, it.nodes * it.count, with_anchor=False)
+        row = self.size.least_row_bytes(self.recipe.train.gradient_checkpointing)
+        return it.kind is None or state + row <= CAP * it.kind.gigabytes * 1e9
+
+    def _teraflops(self, it: Machines) -> float:
+        """A rank beyond the rows of a step has nothing to do."""
+        ranks = min(it.nodes * it.count, self.recipe.train.batch_size)
+        return ranks * (it.kind.teraflops if it.kind else 100)
+
+    def _forecast(self, learners: Sequence[Machines]) -> Forecast:
+        """Frozen weights take 4 operations a token, and those that train 6."""
+        tokens = self.recipe.train.batch_size * self.size.tokens_per_row
+        work = (4 * self.size.parameters + 2 * self.size.trainable) * tokens
+        speed = _USED_SHARE_OF_FLOPS * 1e12 * min(map(self._teraflops, learners))
+        seconds = min(1e5, max(_SHORTEST_STEP_SECONDS, work / speed))
+        price = self.egress_price or 0
+        setting = Setting(len(learners), _CLOUD_LINK, step_seconds=seconds, egress_price=price)
+        return forecast(self.recipe, self.size, self.rows, setting)
+
+    def sizes(self, learners: Sequence[Machines], merge: bool) -> tuple[int, int, int]:
+        """In GB: the head's memory and disk, and a learner's disk. The head exports too."""
+        found, model = self._forecast(learners), 4e-9 * self.size.parameters
+        copies = 3 if merge or self.recipe.tuning.method == "full" else 1
+        memory = math.ceil(1.2e-9 * found.head_memory_bytes + 6)
+        disk = math.ceil(1.2e-9 * found.head_disk_bytes + copies * model + 50)
+        return memory, disk, max(150, math.ceil(2 * model + 100))
+
+    def _overhead(self, learners: Sequence[Machines]) -> float:
+        memory = max(16, self.sizes(learners, merge=False)[0])
+        return _DOLLARS_PER_GB_HOUR * memory + _CONTROLLER_DOLLARS
+
+    def best_fleet(self, dollars: float, price_file: Path | None, most: int) -> list[Machines]:
+        """Rent, egress and the head together stay within `dollars` an hour."""
+        offers = prices.read_prices(price_file) if price_file else skypilot.catalog()
+        candidates = [
+            budget.Candidate(
+                it.machines,
+                self._teraflops(it.machines),
+                it.dollars_per_hour,
+                self._forecast([it.machines]).egress_dollars_per_hour,
+            )
+            for it in offers
+            if it.machines.kind and self.fits(it.machines)
+        ]
+        if not candidates:
+            raise SkerryError(
+                "The model fits no machine on offer. Try tuning.method: qlora, "
+                "a lower data.max_length, or --gpu with several nodes."
+            )
+        most = min(most, self.recipe.sync.max_learners)
+        overhead = self._overhead([candidates[0].machines] * most)
+        if not (chosen := budget.choose(candidates, dollars - overhead, most)):
+            cheapest = min(candidates, key=lambda it: it.rent + it.egress)
+            raise SkerryError(
+                f"The cheapest fleet that fits the model, {cheapest.machines}, takes a --budget of "
+                f"{math.ceil(100 * (cheapest.rent + cheapest.egress + overhead)) / 100:.2f}."
+            )
+        self._rents = {it.machines: it.rent for it in chosen}
+        return [it.machines for it in chosen]
+
+    def describe(self, learners: Sequence[Machines]) -> str:
+        found, lines = self._forecast(learners), {}
+        for index, it in enumerate(learners):
+            rent = f", ${self._rents[it]:.2f} an hour" if it in self._rents else ""
+            lines[f"learner-{index}"] = f"{it}{rent}"
+            if not self.fits(it):
+                log.warning("The model may not fit %s. See `skerry plan`.", it)
+            if it.nodes * it.count > self.recipe.train.batch_size:
+                log.warning("%s has more GPUs than train.batch_size has rows.", it)
+        memory, disk, _ = self.sizes(learners, merge=False)
+        lines["head"] = f"{memory} GB of memory and {disk} GB of disk, or more"
+        lines["interval"] = f"about {found.interval_steps} steps"
+        if self.egress_price is not None:
+            lines["egress"] = f"about ${found.egress_dollars_per_hour:.2f} an hour"
+            if found.total_egress_dollars is not None:
+                lines["egress"] += f", and ${found.total_egress_dollars:.2f} in all"
+        if self._rents:
+            overhead = self._overhead(learners)
+            total = sum(self._rents[it] for it in learners) + found.egress_dollars_per_hour
+            lines["total"] = (
+                f"about ${total + overhead:.2f} an hour, ${overhead:.2f} of it on demand"
+            )
+        return "\n".join(f"{label:<11} {text}" for label, text in lines.items())

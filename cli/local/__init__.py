@@ -1,0 +1,1 @@
+"""`skerry run`, `demo`, `doctor`, `check`, `export` and `eval`. May import `watch`."""

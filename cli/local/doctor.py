@@ -1,0 +1,175 @@
+"""`skerry doctor`: runs on each local GPU, or else the CPU, what a learner will run there."""
+
+import contextlib
+import json
+import platform
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from skerry.cli.watch import admin
+from skerry.common.config.run_dir import RunDir
+from skerry.common.process import hardware
+from skerry.common.tensors import thread_pool
+from . import samples
+from .child import Child
+
+# Together they stay under five minutes, whatever hangs.
+_ALONE_SECONDS, _FLEET_SECONDS, _RANKS_SECONDS = 80, 120, 70
+_ALONE, _RANKS = ("device", "codecs", "gradient", "memory"), ("all-reduce", "sharding")
+_PACKAGES = "skerry", "torch", "transformers", "peft", "grpcio", "numba"
+_REPORT = "Please report it, with the output of `skerry doctor --json`."
+_CURES = {
+    "device": "Check `nvidia-smi`, and install the build of torch that fits the driver and card.",
+    "codecs": f"Do not train on this card, which would drift from the rest of a fleet. {_REPORT}",
+    "gradient": f"Try data.packing: false, and then model.dtype: float32. {_REPORT}",
+    "memory": "End other processes on the card, or set train.micro_batch_size yourself.",
+    "fleet": "It needs ports on loopback, room in the temporary folder, and a free card.",
+    "all-reduce": "See what NCCL_DEBUG=INFO says, try NCCL_P2P_DISABLE=1, and give a container "
+    "1 GB of /dev/shm.",
+    "sharding": f"Set train.shard: ddp. {_REPORT}",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    device: str
+    check: str
+    result: Literal["passed", "failed", "skipped"]
+    detail: str
+    cure: str | None = None
+    log: str | None = None
+    """The end of a failed check's."""
+
+    def __str__(self) -> str:
+        head = f"{self.device:<8} {self.check:<11} {self.result:<8} "
+        return (
+            head
+            + self.detail
+            + (textwrap.indent(f"\n{self.cure}", " " * len(head)) if self.cure else "")
+        )
+
+
+class Doctor:
+    def __init__(self, folder: Path, show: Callable[[Row], object]) -> None:
+        self._folder, self._show = folder, show
+        self._recipe = samples.write_tiny_recipe(folder)
+        self._gpus = hardware.visible_gpus()
+        self._cards = {f"GPU {index}": it for index, it in enumerate(self._gpus)} or {"CPU": ""}
+        self.rows: list[Row] = []
+
+    def run(self) -> None:
+        """The cards are checked side by side."""
+        checks = "-m", "skerry.learner.checks", str(self._recipe)
+        alone = {name: [sys.executable, *checks, self._out(name), *_ALONE] for name in self._cards}
+        for name, child in self._children("checks", alone, _ALONE_SECONDS).items():
+            self._read(name, child, _ALONE)
+        sound = [it.device for it in self.rows if (it.check, it.result) == ("device", "passed")]
+        run = sys.executable, "-m", "skerry.cli", "run", str(self._recipe), "--learners=2"
+        fleets = {name: [*run, f"--run-dir={self._folder / name}"] for name in sound}
+        for name, child in self._children("fleet", fleets, _FLEET_SECONDS).items():
+            self._judge_fleet(name, child)
+        if len(self._gpus) == 1 or len(sound) < len(self._cards):
+            for check in _RANKS:
+                self._add(Row("all", check, "skipped", "it needs two GPUs or more, all sound"))
+            return
+        torchrun = *hardware.torchrun(len(self._gpus) or 2), *hardware.LOCAL_RENDEZVOUS
+        together = {"all": [*torchrun, *checks, self._out("all"), *_RANKS]}
+        self._read("all", self._children("ranks", together, _RANKS_SECONDS)["all"], _RANKS)
+
+    def _out(self, device: str) -> str:
+        return str(self._folder / f"{device}.jsonl")
+
+    def _children(
+        self, kind: str, commands: dict[str, list[str]], seconds: float
+    ) -> dict[str, Child]:
+        """All have ended, or were killed when the time was up."""
+        children, deadline = {}, time.monotonic() + seconds
+        threads = max(1, thread_pool.usable() // (2 * len(self._cards)))
+        with contextlib.ExitStack() as stack:
+            for name, command in commands.items():
+                environment = {
+                    "CUDA_VISIBLE_DEVICES": self._cards.get(name, ",".join(self._gpus)),
+                    "OMP_NUM_THREADS": str(threads),
+                    "HF_HUB_OFFLINE": "1",
+                    "SKERRY_CACHE": str(self._folder / "cache"),
+                }
+                child = Child(f"{kind} {name}", command, environment, self._folder, self._folder)
+                children[name] = child
+                stack.callback(child.kill)
+                child.start()
+            while time.monotonic() < deadline and None in [it.poll() for it in children.values()]:
+                time.sleep(0.1)
+        return children
+
+    def _read(self, device: str, child: Child, checks: Sequence[str]) -> None:
+        path = Path(self._out(device))
+        lines = path.read_text().splitlines() if path.exists() else []
+        for index, check in enumerate(checks):
+            if index > len(lines):
+                self._add(Row(device, check, "skipped", f"{checks[len(lines)]} did not end"))
+                continue
+            passed, detail = json.loads(lines[index]) if index < len(lines) else (False, None)
+            self._judge(device, check, child, passed, detail)
+
+    def _judge_fleet(self, device: str, child: Child) -> None:
+        if child.poll():
+            self._judge(device, "fleet", child, False, None)
+            return
+        status = admin.status_of(RunDir(self._folder / device))
+        before, after = (status["held_out"][key] or float("nan") for key in ("base_loss", "loss"))
+        merged, total = status["rows"]["merged"], status["rows"]["total"]
+        detail = (
+            f"2 learners merged {merged} of {total} rows, held-out loss {before:.2f} to {after:.2f}"
+        )
+        self._judge(device, "fleet", child, merged == total and after < 0.95 * before, detail)
+
+    def _judge(
+        self, device: str, check: str, child: Child, passed: bool, detail: str | None
+    ) -> None:
+        """Without `detail`, the child ended before it could give one."""
+        if passed:
+            self._add(Row(device, check, "passed", detail or ""))
+            return
+        log = child.log.read_text(errors="replace").strip()[-4000:]
+        errors = [line for line in log.splitlines() if "error:" in line.lower()]
+        cause = errors[-1] if errors else f"It crashed or hung, and ended with code {child.poll()}."
+        self._add(
+            Row(
+                device, check, "failed", detail or cause.removeprefix("error: "), _CURES[check], log
+            )
+        )
+
+    def _add(self, row: Row) -> None:
+        self.rows.append(row)
+        self._show(row)
+
+
+def doctor(as_json: bool) -> bool:
+    """Whether every check passed."""
+    began = time.monotonic()
+    versions = {name: metadata.version(name) for name in _PACKAGES} | {
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "driver": hardware.driver_version() or "none",
+    }
+    if not as_json:
+        print(", ".join(f"{name} {it}" for name, it in versions.items()), flush=True)
+    with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
+        visit = Doctor(Path(scratch), lambda row: as_json or print(row, flush=True))
+        visit.run()
+    failures = sum(row.result == "failed" for row in visit.rows)
+    seconds = round(time.monotonic() - began)
+    if as_json:
+        rows = [vars(row) for row in visit.rows]
+        facts = {"passed": not failures, "seconds": seconds, "versions": versions, "checks": rows}
+        print(json.dumps(facts, indent=2))
+    else:
+        print(f"{failures or 'None'} of the checks failed, in {seconds} s.")
+    return not failures

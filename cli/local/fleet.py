@@ -1,0 +1,156 @@
+"""`skerry run`: a syncer and its torchrun jobs on this machine, restarted when they die."""
+
+import contextlib
+import re
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from skerry.cli.watch import admin
+from skerry.cli.watch.admin import Status
+from skerry.cli.watch.status import render
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_file import write_recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError
+from skerry.common.process import hardware
+from skerry.common.tensors import thread_pool
+from skerry.syncer.server import daemon
+from .child import Child, torchrun
+
+_POLL_SECONDS = 0.5
+_LEAVE_SECONDS = 25.0
+_EXIT_SECONDS = 10.0
+
+
+class Supervisor:
+    def __init__(
+        self, recipe: Recipe, directory: RunDir, learners: int, nproc: int, trust: bool = False
+    ) -> None:
+        if recipe.task == "custom":
+            raise SkerryError("With task: custom, start `skerry syncer` and then your own script.")
+        quorum, limit = recipe.sync.quorum, recipe.sync.max_learners
+        if not (1 if quorum == "all" else quorum) <= learners <= limit:
+            raise SkerryError(
+                f"--learners must be from sync.quorum to sync.max_learners ({limit})."
+            )
+        self._recipe, self._directory = recipe, directory
+        self._nproc, self._trust = nproc, trust
+        self._shares = hardware.share_out(
+            hardware.visible_gpus(), thread_pool.usable(), learners, nproc
+        )
+        self._console = Console(highlight=False, markup=False)
+        self._signal: int | None = None
+        self.learners: list[Child] = []
+        self.slowdowns: list[float] = []
+        """For each learner, a factor on its step time."""
+
+    def run(self, observe: Callable[[Status], None] = lambda _: None) -> None:
+        """Return when the run is finished. However it ends, no process is left."""
+        run = Run.new("fleet", self._recipe)
+        with self._directory.locked():
+            daemon.resume(run, self._directory)
+        self._directory.logs.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
+                    stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
+            syncer = self._syncer(scratch)
+            stack.callback(self._stop, syncer)
+            syncer.start()
+            self._supervise(syncer, scratch, observe)
+        if self._signal is not None:
+            self._console.print("Stopped. The same command resumes the run.")
+            sys.exit(128 + self._signal)
+        self._console.print(render(admin.status_of(self._directory), self._console))
+
+    def _interrupt(self, number: int, _frame: object) -> None:
+        if self._signal is not None:
+            for learner in self.learners:
+                learner.kill()
+        self._signal = number
+
+    def _supervise(self, syncer: Child, scratch: Path, observe: Callable[[Status], None]) -> None:
+        columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
+        global_step, tenths = 0, -1
+        with Progress(*columns, console=self._console, transient=True) as bar:
+            task = bar.add_task("starting", total=1.0)
+            while self._signal is None:
+                if status := admin.live_status(self._directory):
+                    global_step, line = status["global_step"], _one_line(status)
+                    bar.update(task, completed=status["progress"], description=line)
+                    if not self._console.is_terminal and int(10 * status["progress"]) > tenths:
+                        tenths = int(10 * status["progress"])
+                        self._console.print(line)
+                    if status["state"] == "finished":
+                        self._await_learners(_EXIT_SECONDS)
+                        return
+                    self._tend_learners(scratch, global_step)
+                    observe(status)
+                if syncer.poll() is not None:
+                    self._restart(syncer, global_step)
+                time.sleep(_POLL_SECONDS)
+            self._console.print(
+                "Stopping: the learners hand in their work. Ctrl-C again kills them."
+            )
+
+    def _tend_learners(self, scratch: Path, global_step: int) -> None:
+        if not self.learners:
+            log = (self._directory.logs / "syncer.log").read_text(errors="replace")
+            self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
+            self.learners = [self._learner(index, scratch) for index in range(len(self._shares))]
+            for learner in self.learners:
+                learner.start()
+        for learner in self.learners:
+            if learner.poll() is not None:
+                self._restart(learner, global_step)
+
+    def _restart(self, child: Child, global_step: int) -> None:
+        child.check_restartable(global_step)
+        self._console.print(f"{child.name} ended with code {child.poll()}. Starting it again.")
+        child.start()
+
+    def _await_learners(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for learner in self.learners:
+            learner.wait(deadline)
+
+    def _stop(self, syncer: Child) -> None:
+        for learner in self.learners:
+            learner.terminate()
+        self._await_learners(_LEAVE_SECONDS if syncer.poll() is None else 0.0)
+        syncer.terminate()
+        syncer.wait(time.monotonic() + _EXIT_SECONDS)
+        for child in (*self.learners, syncer):
+            child.kill()
+
+    def _syncer(self, scratch: Path) -> Child:
+        # A restart must not see edits to the recipe's file.
+        recipe = scratch / "recipe.yaml"
+        write_recipe(self._recipe, recipe)
+        command = [sys.executable, "-m", "skerry.cli", "syncer", str(recipe)]
+        command += [f"--run-dir={self._directory.path}", f"--wait-for={len(self._shares)}"]
+        return Child("syncer", command, {}, self._directory.logs, scratch)
+
+    def _learner(self, index: int, scratch: Path) -> Child:
+        name = f"learner-{index}"
+        command = [*torchrun(self._nproc), f"--join={self._directory.join_file}", f"--name={name}"]
+        command += ["--trust-remote-code"] * self._trust
+        command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
+        return Child(name, command, self._shares[index], self._directory.logs, scratch)
+
+
+def _one_line(status: Status) -> str:
+    if status["state"] == "waiting":
+        return f"waiting for {status['waiting_for']}"
+    training = sum(learner["state"] == "training" for learner in status["learners"])
+    loss = "" if status["loss"] is None else f", loss {status['loss']:.3f}"
+    return f"{status['progress']:4.0%}, round {status['global_step']}{loss}, {training} training"

@@ -1,0 +1,98 @@
+"""`skerry export` and `skerry eval`: the syncer's files, handed to the learner's model code."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from skerry.common import documents
+from skerry.common.config.recipe_file import amend, load_recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError
+from skerry.learner.client.inputs import Source
+
+if TYPE_CHECKING:
+    from skerry.learner.artifacts.trained import Trained
+    from skerry.learner.tasks.interface import Format
+    from skerry.learner.training.held_out import Score
+
+log = logging.getLogger(__name__)
+
+Moment = int | Literal["best", "latest"]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    recipe: Path | None = None
+    overrides: Sequence[str] = ()
+    before_training: bool = False
+    max_rows: int | None = None
+    trust_remote_code: bool = False
+
+
+def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
+    run = directory.read()
+    import safetensors.torch
+
+    from skerry.learner.artifacts.trained import Trained
+    from skerry.learner.weights import fragments
+    from skerry.syncer import offline
+
+    if run.kind == "fleet":
+        found = offline.weights_at(directory, moment)
+        for warning in found.warnings:
+            log.warning("%s", warning)
+        tensors = fragments.unpack(found.spec.layout, found.fragments)
+        return Trained(run, found.spec, tensors, found.step, found.held_out_loss, found.warnings)
+    if moment != "latest":
+        raise SkerryError(f"{directory.path} is a baseline, which keeps only its last weights.")
+    if (result := directory.baseline_result()) is None:
+        raise SkerryError(f"The baseline in {directory.path} has not finished.")
+    try:
+        tensors = safetensors.torch.load_file(directory.baseline_weights)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise SkerryError(f"Cannot read {directory.baseline_weights}: {error}") from None
+    return Trained(run, result.spec, tensors, result.steps)
+
+
+def export_run(
+    directory: RunDir, out: str | Path, form: "Format | None" = None, moment: Moment = "latest"
+) -> None:
+    from skerry.learner.tasks.export import export
+    from skerry.learner.tasks.interface import Format
+
+    trained = load_trained(directory, moment)
+    findings = export(trained, str(out), form or Format())
+    print(f"Exported step {trained.step} to {out}", *findings, sep="\n")
+
+
+def score(target: Path, how: Scoring) -> "Score":
+    if not target.is_dir():
+        raise SkerryError(f"{target} is neither a run directory nor an exported model.")
+    from skerry.learner.artifacts.destinations import RUN_FILE
+    from skerry.learner.tasks.registry import kind_of
+    from skerry.learner.training import held_out
+    from skerry.learner.training.passes import Passes
+
+    trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
+    given = load_recipe(how.recipe, how.overrides) if how.recipe else None
+    if trained:
+        run = trained.run
+    elif (target / RUN_FILE).exists():
+        run = documents.parse(Run, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
+    elif given:
+        run = Run.new("baseline", given)
+    else:
+        raise SkerryError(f"{target} is not Skerry's, so name its held-out rows with --recipe.")
+    if given or how.overrides:
+        run = run.scoring_on(given or amend(run.recipe, target, how.overrides))
+    revision = trained.spec.model_revision if trained else None
+    kind = kind_of(Source(run, None, revision, how.trust_remote_code))
+    if (rows := kind.held_out_rows()) is None:
+        raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
+    what = dataclasses.replace(trained, run=run) if trained else target
+    passes = Passes.alone(*kind.for_scoring(None if how.before_training else what))
+    return held_out.score(passes, rows, how.max_rows or len(rows))

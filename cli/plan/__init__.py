@@ -1,0 +1,1 @@
+"""`skerry plan`. Imports no other command."""

@@ -1,0 +1,140 @@
+"""What a run will need, as arithmetic on its sizes. `make bench` checks it against real runs."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.common.tensors.codec import encoded_size, finer
+from skerry.common.tensors.layout import padded
+from skerry.learner.device.sizing import Footprint, ModelSize
+from skerry.syncer.core import pacing
+from skerry.syncer.storage import store
+
+_PROCESS_BYTES = 300_000_000
+_PAYLOAD_SHARE = 0.93
+"""Of a link, after the headers of IP, TCP and TLS and the other direction's acknowledgements."""
+_MERGED_VALUES_PER_SECOND = 500e6
+"""Pushes that a small head validates, merges and logs."""
+
+
+def parse_rate(text: str, flag: str) -> float:
+    """Bytes a second."""
+    pattern = r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)(B|[Bb]ytes?|b|[Bb]its?)?(?:/s|ps)?"
+    if not (match := re.fullmatch(pattern, text.strip())) or not float(match[1]):
+        raise SkerryError(f"{flag} must be a rate such as 100Mbit, 1Gbps or 20MB/s, not {text!r}.")
+    number, prefix, binary, unit = match.groups("")
+    scale: int = (1024 if binary else 1000) ** ("kmg".index(prefix.lower()) + 1)
+    return float(number) * scale / (1 if unit == "B" or "yte" in unit else 8)
+
+
+@dataclass(frozen=True)
+class Setting:
+    learners: int
+    link: float = 100e6 / 8
+    """Bytes a second, each way."""
+    head_link: float = 10e9 / 8
+    step_seconds: float = 1.0
+    ranks: int = 1
+    egress_price: float = 0.09
+    """Dollars a gigabyte."""
+
+    def __post_init__(self) -> None:
+        if not 1e-4 <= self.step_seconds <= 1e5:
+            raise SkerryError("--step-seconds must be from 0.0001 to 100000.")
+        if not 0 <= self.egress_price < math.inf:
+            raise SkerryError("--egress-price must be a number of dollars.")
+
+
+@dataclass(frozen=True)
+class Forecast:
+    trainable_params: int
+    head_memory_bytes: int
+    head_disk_bytes: int
+    gpu_memory_bytes: int
+    """Of each GPU with one row in a pass, sharded and checkpointed if the recipe allows."""
+    gpu_memory_bytes_without_checkpointing: int
+    gpu_state_bytes: int
+    """The part of either which is weights, gradients, optimizer and anchor."""
+    bytes_up_per_sync: int
+    """Of one learner, before compression."""
+    bytes_down_per_sync: int
+    shortest_interval_steps: int
+    limited_by: str
+    interval_steps: int
+    egress_dollars_per_hour: float
+    steps_per_learner: int | None
+    total_bytes: int | None
+    """Over all learners and both ways, with the first upload."""
+    total_egress_dollars: float | None
+
+
+def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bool = True) -> int:
+    sizes = Footprint(size.trainable, size.frozen_bytes, 0, ranks)
+    sharded = recipe.train.shard != "ddp" and recipe.tuning.method != "qlora"
+    with_anchor = with_anchor and recipe.train.anchor != "cpu"
+    return int(sizes.state_bytes(sharded) + with_anchor * sizes.anchor_bytes(sharded))
+
+
+def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting) -> Forecast:
+    """`rows` are those of one epoch, if they are known."""
+    sync, count, learners = recipe.sync, recipe.fragments, setting.learners
+    fragment = padded(math.ceil(size.trainable / count))
+    values, step = fragment * count, setting.step_seconds
+    up, down = (encoded_size(codec, values) for codec in (sync.codec, sync.down_codec))
+    last_up, last_down = (encoded_size(finer(it), values) for it in (sync.codec, sync.down_codec))
+
+    link = _PAYLOAD_SHARE * setting.link
+    seconds = {
+        # A fragment's next push waits for its broadcast, and both for a step boundary.
+        "the learners' links": max(max(up, down) / link, (up + down) / count / link + step),
+        "the head's link": learners * max(up, down) / (_PAYLOAD_SHARE * setting.head_link),
+        "the head's merging": (learners + 2) * values / _MERGED_VALUES_PER_SECOND,
+        "sync.pipeline": step * math.ceil(count / sync.pipeline),
+        "sync.min_round_interval": count * sync.min_round_interval,
+    }
+    limit = max(seconds, key=seconds.__getitem__)
+    shortest = math.ceil(seconds[limit] / step - 1e-9)
+    steps, timing = _steps(recipe, size, rows, learners), (step, step + up / count / link)
+    interval = max(shortest, pacing.interval_for(recipe, [fragment] * count, steps, timing))
+    if recipe.train.max_rounds:
+        steps = min(steps, recipe.train.max_rounds / count * interval)
+    total = None
+    if math.isfinite(steps):
+        syncs = max(0.0, steps / interval - 1)
+        total = int(4 * values + learners * (syncs * (up + down) + last_up + last_down))
+
+    in_flight = learners * min(count, sync.pipeline) * last_up // count + 2 * last_down
+    segment = min(
+        recipe.snapshots.every_rounds * (learners * up + down) // count,
+        store.log_limit(values) + (learners * up + down) // count,
+    )
+    # Besides those kept: one being written, and with held-out rows the best and one being scored.
+    snapshots = recipe.snapshots.keep + 1 + 2 * (recipe.task != "custom" and recipe.eval.every > 0)
+    state, price = gpu_state_bytes(recipe, size, setting.ranks), setting.egress_price / 1e9
+    return Forecast(
+        trainable_params=size.trainable,
+        head_memory_bytes=12 * values + 4 * fragment + in_flight + _PROCESS_BYTES,
+        head_disk_bytes=12 * values * snapshots + 2 * segment + 4 * values,
+        gpu_memory_bytes=state + size.least_row_bytes(recipe.train.gradient_checkpointing),
+        gpu_memory_bytes_without_checkpointing=state + size.row_bytes,
+        gpu_state_bytes=state,
+        bytes_up_per_sync=up,
+        bytes_down_per_sync=down,
+        shortest_interval_steps=shortest,
+        limited_by=limit,
+        interval_steps=interval,
+        egress_dollars_per_hour=price * learners * (up + down) * 3600 / (interval * step),
+        steps_per_learner=math.ceil(steps) if math.isfinite(steps) else None,
+        total_bytes=total,
+        total_egress_dollars=None if total is None else price * total,
+    )
+
+
+def _steps(recipe: Recipe, size: ModelSize, rows: int | None, learners: int) -> float:
+    """A budget of tokens is counted in rows of the greatest length."""
+    total = recipe.total_rows(rows or 0) or math.inf
+    if recipe.train.max_tokens and recipe.task != "custom":
+        total = min(total, recipe.train.max_tokens / size.tokens_per_row)
+    return total / (recipe.train.batch_size * learners)

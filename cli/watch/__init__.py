@@ -1,0 +1,1 @@
+"""`skerry status`, `report` and the steering commands. Imports no other command."""

@@ -1,0 +1,136 @@
+"""Asking and telling a run: through its syncer if one is up, or else on its files."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol import wire
+from skerry.common.protocol.channel import Channel, status_at
+from skerry.common.protocol.join import Join, load_join
+from skerry.common.protocol.messages import Order
+from skerry.deploy import registry
+from skerry.deploy.registry import Launched
+
+Status = dict[str, Any]
+
+
+def _live(directory: RunDir) -> tuple[Join, Status] | None:
+    """The syncer may be on this machine, or on another that shares the directory."""
+    if not directory.in_use() or not directory.admin_file.exists():
+        return None
+    local = load_join(directory.admin_file)
+    address = load_join(directory.join_file).address if directory.join_file.exists() else None
+    for join in dict.fromkeys(
+        [local, dataclasses.replace(local, address=address or local.address)]
+    ):
+        with contextlib.suppress(RetryableError):
+            return join, status_at(join)
+    return None
+
+
+def live_status(directory: RunDir) -> Status | None:
+    """None if no syncer answers."""
+    return found[1] if (found := _live(directory)) else None
+
+
+def status_of(directory: RunDir) -> Status:
+    run = directory.read()
+    if status := live_status(directory):
+        return status
+    from skerry.syncer import offline
+
+    if run.kind == "baseline":
+        return offline.baseline_status(run, directory)
+    return offline.stopped_status(run, directory)
+
+
+def _find(target: str) -> RunDir | Join | Launched:
+    """A folder that merely has a launched run's name does not hide it."""
+    path, launched = Path(target), registry.find(target)
+    with contextlib.suppress(OSError):
+        if RunDir(path).run_file.exists() or (path.is_dir() and not launched):
+            return RunDir(path)
+        if path.exists() and not launched:
+            return load_join(path)
+    if launched is None:
+        raise SkerryError(f"{target} is not a run directory, a join file or a launched run.")
+    return launched
+
+
+@contextlib.contextmanager
+def _reach(found: RunDir | Join | Launched) -> Iterator[Join]:
+    if isinstance(found, Launched):
+        from skerry.deploy.schedulers import ENGINES
+
+        with ENGINES[found.engine].reach(found) as join:
+            yield join
+    elif isinstance(found, Join):
+        yield found
+    elif found.read().kind == "fleet" and (live := _live(found)):
+        yield live[0]
+    else:
+        raise SkerryError(f"No syncer is running in {found.path}.")
+
+
+@contextlib.contextmanager
+def _stub(found: RunDir | Join | Launched) -> Iterator[Any]:
+    with _reach(found) as join, contextlib.closing(Channel(join)) as channel, channel.explained():
+        yield channel.stub
+
+
+def status_of_launched(run: Launched) -> Status:
+    try:
+        with _reach(run) as join:
+            return status_at(join)
+    except RetryableError:
+        if run.run_dir and RunDir(Path(run.run_dir)).run_file.exists():
+            return status_of(RunDir(Path(run.run_dir)))
+        raise
+
+
+def status_source(target: str) -> Callable[[], Status]:
+    found = _find(target)
+    if isinstance(found, RunDir):
+        return lambda: status_of(found)
+    if isinstance(found, Join):
+        return lambda: status_at(found)
+
+    def of_launched() -> Status:
+        from skerry.deploy.schedulers import ENGINES
+
+        try:
+            return status_of_launched(found)
+        except RetryableError:
+            if ENGINES[found.engine].outcome(found) is None:
+                raise
+        raise SkerryError(
+            f"The head of {found.name} has ended. If it had a model, that is in {found.output}. "
+            "`skerry down` clears away what is left."
+        )
+
+    return of_launched
+
+
+def steer(target: str, order: Order) -> int:
+    """Returns the global step at which the order took effect."""
+    with _stub(_find(target)) as stub:
+        return int(stub.Steer(pb.Order(**wire.fields(order))).global_step)
+
+
+def roll_back(directory: RunDir, global_step: int) -> None:
+    if directory.read().kind != "fleet":
+        raise SkerryError(f"{directory.path} is a baseline, which keeps no snapshots.")
+    if directory.in_use():
+        with _stub(directory) as stub:
+            stub.Rollback(pb.RollbackRequest(global_step=global_step))
+        return
+    from skerry.syncer.storage import store
+    from skerry.syncer.storage.disk import Disk
+
+    with directory.locked():
+        store.roll_back(Disk(directory.path), global_step)

@@ -1,0 +1,120 @@
+"""The commands that watch a run, and steer it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from skerry.cli.options import AsJson, Directory
+from skerry.common.errors import SkerryError
+from skerry.common.protocol.messages import Action, Order
+
+app = typer.Typer()
+
+Steered = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run directory, an admin.json, or a launched run.")
+]
+
+
+@app.command()
+def status(
+    run: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", help="A run directory, a join file, or a launched run."),
+    ] = None,
+    join: Annotated[Path | None, typer.Option(help="A join file, in place of RUN.")] = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until it is finished.")] = False,
+) -> None:
+    """Show how a run stands, live or stopped. With no RUN, list the launched runs."""
+    from .status import list_launched, show
+
+    if run and join:
+        raise SkerryError("Give RUN or --join, not both.")
+    if run or join:
+        show(run or str(join), as_json, watch)
+    else:
+        list_launched(as_json)
+
+
+@app.command()
+def report(
+    directory: Directory,
+    out: Annotated[Path | None, typer.Option(help="Default: DIR/report.html.")] = None,
+) -> None:
+    """Write the dashboard of a run, live or stopped, as one HTML file."""
+    from skerry.common.config.run_dir import RunDir
+    from skerry.syncer.monitoring import dashboard
+    from skerry.syncer.monitoring.history import History
+    from .admin import status_of
+
+    run_dir, out = RunDir(directory), out or directory / "report.html"
+    title = run_dir.read().recipe.log.name or directory.resolve().name
+    page = dashboard.page(title, status_of(run_dir), History(run_dir.events_file))
+    out.write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {out}")
+
+
+def _give(run: str, order: Order) -> int:
+    from .admin import steer
+
+    return steer(run, order)
+
+
+@app.command()
+def pause(run: Steered) -> None:
+    """Stop training, and merge what is trained. The learners stay, and keep their GPUs."""
+    print(f"Paused at global step {_give(run, Order(Action.PAUSE))}.")
+
+
+@app.command()
+def resume(run: Steered) -> None:
+    """Go on after `pause` or `finish`."""
+    print(f"Resumed at global step {_give(run, Order(Action.RESUME))}.")
+
+
+@app.command()
+def snapshot(run: Steered) -> None:
+    """Write a snapshot now, and keep it for `export --step` and `rollback`."""
+    print(f"A snapshot of global step {_give(run, Order(Action.SNAPSHOT))} is kept.")
+
+
+@app.command()
+def evict(run: Steered, learner: Annotated[str, typer.Argument(help="Its name.")]) -> None:
+    """Put a learner out, and refuse its name until the syncer restarts. Its rows return."""
+    print(f"Evicted at global step {_give(run, Order(Action.EVICT, learner))}.")
+
+
+@app.command()
+def extend(
+    run: Steered,
+    epochs: Annotated[float | None, typer.Option(help="The new total.")] = None,
+    max_tokens: Annotated[float | None, typer.Option(help="The new total.")] = None,
+    max_rounds: Annotated[float | None, typer.Option(help="The new total.")] = None,
+) -> None:
+    """Raise the budget, even of a finished run. The learning rate follows the new progress."""
+    if not all(0 < it < 2**62 for it in (epochs, max_tokens, max_rounds) if it is not None):
+        raise SkerryError("A budget must be a positive number.")
+    tokens, rounds = (None if it is None else int(it) for it in (max_tokens, max_rounds))
+    print(
+        f"Extended at global step {_give(run, Order(Action.EXTEND, '', epochs, tokens, rounds))}."
+    )
+
+
+@app.command()
+def finish(run: Steered) -> None:
+    """End the run now: the learners hand in their work. A launched run then exports."""
+    print(f"Finishing from global step {_give(run, Order(Action.FINISH))}.")
+
+
+@app.command()
+def rollback(
+    directory: Directory,
+    to: Annotated[int, typer.Option(metavar="STEP", min=0, help="A kept snapshot's global step.")],
+) -> None:
+    """Return a run, live or stopped, to a kept snapshot."""
+    from skerry.common.config.run_dir import RunDir
+    from .admin import roll_back
+
+    roll_back(RunDir(directory), to)
+    print(f"The run is back at global step {to}.")

@@ -1,0 +1,1 @@
+"""The recipe, a run's pinned files and its directory. May import `tensors`."""

@@ -1,0 +1,196 @@
+"""From what a recipe names as data to local files: a file, a folder, a glob, a bucket, the Hub.
+
+Remote data is copied into the cache. The head pins the copies by content and serves them, so
+learners need no credentials, and all see the same rows.
+"""
+
+import glob
+import hashlib
+import json
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from filelock import FileLock
+
+from skerry.common import documents
+from skerry.common.errors import SkerryError, first_line
+from . import media
+from .recipe import Data
+
+log = logging.getLogger(__name__)
+
+COMPRESSIONS = {".gz", ".zst", ".zstd"}
+FORMATS = {
+    **dict.fromkeys([".jsonl", ".json", ".ndjson", ".jsonlines"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
+_HUB_PREFIX = "hf://datasets/"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
+    return Path(os.environ.get("SKERRY_CACHE") or default)
+
+
+def format_of(name: str) -> str | None:
+    path = PurePosixPath(name.lower())
+    return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix)
+
+
+def is_hub_id(text: str) -> bool:
+    name = text.removeprefix(_HUB_PREFIX)
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and format_of(name) is None
+
+
+def data_files(
+    location: str, split: str | None, data: Data, of_pictures: bool = False
+) -> list[Path]:
+    """`split` is set where the user chose one, or where `location` must have it."""
+    if is_hub_id(location):
+        return [_from_hub(location.removeprefix(_HUB_PREFIX), split or "train", data)]
+    if "://" in location:
+        return _from_bucket(location, split, of_pictures)
+    path = Path(location)
+    if of_pictures and media.is_metadata(path.name) and path.is_file():
+        path = path.parent
+    if path.is_dir():
+        names = [str(it.relative_to(path)) for it in path.rglob("*") if it.is_file()]
+        return [path / name for name in _of_folder(location, names, split, of_pictures)]
+    if path.exists() or not re.search(r"[*?[]", location):
+        return [path]
+    matches = sorted(it for it in glob.glob(location, recursive=True) if os.path.isfile(it))
+    if not matches:
+        raise SkerryError(f"No file matches {location}.")
+    return [Path(match) for match in matches]
+
+
+def _of_folder(folder: str, names: list[str], split: str | None, of_pictures: bool) -> list[str]:
+    """Its data files. Where they are named after splits, only those of one."""
+    if of_pictures and any(map(media.is_media, names)):
+        if found := media.of_folder(folder, names, split):
+            return found
+        raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
+
+    def is_data(path: PurePosixPath) -> bool:
+        is_hidden = any(part.startswith((".", "__", "cache-")) for part in path.parts)
+        return bool(format_of(path.name)) and not is_hidden and not _NOT_DATA.match(path.name)
+
+    def of_split(wanted: str) -> list[str]:
+        word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(ing)?(?![a-z])", re.IGNORECASE)
+        return [name for name in found if word.search(name)]
+
+    found = sorted(name for name in names if is_data(PurePosixPath(name)))
+    if not found:
+        raise SkerryError(f"{folder} holds no data files ({', '.join(FORMATS)}).")
+    chosen = of_split(split or "train")
+    has_splits = chosen and any(
+        map(of_split, ("test", "validation", "valid", "val", "dev", "eval"))
+    )
+    if split is None and not has_splits:
+        return found
+    if not chosen and split != "train":
+        raise SkerryError(f"{folder} has no files of the split {split!r}: {', '.join(found[:5])}")
+    return chosen or found
+
+
+def _entry(kind: str, *identity: object) -> Path:
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    (cache_folder() / kind).mkdir(parents=True, exist_ok=True)
+    return cache_folder() / kind / key
+
+
+def _from_hub(name: str, split: str, data: Data) -> Path:
+    try:
+        import datasets
+    except ImportError:
+        raise SkerryError(
+            f"{name} is not a local path. If it is a Hub data set, run `pip install datasets`."
+        ) from None
+    try:
+        rows = datasets.load_dataset(name, data.subset, split=split, revision=data.revision)
+    except Exception as error:  # The library has no common base for its failures.
+        problem = f"{name} is not a local path, and does not load from the Hub: {first_line(error)}"
+        raise SkerryError(problem) from None
+    folder = _entry("hub", name, data.subset, split, rows._fingerprint)
+    path = folder / f"{name.split('/')[1]}.parquet"
+    with FileLock(f"{folder}.lock"):
+        if not path.exists():
+            folder.mkdir(exist_ok=True)
+            # A picture that is a file of the Hub's cache would reach no learner.
+            if any(type(it).__name__ in ("Image", "Video") for it in rows.features.values()):
+                rows = rows.with_format("arrow").map(
+                    datasets.table.embed_table_storage, batched=True
+                )
+            rows.to_parquet(folder / "partial")
+            (folder / "partial").replace(path)
+    return path
+
+
+def _from_bucket(url: str, split: str | None, of_pictures: bool) -> list[Path]:
+    import fsspec
+
+    listing = _entry("buckets", url, split).with_suffix(".json")
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+        with FileLock(f"{listing}.lock"):
+            remotes = _remote_files(system, path, url, split, of_pictures)
+            with ThreadPoolExecutor(8) as pool:
+                files = list(pool.map(lambda remote: _copy(system, remote), remotes))
+            if any(map(media.is_media, remotes)):
+                files = _side_by_side(remotes, files)
+    except SkerryError:
+        raise
+    except Exception as error:  # Each cloud's SDK has failures of its own.
+        known = [Path(it) for it in json.loads(listing.read_text())] if listing.exists() else []
+        if not known or not all(file.exists() for file in known):
+            raise SkerryError(
+                f"Cannot read {url}: {type(error).__name__}: {first_line(error)}"
+            ) from None
+        log.warning("Cannot reach %s. Using the copy in the cache.", url)
+        return known
+    documents.replace_file(listing, json.dumps([str(file) for file in files]).encode())
+    return files
+
+
+def _remote_files(
+    system: Any, path: str, url: str, split: str | None, of_pictures: bool
+) -> list[str]:
+    if "*" in path:
+        if matches := sorted(it for it in system.glob(path) if system.isfile(it)):
+            return matches
+        raise SkerryError(f"No file matches {url}.")
+    if format_of(path.partition("?")[0]) or not system.isdir(path):
+        return [path]
+    root = path.rstrip("/") + "/"
+    names = [found.removeprefix(root) for found in system.find(path)]
+    return [root + name for name in _of_folder(url, names, split, of_pictures)]
+
+
+def _side_by_side(remotes: list[str], copies: list[Path]) -> list[Path]:
+    """Under the names that they have in the bucket, by which captions find their pictures."""
+    folder, root = _entry("buckets", copies), os.path.commonpath(map(os.path.dirname, remotes))
+    paths = [folder / os.path.relpath(remote, root) for remote in remotes]
+    for path, copy in zip(paths, copies, strict=True):
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.link(copy, path)
+    return paths
+
+
+def _copy(system: Any, remote: str) -> Path:
+    folder = _entry("buckets", system.unstrip_protocol(remote), system.ukey(remote))
+    path = folder / PurePosixPath(remote.partition("?")[0]).name
+    if not path.exists():
+        folder.mkdir(exist_ok=True)
+        log.info("Fetching %s", path.name)
+        system.get_file(remote, str(folder / "partial"))
+        (folder / "partial").replace(path)
+    return path

@@ -1,0 +1,43 @@
+"""Which files of a folder make up a data set of pictures, and which a model."""
+
+import re
+from pathlib import PurePosixPath
+
+from skerry.common.errors import SkerryError
+
+PICTURES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"}
+CLIPS = {".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v"}
+CAPTIONS = {".txt", ".caption"}
+MAX_FILES = 200_000
+
+_UNREADABLE = {".heic", ".heif"}
+_METADATA = re.compile(r"metadata\.(jsonl|json|csv|tsv|parquet)", re.IGNORECASE)
+_OTHER_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
+
+
+def suffix(name: str) -> str:
+    return PurePosixPath(name).suffix.lower()
+
+
+def is_media(name: str) -> bool:
+    """A phone's HEIC counts, so that it is refused by name and not passed over."""
+    return suffix(name) in PICTURES | CLIPS | _UNREADABLE
+
+
+def is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(PurePosixPath(name).name))
+
+
+def of_folder(folder: str, names: list[str], split: str | None) -> list[str]:
+    """Its pictures, clips and captions; of one split, if it has a subfolder for each."""
+    shown = (it for it in names if not any(p.startswith((".", "__")) for p in it.split("/")))
+    found = sorted(it for it in shown if is_media(it) or is_metadata(it) or suffix(it) in CAPTIONS)
+    tops = {name.partition("/")[0].lower() for name in found if "/" in name}
+    wanted = split or ("train" if "train" in tops and tops & _OTHER_SPLITS else None)
+    if wanted and (wanted.lower() in tops or wanted != "train"):
+        found = [name for name in found if name.lower().startswith(f"{wanted.lower()}/")]
+    if len(found) > MAX_FILES:
+        raise SkerryError(
+            f"{folder} has over {MAX_FILES:,} files. Give a list of URLs, or Parquet."
+        )
+    return found if any(map(is_media, found)) else []

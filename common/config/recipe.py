@@ -1,0 +1,353 @@
+"""The recipe: every option of a run, defined and documented once."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
+
+from skerry.common.tensors.layout import MAX_FRAGMENTS
+
+Codec = Literal["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Accept `1e9`, which YAML reads as text."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("no text encoding has that name") from None
+    return codecs.lookup(name).name
+
+
+def _class_name(name: str) -> str:
+    if not re.fullmatch(r"(.+\.py|[\w.]+):\w+", name):
+        raise ValueError("expected FILE.py:CLASS or MODULE:CLASS")
+    return name
+
+
+Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
+Count = Annotated[Whole, Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Model(Section):
+    """The model to start from."""
+
+    name: Text
+    """A Hub id, or a folder (relative to the recipe)."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` takes only the config and the tokenizer from `name`, and trains from scratch."""
+    revision: Text | None = None
+    """A Hub branch, tag or commit. The run pins the commit that its first learner finds."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """For compute and frozen weights. `auto` is bfloat16 on a GPU that has it, float16 with loss
+    scaling on an older one, and float32 on a CPU. What trains is always kept in float32."""
+    attn_implementation: Literal["auto", "sdpa", "eager", "flash_attention_2", "flex_attention"] = (
+        "auto"
+    )
+    """`auto` is the model's default, which also stands in for `flash_attention_2` on a machine
+    that lacks the flash-attn package or cannot run it."""
+
+
+class Tuning(Section):
+    """Which weights train."""
+
+    method: Literal["lora", "qlora", "full"] = "lora"
+    """An adapter, an adapter on a 4-bit base (needs bitsandbytes), or every weight."""
+    rank: Count = 16
+    """The LoRA rank."""
+    alpha: Positive | None = None
+    """The LoRA scale is `alpha / rank`. Unset, it is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    targets: tuple[Text, ...] | None = None
+    """Names of the modules to adapt. Unset, it is every linear layer and expert of the language
+    model, but not its routers or its output head; or the attention layers of a denoiser."""
+    modules_to_save: tuple[Text, ...] = ()
+    """Modules that train in full beside the adapter, such as `lm_head`."""
+
+
+class Columns(Section):
+    """The data's own column names, where they are not the standard ones."""
+
+    messages: Text | None = None
+    """The column with a list of chat turns."""
+    prompt: Text | None = None
+    """The column with the question."""
+    completion: Text | None = None
+    """The column with the answer."""
+    text: Text | None = None
+    """The column with plain text."""
+    image: Text | None = None
+    """Diffusion: the column with the picture or clip, its file's name, or its URL."""
+    caption: Text | None = None
+    """Diffusion: the column with the caption."""
+
+
+class Data(Section):
+    """What to train on."""
+
+    path: Text
+    """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
+    split: Text | None = None
+    """The split of a Hub data set, or of a folder that has several. Unset, it is `train`."""
+    subset: Text | None = None
+    """The configuration of a Hub data set, such as GSM8K's `main`."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub data set."""
+    eval_path: Text | None = None
+    """The held-out rows, in any form that `path` takes."""
+    eval_split: Text | None = None
+    """The held-out split, of `eval_path` or else of `path`."""
+    holdout_rows: Annotated[Whole, Field(ge=0)] | Literal["auto"] = "auto"
+    """Rows set aside where neither is given: `auto` is 5%, and 256 at most."""
+    encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
+    """Of text files that have no byte-order mark."""
+    columns: Columns = Columns()
+    max_length: Annotated[Count, Field(ge=2)] = 2048
+    """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
+    chat_template: Text = "auto"
+    """`auto` is the model's own, or else `plain`. Also `chatml`, a `.jinja` file, or a Hub model
+    to borrow one from. With `none`, a prompt and its completion are joined as they are."""
+    train_on: Literal["answers", "all"] = "answers"
+    """Which tokens are targets."""
+    packing: bool | Literal["auto"] = "auto"
+    """Join the rows of a pass into one sequence, in which they do not attend to each other. `auto`
+    does so where it is fast and leaves the gradient the same. `false` pads them."""
+    resolution: Annotated[Count, Field(ge=8, le=8192)] | Literal["auto"] = "auto"
+    """Diffusion: pictures get about the area of a square of this side. `auto` is the model's."""
+    frames: Annotated[Count, Field(le=1024)] = 17
+    """Diffusion: a clip's first frames are used, up to this many."""
+    caption: str | None = None
+    """Diffusion: for pictures that have none."""
+    caption_dropout: Fraction = 0.0
+    """Diffusion: the share of rows that train with an empty caption, which guidance needs."""
+
+
+class Train(Section):
+    """The budget, and each learner's AdamW. The first budget that is reached ends the run."""
+
+    epochs: Positive | None = None
+    """Passes over the data, by the whole fleet together. With no budget set, it is 1."""
+    max_tokens: Count | None = None
+    """End once the fleet has trained on this many tokens."""
+    max_rounds: Count | None = None
+    """End at this global step. One round merges one fragment."""
+    batch_size: Count = 8
+    """Rows in one optimizer step of one learner, whatever its rank count."""
+    micro_batch_size: Count | Literal["auto"] = "auto"
+    """Rows in one forward pass of one rank. It changes memory use, never the gradient.
+    `auto` fills each pass with as many tokens as fit. With `data.packing: true` it counts
+    sequences of `data.max_length`."""
+    shard: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Whether each of a learner's ranks holds the model, or a shard. `auto` goes by memory."""
+    anchor: Literal["auto", "device", "cpu"] = "auto"
+    """Where a learner keeps its copy of the merged weights. `auto` goes by memory."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations in the backward pass, to save memory. `auto` does if it must."""
+    compile: bool = False
+    """Compile each layer with torch.compile."""
+    lr: Number | None = None
+    """The peak learning rate of synchronous training at the fleet's total batch. Unset,
+    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up, over the fleet's progress."""
+    warmup: Fraction = 0.03
+    """The share of the run over which the rate rises."""
+    weight_decay: Number = 0.0
+    """AdamW's weight decay, on matrices only."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's betas."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are clipped to this norm. `null` turns clipping off."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    """Seeds the initial weights and the order of the rows."""
+
+
+class Sync(Section):
+    """When and how learners trade deltas with the syncer."""
+
+    interval_steps: Count | Literal["auto"] = "auto"
+    """Steps of the slowest learner between two merges of a fragment. `auto` is the fewest, from 2
+    to 24, that the link and `auto_bytes_per_second` allow. A short run uses fewer."""
+    auto_bytes_per_second: Positive = 1e6
+    """What one learner may send, and receive, to have an `auto` interval below 24."""
+    fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
+    """The trainable weights are cut into this many parts, which merge in turn."""
+    codec: Codec = "int4"
+    """The encoding of deltas."""
+    broadcast_codec: Codec | None = None
+    """Of the syncer's broadcasts. Unset, it is `codec`; but int2 where that is `sparse`, since
+    learners each keep other values."""
+    channels: Annotated[Count, Field(le=32)] = 8
+    """Connections over which a learner spreads a large transfer, to fill a long link."""
+    layout: Literal["contiguous", "strided"] = "contiguous"
+    """`strided` puts layer i in fragment i mod `fragments`."""
+    blend: Annotated[Number, Field(le=1)] | None = None
+    """After a round, keep this share of a learner's own weights and take the rest from the merged
+    ones; 0 overwrites. It loses work. Unset, a learner keeps exactly its unmerged work."""
+    quorum: Count | Literal["all"] = 1
+    """Pushes that a round needs. With fewer learners than this in the run, training waits."""
+    pipeline: Count = 2
+    """Rounds, on distinct fragments, that may be in flight together."""
+    min_round_interval: Number = 0.0
+    """Seconds that must pass between the starts of two rounds."""
+    lease_seconds: Positive = 60.0
+    """A learner that is silent this long loses its rows and its unmerged work."""
+    outage_seconds: Positive = 600.0
+    """How long learners train on without the syncer, and how long a step may hang."""
+    max_staleness: Count = 32
+    """A learner whose work misses this many merges of a fragment is reset."""
+    max_learners: Annotated[Count, Field(le=4096)] = 256
+    """Learners beyond this number are refused."""
+
+    @property
+    def down_codec(self) -> Codec:
+        return self.broadcast_codec or ("int2" if self.codec == "sparse" else self.codec)
+
+
+class Outer(Section):
+    """The syncer's Nesterov step. Setting `lr` or `momentum` also turns off the scaling of the
+    inner rate, and fixes an `auto` interval at 24."""
+
+    lr: Positive | Literal["auto"] = "auto"
+    """The outer learning rate. `auto` is 1."""
+    momentum: Fraction | Literal["auto"] = "auto"
+    """The outer momentum. `auto` goes from 0.05 at an interval of 2 to 0.35 at 24."""
+    merge: Literal["mean", "rda"] = "mean"
+    """`rda` averages the deltas' lengths and directions apart, and needs a lower `lr`."""
+    correction: Literal["none", "heloco"] = "none"
+    """`heloco` turns each delta that disagrees with the momentum towards it."""
+    weights: Literal["tokens", "tokens_squared_per_step"] = "tokens"
+    """What a learner's weight in a merge is its share of."""
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.lr == self.momentum == "auto"
+
+
+class Eval(Section):
+    """The held-out loss of the merged weights, measured by a learner during the run."""
+
+    every: Annotated[Number, Field(le=1)] = 0.1
+    """The share of the run between measurements, at least. 0 turns them off."""
+    max_rows: Count = 128
+    """Rows in one measurement, at most. A short run uses fewer."""
+
+
+class Snapshots(Section):
+    """Copies of the syncer's whole state, which bound the log and serve for rollback."""
+
+    every_rounds: Count = 64
+    """Rounds between snapshots. A large log brings one sooner."""
+    keep: Annotated[Count, Field(ge=2)] = 3
+    """How many snapshots stay on disk, besides the one with the best held-out loss."""
+
+
+class Log(Section):
+    """Experiment trackers, to which the syncer writes every 5 seconds."""
+
+    name: Text | None = None
+    """What the dashboard and the trackers call the run. Unset, it is its directory's name."""
+    tensorboard: bool = False
+    """Write to `tensorboard/` in the run directory (needs tensorboard)."""
+    wandb_project: Text | None = None
+    """Log to this Weights & Biases project (needs wandb, and `WANDB_API_KEY` on the head)."""
+
+
+class Recipe(Section):
+    """Everything that defines a run. The syncer owns it and hands it to learners."""
+
+    task: Literal["causal_lm", "diffusion", "custom"] = "causal_lm"
+    """`custom` is your own loop around `connect`, and needs no model or data."""
+    task_class: Annotated[str, AfterValidator(_class_name)] | None = None
+    """A `skerry.learner.Task` in place of the built-in one: `FILE.py:CLASS` or `MODULE:CLASS`."""
+    task_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to that class as they are."""
+    model: Model | None = None
+    tuning: Tuning = Tuning()
+    data: Data | None = None
+    train: Train = Train()
+    sync: Sync = Sync()
+    outer: Outer = Outer()
+    eval: Eval = Eval()
+    snapshots: Snapshots = Snapshots()
+    log: Log = Log()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.task == "custom":
+            if not (self.train.max_tokens or self.train.max_rounds or self.train.epochs):
+                raise ValueError("task: custom needs train.max_tokens, max_rounds or epochs")
+            if self.task_class:
+                raise ValueError("task: custom is your own loop, and takes no task_class")
+        elif self.task_class:
+            pass
+        elif self.task == "diffusion" and self.tuning.modules_to_save:
+            raise ValueError("task: diffusion takes no tuning.modules_to_save")
+        elif self.model is None:
+            raise ValueError("model.name is required")
+        elif self.data is None:
+            raise ValueError("data.path is required")
+        elif self.model.init == "random" and self.tuning.method != "full":
+            raise ValueError("model.init: random needs tuning.method: full")
+        if self.tuning.method == "qlora" and self.train.shard == "fsdp":
+            raise ValueError(
+                "tuning.method: qlora cannot be sharded: use lora, or train.shard: ddp"
+            )
+        if self.sync.quorum != "all" and self.sync.quorum > self.sync.max_learners:
+            raise ValueError("sync.quorum is above sync.max_learners")
+        return self
+
+    @property
+    def peak_lr(self) -> float:
+        if self.train.lr is not None:
+            return self.train.lr
+        if self.model and self.model.init == "random":
+            return 1e-3
+        return 2e-5 if self.tuning.method == "full" else 2e-4
+
+    @property
+    def longest_interval(self) -> int:
+        return 24 if self.sync.interval_steps == "auto" else self.sync.interval_steps
+
+    @property
+    def fragments(self) -> int:
+        """Each fragment must merge at least once."""
+        return min(self.sync.fragments, self.train.max_rounds or MAX_FRAGMENTS)
+
+    def total_rows(self, rows: int) -> int | None:
+        """Rows over all epochs, or None if the data repeats until another budget is spent."""
+        train = self.train
+        if not rows or (train.epochs is None and (train.max_tokens or train.max_rounds)):
+            return None
+        return max(1, round(rows * (train.epochs or 1)))

@@ -1,0 +1,172 @@
+"""Reading a recipe from YAML and `--set` flags, with errors that name the key."""
+
+import difflib
+import glob
+import os
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from skerry.common import documents
+from skerry.common.errors import SkerryError
+from .locations import is_hub_id
+from .recipe import Recipe, Section
+
+MAX_RECIPE_BYTES = 1 << 20
+_TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every option under its dotted name."""
+    for name, info in section.model_fields.items():
+        kinds = typing.get_args(info.annotation) or (info.annotation,)
+        inner = [k for k in kinds if isinstance(k, type) and issubclass(k, Section)]
+        if inner:
+            yield from keys(inner[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name, info
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Paths in the file are relative to it, and those in `overrides` to the working directory."""
+    return _build(_parse(_read(path), str(path)), path, overrides)
+
+
+def write_recipe(recipe: Recipe, path: Path) -> None:
+    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+
+
+def amend(recipe: Recipe, source: Path, overrides: Sequence[str]) -> Recipe:
+    """A recipe that was stored in `source`, with `--set` flags on top."""
+    return _build(recipe.model_dump(mode="json"), source, overrides) if overrides else recipe
+
+
+def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
+    if not isinstance(document, dict):
+        raise SkerryError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
+    document = {key: value for key, value in document.items() if value is not None}
+    overridden = {_override(document, override) for override in overrides}
+    for key in ("model.name", "data.path", "data.eval_path", "data.chat_template"):
+        section, name = key.split(".")
+        values = document.get(section)
+        if isinstance(values, dict) and isinstance(values.get(name), str) and values[name]:
+            folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
+            values[name] = _locate(key, values[name], folders)
+    where, _, name = str(document.get("task_class")).rpartition(":")
+    if where.endswith(".py"):
+        folder = Path.cwd() if "task_class" in overridden else path.parent
+        document["task_class"] = f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
+    try:
+        return Recipe.model_validate(document)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for item in error.errors():
+            problems.setdefault(*_explain(item))
+        raise SkerryError(f"{path}: " + " ".join(list(problems.values())[:5])) from None
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise SkerryError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    if len(data) > MAX_RECIPE_BYTES:
+        raise SkerryError(f"{path} is over 1 MiB, too large for a recipe. Is it the data?")
+    try:
+        text = documents.decode(data)
+    except UnicodeDecodeError:
+        raise SkerryError(f"{path} is not text in UTF-8. Save it as that.") from None
+    # Editors, web pages and chat leave fences, tabs and no-break spaces, which YAML refuses.
+    text = re.sub(r"(?m)^```.*", "", text)
+    return re.sub(r"(?m)(^|(?<=:))\s+", lambda it: it[0].expandtabs(4).replace("\xa0", " "), text)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SkerryError(f"{source}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise SkerryError(f"{source} is not YAML.") from None
+
+
+def _override(document: dict[str, Any], override: str) -> str:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise SkerryError(f"--set takes key=value, such as train.lr=1e-4, not {override!r}.")
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(document.setdefault(section, {}), dict):
+            raise SkerryError(f"--set {key}: {section} is not a section.")
+        document = document[section]
+    takes_text = (
+        name.endswith(("name", "path", "revision", "split", "subset", "class")) and text != "null"
+    )
+    document[name] = text if takes_text else _parse(text, f"--set {key}")
+    return key
+
+
+def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
+    """As an absolute path, unless it names something that is not on this machine."""
+    if "://" in value or (key == "data.chat_template" and value in _TEMPLATE_NAMES):
+        return value
+    candidates = [os.path.abspath(folder / Path(value).expanduser()) for folder in folders]
+    for candidate in candidates:
+        if os.path.exists(candidate) or next(glob.iglob(candidate, recursive=True), None):
+            return candidate
+    if key == "model.name":
+        is_remote = not value.startswith(("/", ".", "~"))
+    else:
+        is_remote = is_hub_id(value) and not value.endswith(".jinja")
+    return value if is_remote else candidates[0]
+
+
+def _explain(item: Any) -> tuple[str, str]:
+    """The key at fault, and a sentence about it."""
+    known = [key for key, _ in keys()]
+    given = ".".join(str(part) for part in item["loc"])
+    message = item["msg"].removeprefix("Value error, ")
+    if item["type"] == "extra_forbidden":
+        return given, f"{given} is not a recipe key. Did you mean {_nearest(given, known)}?"
+    if item["type"] == "missing":
+        return given, f"{given} is required."
+    if item["type"] == "model_type":
+        example = next(key for key in known if key.startswith(f"{given}.")).split(".")[-1]
+        return given, f"{given} is a section: write it as `{given}: {{{example}: ...}}`."
+    key = next((key for key in known if f"{given}.".startswith(f"{key}.")), None)
+    if key is None:
+        return given, f"{message}."
+    value = item["input"]
+    shown = repr(value)[:40] if isinstance(value, str | int | float | None) else "as given"
+    return key, f"{key} cannot be {shown}: {message[0].lower()}{message[1:]}."
+
+
+def _nearest(given: str, known: Sequence[str]) -> str:
+    def likeness(key: str) -> float:
+        pairs = (given, key), (given.split(".")[-1], key.split(".")[-1])
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max([*known, *sorted({key.split(".")[0] for key in known})], key=likeness)

@@ -1,0 +1,1 @@
+"""Exit codes, this machine's hardware and child processes. Imports only `errors`."""

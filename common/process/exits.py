@@ -1,0 +1,62 @@
+"""How a Skerry process logs and ends: one message for a user's mistake, and a telling exit code."""
+
+import atexit
+import contextlib
+import gc
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from skerry.common.errors import EXIT_RETRYABLE, SkerryError
+
+FAILURE_VARIABLE = "SKERRY_FAILURE_FILE"
+"""torchrun exits with 1 whatever its workers did, so a supervisor names a file for the cause."""
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("skerry")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+
+
+def collect_rarely() -> None:
+    """Full collections take a third of the time to import torch and transformers, and exit."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 500)
+    atexit.register(gc.freeze)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except SkerryError as error:
+        _exit(error.exit_code, str(error))
+    except OSError as error:
+        if not error.strerror:
+            raise
+        where = f"{error.filename}: " if error.filename else ""
+        _exit(EXIT_RETRYABLE, f"{where}{error.strerror}.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def recorded_failure(path: Path) -> tuple[int | None, str]:
+    """The exit code and the message that a child left in its failure file, if it did."""
+    with contextlib.suppress(OSError, ValueError):
+        failure = json.loads(path.read_text())
+        return failure["exit_code"], failure["message"]
+    return None, ""
+
+
+def _exit(code: int, message: str) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    if path := os.environ.get(FAILURE_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(path).write_text(json.dumps({"exit_code": code, "message": message}))
+    sys.exit(code)

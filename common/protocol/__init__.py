@@ -1,0 +1,1 @@
+"""Messages, their wire form, the channel and credentials. May import `tensors`."""

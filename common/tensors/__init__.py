@@ -1,0 +1,1 @@
+"""The layout of fragments, the codecs and their CPU kernels. Imports only `errors`."""

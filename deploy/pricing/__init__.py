@@ -1,0 +1,1 @@
+"""GPU types, their prices, and the best fleet for a budget. Imports only `common`."""

@@ -1,0 +1,115 @@
+"""What each scheduler must do for a run, and the two flows that keep machines and models safe."""
+
+import abc
+import contextlib
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from skerry.common.errors import SkerryError, first_line
+from skerry.common.protocol.join import Join
+from skerry.deploy import registry
+from skerry.deploy.registry import Launched
+from skerry.deploy.request import Request
+
+HEAD = "head"
+
+
+class Engine(abc.ABC):
+    name: registry.Engine
+
+    def check(self, request: Request) -> None:
+        """Refuse what this engine cannot do, before anything is written."""
+        for it in request.learners:
+            if it.cloud or it.region:
+                raise SkerryError(f"With --on {self.name}, --gpu names no cloud or region: {it}.")
+
+    @abc.abstractmethod
+    def require_tools(self) -> None: ...
+
+    @abc.abstractmethod
+    def write(self, request: Request, folder: Path) -> None:
+        """All that `submit` hands over. It contacts nothing."""
+
+    @abc.abstractmethod
+    def submit(self, request: Request, run: Launched) -> None: ...
+
+    @abc.abstractmethod
+    def reach(self, run: Launched) -> contextlib.AbstractContextManager[Join]:
+        """The syncer, with the admin token."""
+
+    @abc.abstractmethod
+    def logs(self, run: Launched, job: str, follow: bool) -> None: ...
+
+    @abc.abstractmethod
+    def outcome(self, run: Launched) -> bool | None:
+        """None while the head is at work. Then whether it may have exported the model."""
+
+    @abc.abstractmethod
+    def holds_the_only_copy(self, run: Launched) -> bool:
+        """Whether `tear_down` could destroy trained weights that were not exported."""
+
+    @abc.abstractmethod
+    def tear_down(self, run: Launched) -> None:
+        """What is gone already, or never began, is no error."""
+
+
+def launch(engine: Engine, request: Request) -> Launched:
+    """If it fails or is interrupted, it takes back what it had started."""
+    if registry.find(request.name):
+        raise SkerryError(f"{request.name} exists. Choose a --name, or end it with `skerry down`.")
+    engine.require_tools()
+    names = tuple(request.named_learners)
+    run = Launched(request.name, request.id, engine.name, request.output, time.time(), names)
+    run.save()
+    try:
+        engine.write(request, run.folder)
+    except BaseException:
+        run.forget()
+        raise
+    try:
+        engine.submit(request, run)
+    except (Exception, KeyboardInterrupt) as error:
+        cause = first_line(error).rstrip(".")
+        try:
+            down(engine, run, force=not run.jobs.keys() - {HEAD})
+        except (Exception, KeyboardInterrupt) as second:
+            raise SkerryError(
+                f"The launch failed: {cause}. MACHINES MAY STILL BE RUNNING under the name "
+                f"{run.id}. See `skerry status` and `skerry down`. {first_line(second)}"
+            ) from None
+        raise SkerryError(f"The launch failed: {cause}. Nothing is left running.") from None
+    return run
+
+
+def down(engine: Engine, run: Launched, force: bool) -> None:
+    if not force and engine.holds_the_only_copy(run):
+        raise SkerryError(
+            f"{run.name} may hold work that is not exported. `skerry finish` exports it and then "
+            "ends the machines; `skerry down --force` discards it."
+        )
+    engine.tear_down(run)
+    run.forget()
+
+
+@contextlib.contextmanager
+def installed(program: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise SkerryError(f"{program} is not installed on this machine.") from None
+
+
+def require_program(program: str) -> None:
+    if shutil.which(program) is None:
+        raise SkerryError(f"{program} is not installed on this machine.")
+
+
+def output_of(command: Sequence[str]) -> str:
+    with installed(command[0]):
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SkerryError(f"{command[0]} failed: {' '.join(result.stderr.split())[:400]}")
+    return result.stdout

@@ -1,0 +1,135 @@
+"""A run as Kubernetes objects."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from skerry.common import documents
+from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
+from skerry.common.protocol.credentials import Credentials
+from skerry.common.protocol.join import JOIN_VARIABLE
+from skerry.deploy.request import HTTP_PORT, PORT, Request
+from .interface import HEAD
+
+Object = dict[str, Any]
+
+RUN_LABEL = "app.kubernetes.io/instance"
+_ROLE_LABEL = "app.kubernetes.io/component"
+_MOST_INPUT_BYTES = 700_000
+_USER = 1000
+
+
+def _labels(request: Request, role: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "skerry", RUN_LABEL: request.id, _ROLE_LABEL: role}
+
+
+def _object(request: Request, kind: str, role: str, **body: Any) -> Object:
+    metadata = {"name": f"{request.id}-{role}", "labels": _labels(request, role)}
+    version = "batch/v1" if kind == "Job" else "v1"
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+
+def _container(request: Request, image: str | None, arguments: list[str]) -> Object:
+    return {
+        "name": "skerry",
+        "image": image,
+        "command": ["python"],
+        # Kubernetes would replace $(NAME) with a variable's value.
+        "args": [argument.replace("$", "$$") for argument in arguments],
+        "envFrom": [{"secretRef": {"name": f"{request.id}-environment"}}],
+    }
+
+
+def _job(request: Request, role: str, pod: Object, **spec: Any) -> Object:
+    pod = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 30, **pod}
+    pod |= {"automountServiceAccountToken": False, "securityContext": {"fsGroup": _USER}}
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [EXIT_MISCONFIGURED]}},
+    ]
+    template = {"metadata": {"labels": _labels(request, role)}, "spec": pod}
+    spec |= {"backoffLimit": 1000, "podFailurePolicy": {"rules": rules}, "template": template}
+    return _object(request, "Job", role, spec=spec)
+
+
+def _probe(path: str, failures: int) -> Object:
+    """Over HTTP, since Kubernetes' own gRPC probe cannot use TLS."""
+    timing = {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures}
+    return {"httpGet": {"path": path, "port": "http"}, **timing}
+
+
+def _head(request: Request, items: list[Object]) -> list[Object]:
+    arguments = [*request.head_arguments(), "/inputs/recipe.yaml", "--run-dir=/data/run"]
+    arguments += ["--credentials=/secret/credentials.json", f"--listen=0.0.0.0:{PORT}"]
+    arguments += [f"--advertise={request.id}-{HEAD}:{PORT}", f"--http=0.0.0.0:{HTTP_PORT}"]
+    ports = {"grpc": PORT, "http": HTTP_PORT}
+    volumes: dict[str, Object] = {
+        "data": {"persistentVolumeClaim": {"claimName": f"{request.id}-data"}},
+        "inputs": {"configMap": {"name": f"{request.id}-inputs", "items": items}},
+        "secret": {"secret": {"secretName": f"{request.id}-credentials", "defaultMode": 0o440}},
+    }
+    container = _container(request, request.head_image or request.image, arguments) | {
+        "env": [{"name": "XDG_CACHE_HOME", "value": "/data/cache"}],
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
+        "resources": {"requests": {"cpu": "2", "memory": f"{request.head_memory_gb}Gi"}},
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in volumes],
+        # A first start may download the data, and a later one replays the log.
+        "startupProbe": _probe("/healthz", 360),
+        "readinessProbe": _probe("/readyz", 1),
+        "livenessProbe": _probe("/healthz", 30),
+    }
+    pod = {"containers": [container], "volumes": [{"name": n, **v} for n, v in volumes.items()]}
+    storage = {"requests": {"storage": f"{request.head_disk_gb}Gi"}}
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": storage}
+    service = {
+        "selector": _labels(request, HEAD),
+        "ports": [{"name": name, "port": port} for name, port in ports.items()],
+    }
+    return [
+        _object(request, "PersistentVolumeClaim", "data", spec=claim),
+        _object(request, "Service", HEAD, spec=service),
+        _job(request, HEAD, pod),
+    ]
+
+
+def _learner(request: Request, name: str) -> list[Object]:
+    it, job = request.named_learners[name], f"{request.id}-{name}"
+    arguments = request.node_arguments(name, "JOB_COMPLETION_INDEX")
+    arguments += [f"--first-node={job}-0.{job}"] * (it.nodes > 1)
+    container = _container(request, request.image, arguments) | {
+        "resources": {"limits": {"nvidia.com/gpu": str(it.gpus)} if it.gpus else {}},
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+    }
+    pod = {
+        "subdomain": job,
+        "containers": [container],
+        "nodeSelector": dict(request.node_selector),
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
+    counts = {"completionMode": "Indexed", "completions": it.nodes, "parallelism": it.nodes}
+    names = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    service = _object(request, "Service", name, spec=names | {"selector": _labels(request, name)})
+    return [*[service] * (it.nodes > 1), _job(request, name, pod, **counts)]
+
+
+def objects(request: Request, inputs: Path, secret: Credentials) -> list[Object]:
+    """`inputs` holds the recipe and its local files."""
+    files = sorted(path for path in inputs.rglob("*") if path.is_file())
+    if (size := sum(path.stat().st_size for path in files)) > _MOST_INPUT_BYTES:
+        raise SkerryError(
+            f"The recipe's local files take {size / 1e6:.1f} MB, and Kubernetes carries "
+            f"{_MOST_INPUT_BYTES / 1e6} MB. Name the model by its Hub id, and the data by a URL."
+        )
+    keyed = {f"file-{index}": path for index, path in enumerate(files)}
+    items = [{"key": key, "path": str(path.relative_to(inputs))} for key, path in keyed.items()]
+    data = {key: base64.b64encode(path.read_bytes()).decode() for key, path in keyed.items()}
+    join = documents.dump(secret.join(f"{request.id}-{HEAD}:{PORT}")).decode()
+    own = {"credentials.json": documents.dump(secret).decode()}
+    shared = {**request.secrets, JOIN_VARIABLE: join}
+    return [
+        _object(request, "Secret", "credentials", stringData=own),
+        _object(request, "Secret", "environment", stringData=shared),
+        _object(request, "ConfigMap", "inputs", binaryData=data),
+        *_head(request, items),
+        *(it for name in request.named_learners for it in _learner(request, name)),
+    ]

@@ -1,0 +1,60 @@
+"""QLoRA's frozen weights: NF4 codes, whose scales are quantized too (arXiv 2305.14314)."""
+
+import importlib.util
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from skerry.common.errors import SkerryError
+
+BYTES_PER_VALUE = 0.516
+
+
+def _require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise SkerryError("tuning.method: qlora needs `pip install bitsandbytes`.")
+
+
+def loader_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """For transformers' `from_pretrained`."""
+    _require_bitsandbytes()
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": quantization, "device_map": {"": device}}
+
+
+def block_layers(denoiser: nn.Module) -> list[str]:
+    """The linear layers of its repeated blocks. The few others are small, and stay exact."""
+    lists = [name for name, it in denoiser.named_children() if isinstance(it, nn.ModuleList)]
+    layers = (name for name, it in denoiser.named_modules() if type(it) is nn.Linear)
+    return [name for name in layers if name.partition(".")[0] in lists]
+
+
+def quantize(denoiser: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """One layer at a time, as it reaches the device. diffusers' own loader refuses a CPU."""
+    _require_bitsandbytes()
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name in block_layers(denoiser):
+        old = denoiser.get_submodule(name)
+        new = Linear4bit(
+            old.in_features, old.out_features, False, dtype, quant_type="nf4", device="meta"
+        )
+        new.weight = Params4bit(old.weight.data, False, quant_type="nf4", module=new).to(device)
+        new.bias = old.bias
+        denoiser.set_submodule(name, new)
+    denoiser.is_loaded_in_4bit = True  # peft chooses its layers by this.
+    keep_differentiable(denoiser)
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """On a CPU with AVX-512, scoring would repack the weights for a kernel with no gradient."""
+    for layer in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(layer):
+            vars(layer)["support_avx512bf16_for_cpu"] = False

@@ -1,0 +1,144 @@
+"""Before a learner's session: learning what the run is, fetching its files, creating it."""
+
+import contextlib
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+from filelock import FileLock
+
+from skerry.common import documents
+from skerry.common.config.locations import cache_folder
+from skerry.common.config.recipe import Sync
+from skerry.common.config.run import Description, File, Run, Spec, file_digest
+from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.protocol import messages, wire
+from skerry.common.protocol import skerry_pb2 as pb
+from skerry.common.protocol.join import Join
+from skerry.common.tensors.kernels import Floats
+from .transfers import Channels, Download
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 20.0
+_FILES_AT_ONCE = 16
+
+_Result = TypeVar("_Result")
+
+
+def _patiently(
+    join: Join, seconds: float, call: Callable[[Channels], _Result], lanes: int = 1
+) -> _Result:
+    """Try again for `seconds` after the first failure."""
+    deadline = None
+    while True:
+        with contextlib.closing(Channels(join, lanes)) as channel:
+            try:
+                with channel.explained():
+                    return call(channel)
+            except RetryableError as error:
+                if deadline is None:
+                    deadline = time.monotonic() + seconds
+                    log.warning("%s Trying for %.0f s more.", error, seconds)
+                if time.monotonic() >= deadline:
+                    advice = "Check that it runs, and that this machine can reach that port."
+                    raise RetryableError(f"{error} {advice}") from None
+        time.sleep(0.5)
+
+
+def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
+    request = pb.DescribeRequest(protocol=messages.PROTOCOL)
+    data = _patiently(join, seconds, lambda it: it.document(it.stub.Describe(request)))
+    description = documents.parse(Description, data, "The syncer's description of the run")
+    if description.spec:
+        description.spec.layout.check()
+    return description
+
+
+def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> None:
+    """Offer these initial weights, and return once the run exists, on them or on another's."""
+
+    def chunks() -> Iterator[pb.Chunk]:
+        yield from wire.to_chunks(documents.dump(spec))
+        for values in fragments:
+            yield from wire.to_chunks(values)
+
+    def offer(channel: Channels) -> None:
+        while True:
+            try:
+                channel.stub.Create(chunks())
+                return
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+                    return
+                if error.code() != grpc.StatusCode.ABORTED:
+                    raise
+            time.sleep(0.3)
+
+    _patiently(join, seconds, offer)
+
+
+def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
+    """The run's files of one role: in place if this machine has them, or else in the cache."""
+    files = [file for file in run.files if file.role == role]
+    changed = next((file for file in files if not _is_at(Path(file.path), file)), None)
+    if changed is None:
+        return [Path(file.path) for file in files]
+    # A model's files must lie together, so the folder is named after all of them.
+    key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode())
+    paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
+    missing = [pair for pair in zip(files, paths, strict=True) if not _is_at(pair[1], pair[0])]
+    if missing and join is None:
+        raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
+    if missing and join:
+        size = sum(file.size for file, _ in missing) / 1e6
+        log.info(
+            "Fetching %s (%d files, %.1f MB) from the syncer.",
+            missing[0][0].name,
+            len(missing),
+            size,
+        )
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            list(pool.map(lambda pair: _download(join, run.recipe.sync, *pair), missing))
+    return paths
+
+
+def _safe(name: str) -> str:
+    if (
+        not name
+        or any(part in ("", ".", "..") for part in re.split(r"[/\\]", name))
+        or "\0" in name
+    ):
+        raise SkerryError(f"The run lists a file under the unusable name {name!r}.")
+    return name
+
+
+def _is_at(path: Path, file: File) -> bool:
+    try:
+        same_size = path.is_file() and path.stat().st_size == file.size
+        return same_size and file_digest(path) == file.sha256
+    except OSError:
+        return False
+
+
+def _download(join: Join, sync: Sync, file: File, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if _is_at(path, file):
+            return
+        try:
+            with partial.open("wb") as target:
+                download = Download(file.sha256, file.size, target.fileno())
+                _patiently(join, sync.outage_seconds, download.attempt, sync.channels)
+            if not _is_at(partial, file):
+                raise SkerryError(f"{file.path} has changed on the head since the syncer started.")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,58 @@
+"""What the training thread does at one step boundary, in order. Every rank gets the same plan."""
+
+from dataclasses import dataclass
+
+from skerry.common.tensors.codec import Payload
+from .rows import Spans
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A fragment's next version, before a plan applies it."""
+
+    fragment: int
+    values: Payload
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Move a fragment's anchor to its next version."""
+
+    fragment: int
+    values: Payload
+    whole: bool
+    merged: Payload | None
+    """This learner's own push, if that version holds it."""
+    rebase: bool
+    """Off during a join, which leaves the weights alone until every fragment has arrived."""
+    blend: float | None = None
+    """In place of the rebase, `w = blend * w + (1 - blend) * A`."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Encode a fragment's unmerged work."""
+
+    fragment: int
+    codec: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    applies: tuple[Apply, ...] = ()
+    restart: bool = False
+    """An incarnation begins: set the weights to the anchor."""
+    snapshots: tuple[Snapshot, ...] = ()
+    evaluate: int | None = None
+    """Score the anchor, which is now exactly that of this global step."""
+    train: bool = False
+    """Take a step. Otherwise wait, and plan again."""
+    rows: Spans = ()
+    likely_next_rows: Spans = ()
+    progress: float = 0.0
+    """The fleet's, at the middle of that step."""
+    lr_scale: float = 1.0
+    is_late: bool = False
+    """Rounds had been merged when this incarnation began."""
+    finished: bool = False

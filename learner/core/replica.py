@@ -1,0 +1,315 @@
+"""Every decision of a learner, with no socket, thread, tensor or clock in it.
+
+The network side passes messages in, and asks what to upload and to fetch. The training side
+calls `boundary` between steps, carries the plan out, and hands back what it encoded.
+
+- The anchor's version moves only at a boundary, one logged broadcast at a time or by a whole copy.
+- A fragment has at most one open push. Its bytes are kept until an update says it is merged.
+- A new incarnation voids all rows, counts and open pushes, and restarts from the anchor.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.protocol.messages import (
+    Directive,
+    FetchRequest,
+    Hello,
+    Push,
+    Report,
+    Update,
+    Welcome,
+)
+from skerry.common.tensors.codec import Payload, finer
+from .plan import Apply, Fetched, Plan, Snapshot
+from .rows import RowQueue, spans
+
+# Downloads stop this far ahead of a training thread that is not applying them.
+_INBOX_UPDATES = 8
+_INBOX_UPDATES_WHILE_LOADING = 32
+_SMOOTHING = 0.3
+
+
+@dataclass
+class _Open:
+    push: Push
+    payload: Payload | None = None
+    """None until the training thread has encoded it."""
+    sent_on: int | None = None
+
+
+@dataclass
+class _Fragment:
+    version: int | None
+    """The anchor's. None if the anchor holds nothing of this run."""
+    inbox: list[tuple[Update, Payload]] = field(default_factory=list)
+    last_push: Push | None = None
+    open: _Open | None = None
+
+    @property
+    def newest(self) -> int | None:
+        return self.inbox[-1][0].version if self.inbox else self.version
+
+
+class Replica:
+    def __init__(
+        self, hello: Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
+    ) -> None:
+        """`holds` tells which fragments of the anchor are the run's initial weights already.
+
+        While the model is loading that is a guess, which `loaded` corrects.
+        """
+        self._identity = hello
+        self._recipe = recipe
+        self._rows_per_step = recipe.train.batch_size if uses_rows else 0
+        self._fragments = [_Fragment(0 if held else None) for held in holds]
+        self._seen = (0, 0)
+        self._heard_at = 0.0
+        self._step_seconds = 0.0
+        self._timed_steps = 0
+        self._boundaries = 0
+        self._leaving = False
+        self.connection: int | None = None
+        self.steps_ahead = 1
+        """For how many steps after its own a plan names the likely rows."""
+        self.usage: tuple[int, float | None] = 0, None
+        """Peak memory and GPU use."""
+        self.has_news = False
+        """Something has arrived since the last boundary."""
+        self._begin(0)
+
+    def _begin(self, incarnation: int) -> None:
+        self.incarnation = incarnation
+        self._directive: Directive | None = None
+        self._join_at: tuple[int, ...] | None = None
+        self._ready = False
+        self._in_step = False
+        self._steps = self._tokens = 0
+        self._loss: float | None = None
+        self._rows = RowQueue()
+        self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
+        for fragment in self._fragments:
+            fragment.last_push = fragment.open = None
+
+    # The network's side
+
+    def hello(self) -> Hello:
+        it = self._identity
+        return Hello(it.name, it.instance, it.terms, self.incarnation, *self._seen)
+
+    def welcome(self, welcome: Welcome) -> None:
+        if not welcome.history_kept:
+            self._fragments = [_Fragment(None) for _ in self._fragments]
+        if welcome.incarnation != self.incarnation or not welcome.history_kept:
+            self._begin(welcome.incarnation)
+        self.connection = welcome.connection
+        self._seen = welcome.timeline, welcome.revision
+
+    def disconnected(self) -> None:
+        self.connection = None
+
+    def direct(self, directive: Directive, now: float) -> None:
+        self.has_news = self.has_news or directive != self._directive
+        self._directive, self._heard_at = directive, now
+        self._join_at = self._join_at or directive.versions
+        self._saw(directive.revision)
+        self._rows.update(directive.leases, directive.keep_rows)
+
+    def report(self) -> Report:
+        return Report(
+            steps=self._steps,
+            tokens=self._tokens,
+            cursor=self._rows.cursor,
+            step_seconds=self._step_seconds,
+            loss=self._loss,
+            ready=self._ready,
+            idle=not self._in_step,
+            leaving=self._leaving,
+            boundaries=self._boundaries,
+            release_from=self._rows.release[0],
+            release_to=self._rows.release[1],
+            evaluated_step=self._evaluated[0],
+            evaluated_loss=self._evaluated[1],
+            evaluated_seconds=self._evaluated[2],
+            peak_memory=self.usage[0],
+            gpu_use=self.usage[1],
+        )
+
+    def next_fetch(self) -> FetchRequest | None:
+        """For the fragment that is furthest behind."""
+        if self.connection is None or self._directive is None:
+            return None
+        limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
+        behind = [
+            (-1 if it.newest is None else it.newest, index)
+            for index, it in enumerate(self._fragments)
+            if (it.newest is None or it.newest < self._directive.versions[index])
+            and len(it.inbox) < limit
+        ]
+        if not behind:
+            return None
+        index = min(behind)[1]
+        return FetchRequest(self.connection, index, self._fragments[index].newest)
+
+    def fetched(self, request: FetchRequest, update: Update, values: Payload) -> None:
+        fragment = self._fragments[request.fragment]
+        if request.connection != self.connection or request.version != fragment.newest:
+            return
+        if update.whole:
+            fragment.inbox.clear()
+        fragment.inbox.append((update, values))
+        self.has_news = True
+        self._saw(update.revision)
+
+    def next_upload(self) -> tuple[int, Push, Payload] | None:
+        """The connection to use, and the oldest open push that the syncer lacks."""
+        if self.connection is None or self._directive is None:
+            return None
+        waiting = (it.open for it in self._fragments if it.open)
+        for it in sorted(waiting, key=lambda it: it.push.steps):
+            if it.payload and it.sent_on != self.connection:
+                return self.connection, it.push, it.payload
+        return None
+
+    def uploaded(self, connection: int, push: Push) -> None:
+        if (it := self._fragments[push.fragment].open) and it.push is push:
+            it.sent_on = connection
+
+    def _saw(self, revision: int) -> None:
+        self._seen = self._seen[0], max(self._seen[1], revision)
+
+    # The training thread's side
+
+    def loaded(self, holds: Sequence[bool]) -> None:
+        """Before the first boundary. Broadcasts that build on other weights are dropped."""
+        for fragment, held in zip(self._fragments, holds, strict=True):
+            if not held:
+                fragment.version = None
+                if fragment.inbox and not fragment.inbox[0][0].whole:
+                    fragment.inbox.clear()
+        self._join_at = self._directive.versions if self._directive else None
+
+    def stepped(
+        self, tokens: int, seconds: float, loss: float | None, as_planned: bool = True
+    ) -> None:
+        # A first step pays for warm-up and compilation, so the second replaces it.
+        self._timed_steps += 1
+        weight = 1.0 if self._timed_steps <= 2 else _SMOOTHING
+        self._step_seconds += weight * (max(seconds, 1e-6) - self._step_seconds)
+        if not self._in_step:
+            return  # The step began in an incarnation that has ended.
+        self._steps += 1
+        self._tokens += tokens
+        self._rows.trained() if as_planned else self._rows.put_back()
+        if loss is not None:
+            self._loss = loss if self._loss is None else self._loss + 0.1 * (loss - self._loss)
+
+    def leave(self) -> None:
+        """Take no more steps. Call it at a boundary."""
+        self._leaving = True
+
+    def unapplied(self) -> list[Fetched]:
+        inboxes = ((index, it.inbox) for index, it in enumerate(self._fragments))
+        return [Fetched(f, values, it.whole) for f, inbox in inboxes for it, values in inbox]
+
+    def boundary(self, now: float, is_delivered: Callable[[Payload], bool] | None = None) -> Plan:
+        """While it trains, an update that has not reached all ranks waits for a later boundary."""
+        self._boundaries += 1
+        self.has_news = False
+        gate = is_delivered if self._in_step and not self._leaving else None
+        pinned = self._pinned_versions()
+        limits = enumerate(pinned or [math.inf] * len(self._fragments))
+        applies = tuple(it for index, limit in limits for it in self._applies(index, limit, gate))
+        directive = self._directive
+        if directive is None:
+            return Plan(applies)
+        restart = not self._ready and self._holds(self._join_at or ())
+        self._ready = self._ready or restart
+        if not self._ready:
+            return Plan(applies)
+        in_touch = now - self._heard_at < self._recipe.sync.outage_seconds
+        may_train = directive.train and in_touch and not self._leaving
+        rows = self._rows.take(self._rows_per_step) if may_train else ()
+        self._in_step = may_train and (bool(rows) or not self._rows_per_step)
+        clock = directive.clock
+        ahead = clock.progress_per_step * (self._steps - clock.at_step + 0.5)
+        return Plan(
+            applies=applies,
+            restart=restart,
+            snapshots=self._snapshots(directive),
+            evaluate=sum(pinned) if pinned and self._holds(pinned) else None,
+            train=self._in_step,
+            rows=rows,
+            likely_next_rows=spans(self._rows.peek(self.steps_ahead * self._rows_per_step)),
+            progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
+            lr_scale=clock.lr_scale,
+            is_late=any(self._join_at or ()),
+            finished=directive.finished and self._holds(directive.versions),
+        )
+
+    def encoded(self, snapshot: Snapshot, payload: Payload) -> None:
+        if it := self._fragments[snapshot.fragment].open:
+            it.payload = payload
+
+    def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
+        if self._ready:
+            self._evaluated, self.has_news = (global_step, loss, seconds), True
+
+    def _pinned_versions(self) -> tuple[int, ...]:
+        """Where the anchor must stop to be scored. A request that it cannot meet is declined."""
+        wanted = self._directive.evaluate if self._directive else ()
+        if not wanted or self._evaluated[0] == sum(wanted):
+            return ()
+        can_stop = (
+            it.version == version
+            or (it.newest or 0) < version
+            or any(update.version == version for update, _ in it.inbox)
+            for it, version in zip(self._fragments, wanted, strict=True)
+        )
+        if self._leaving or not all(can_stop):
+            self._evaluated = sum(wanted), None, 0.0
+            return ()
+        return wanted
+
+    def _holds(self, versions: Sequence[int]) -> bool:
+        pairs = zip(self._fragments, versions, strict=True)
+        return all(it.version is not None and it.version >= version for it, version in pairs)
+
+    def _applies(
+        self, index: int, limit: float, gate: Callable[[Payload], bool] | None
+    ) -> list[Apply]:
+        fragment, applies = self._fragments[index], []
+        while fragment.inbox and fragment.inbox[0][0].version <= limit:
+            if gate and not gate(fragment.inbox[0][1]):
+                self.has_news = True
+                break
+            update, values = fragment.inbox.pop(0)
+            merged = None
+            if fragment.open and fragment.open.push.sequence <= update.resolved:
+                merged, fragment.open = fragment.open.payload, None
+            applies.append(
+                Apply(index, values, update.whole, merged, self._ready, self._recipe.sync.blend)
+            )
+            fragment.version = update.version
+        return applies
+
+    def _snapshots(self, directive: Directive) -> tuple[Snapshot, ...]:
+        final = (directive.draining and not self._in_step) or self._leaving
+        codec = finer(self._recipe.sync.codec) if self._leaving else directive.codec
+        snapshots = []
+        for index, fragment in enumerate(self._fragments):
+            last = fragment.last_push
+            sequence = last.sequence + 1 if last else 1
+            is_asked = directive.wanted[index] == sequence or self._leaving
+            has_steps = self._steps > (last.steps if last else 0)
+            has_residue = final and not self._leaving and last is not None and not last.final
+            if fragment.open or not is_asked or not (has_steps or has_residue):
+                continue
+            assert fragment.version is not None
+            counts = self._steps, self._tokens, self._rows.cursor
+            fragment.last_push = Push(index, sequence, fragment.version, codec, *counts, final)
+            fragment.open = _Open(fragment.last_push)
+            snapshots.append(Snapshot(index, codec))
+        return tuple(snapshots)

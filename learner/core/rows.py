@@ -1,0 +1,77 @@
+"""A learner's queue of leased rows."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from skerry.common.protocol.messages import Lease
+
+Spans = tuple[tuple[int, int], ...]
+"""Rows as `(start, stop)` pairs."""
+
+
+def spans(leases: Sequence[Lease]) -> Spans:
+    return tuple((lease.start, lease.start + lease.count) for lease in leases)
+
+
+class RowQueue:
+    def __init__(self) -> None:
+        self._ahead: deque[Lease] = deque()
+        self._known_end = 0
+        self._taken: list[Lease] = []
+        self.cursor = 0
+        """Every leased row at a position below this is trained."""
+        self.release = (0, 0)
+        """Positions given back, until the syncer has logged that."""
+
+    def __len__(self) -> int:
+        return sum(lease.count for lease in self._ahead)
+
+    def update(self, leases: Sequence[Lease], keep_rows: int | None) -> None:
+        # Training past an unlogged release would move the cursor over rows that were not trained.
+        if any(lease.between(*self.release) for lease in leases):
+            return
+        self.release = (0, 0)
+        for lease in leases:
+            if lease.end > self._known_end and (new := lease.between(self._known_end)):
+                self._ahead.append(new)
+                self._known_end = new.end
+        if keep_rows is not None:
+            self._give_back(
+                min(len(self), len(self) + sum(it.count for it in self._taken) - keep_rows)
+            )
+
+    def _give_back(self, count: int) -> None:
+        while count > 0:
+            last = self._ahead.pop()
+            cut = max(last.position, last.end - count)
+            if kept := last.between(0, cut):
+                self._ahead.append(kept)
+            count -= last.end - cut
+            self.release = (cut, self._known_end)
+
+    def peek(self, count: int) -> list[Lease]:
+        """The next `count` rows, or as many as there are."""
+        found = []
+        for lease in self._ahead:
+            if part := lease.between(0, lease.position + count):
+                found.append(part)
+                count -= part.count
+        return found
+
+    def take(self, count: int) -> Spans:
+        """Up to `count` rows for the step that begins."""
+        taken = self.peek(count)
+        for part in taken:
+            if rest := self._ahead.popleft().between(part.end):
+                self._ahead.appendleft(rest)
+        self._taken += taken
+        return spans(taken)
+
+    def trained(self) -> None:
+        self.cursor = self._taken[-1].end if self._taken else self.cursor
+        self._taken = []
+
+    def put_back(self) -> None:
+        """The step has trained other rows than it took."""
+        self._ahead.extendleft(reversed(self._taken))
+        self._taken = []

@@ -1,0 +1,160 @@
+"""A chat template, and what it can render. Trial conversations find that out, once.
+
+What a template has no place for is written into the text, so that nothing vanishes from a row.
+"""
+
+import json
+from typing import Any
+
+import jinja2
+
+from skerry.common.errors import SkerryError, first_line
+from .readers import BadRow
+from .turns import Turn
+
+BUILT_IN = {
+    # It needs no token that a base model has not seen.
+    "plain": (
+        "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+        "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+    ),
+    "chatml": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    ),
+}
+
+# Words that no template holds.
+ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, MARK = (f"Qz{it}x7" for it in "abcde")
+
+Tools = list[dict[str, Any]] | None
+
+
+def built_in(name: str, tokenizer: Any) -> str:
+    adds_bos: bool = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return "{{ bos_token }}" * adds_bos + BUILT_IN[name]
+
+
+def said(role: str, content: str, **more: Any) -> Turn:
+    return {"role": role, "content": content, **more}
+
+
+def trial_call(arguments: Any) -> Turn:
+    function = {"name": "probe", "arguments": arguments}
+    return said(
+        "assistant", "", tool_calls=[{"id": "call00001", "type": "function", "function": function}]
+    )
+
+
+TRIAL_RESULT = said("tool", ASKED_AGAIN, name="probe", tool_call_id="call00001")
+
+
+class Template:
+    def __init__(self, tokenizer: Any, text: str | None, notes: set[str]) -> None:
+        """With no `text` it is the tokenizer's own. `notes` gets what it has no place for."""
+        self._tokenizer, self._text = tokenizer, text
+        self.notes: set[str] = set()
+        question, answer = said("user", ASKED), said("assistant", ANSWERED)
+        self._takes_parts = False
+        if not self._shows(ASKED, [question, answer]):
+            self._takes_parts = True
+            if not self._shows(ASKED, [question, answer]):
+                raise SkerryError(f"The chat template fails on a plain question: {self._failure}")
+        self._has_system = self._shows(MARK, [said("system", MARK), question])
+        self._reasoning_key = next(
+            (
+                key
+                for key in ("reasoning_content", "thinking", "reasoning")
+                if self._shows(MARK, [question, answer | {key: MARK}])
+            ),
+            None,
+        )
+        thought = said("assistant", f"<think>{MARK}</think>{ANSWERED}")
+        self._keeps_thoughts = self._shows(MARK, [question, thought])
+        self._wants_json_text = not self._shows_call({"key": MARK})
+        self.has_calls = not self._wants_json_text or self._shows_call(json.dumps({"key": MARK}))
+        call = self.adapt([question, trial_call({"key": MARK})], None)[0]
+        self._has_results = self._shows(ASKED_AGAIN, [*call, TRIAL_RESULT, answer])
+        parameters = {"type": "object", "properties": {}}
+        tool = {"name": MARK, "description": "A trial.", "parameters": parameters}
+        self._has_tools = self._shows(MARK, [question], [{"type": "function", "function": tool}])
+        self.notes = notes
+
+    def render(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
+        if self._takes_parts:
+            turns = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in turns]
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                turns, tools, chat_template=self._text, tokenize=False, add_generation_prompt=prompt
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRow(f"the chat template refuses this row: {first_line(error)}") from None
+        return text
+
+    def adapt(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
+        """The conversation as this template takes it."""
+        turns = [self._adapted(turn) for turn in turns]
+        if tools and not self._has_tools:
+            self.notes.add("tools: they are listed in the system turn")
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            text, tools = f"You may call these tools:\n<tools>\n{listed}\n</tools>", None
+            if turns[0]["role"] == "system":
+                text = f"{turns.pop(0)['content']}\n\n{text}"
+            turns.insert(0, said("system", text))
+        if turns[0]["role"] == "system" and not self._has_system:
+            self.notes.add("a system turn: it opens the first user turn")
+            turns[0]["role"] = "user"
+        joined: list[Turn] = []
+        for turn in turns:
+            is_folded = turn.pop("folded", False) or (len(joined) == 1 and not self._has_system)
+            if is_folded and joined and joined[-1]["role"] == turn["role"] == "user":
+                joined[-1]["content"] += f"\n\n{turn['content']}"
+            else:
+                joined.append(turn)
+        return joined, tools
+
+    def _adapted(self, original: Turn) -> Turn:
+        turn = dict(original)
+        if turn["role"] == "tool" and not self._has_results:
+            self.notes.add("tool results: they are user turns, in <tool_response> tags")
+            return said(
+                "user", f"<tool_response>\n{turn['content']}\n</tool_response>", folded=True
+            )
+        if "tool_calls" in turn and not self.has_calls:
+            self.notes.add("tool calls: they are JSON in <tool_call> tags")
+            calls = (
+                json.dumps(it["function"], ensure_ascii=False) for it in turn.pop("tool_calls")
+            )
+            blocks = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            turn["content"] = "\n".join(block for block in blocks if block)
+        elif "tool_calls" in turn and self._wants_json_text:
+            turn["tool_calls"] = [_with_json_text(call) for call in turn["tool_calls"]]
+        if (reasoning := turn.pop("reasoning", None)) and self._reasoning_key:
+            turn[self._reasoning_key] = reasoning
+        elif reasoning and not self._keeps_thoughts:
+            self.notes.add("reasoning, and strips it from answers: it is not trained")
+        elif reasoning:
+            self.notes.add("reasoning: it opens the answer, in <think> tags")
+            turn["content"] = f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
+        return turn
+
+    def trial(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(turns, tools, prompt)
+        except BadRow as error:
+            self._failure = str(error)
+            return ""
+
+    def _shows(self, word: str, turns: list[Turn], tools: Tools = None) -> bool:
+        self._failure = "it leaves the question out."
+        return word in self.trial(turns, tools)
+
+    def _shows_call(self, arguments: Any) -> bool:
+        return self._shows(MARK, [said("user", ASKED), trial_call(arguments)])
+
+
+def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,172 @@
+"""Pictures and clips with their captions, from the forms in which people keep them."""
+
+import hashlib
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from skerry.common import documents
+from skerry.common.config import media
+from skerry.common.config.locations import cache_folder
+from skerry.common.config.recipe import Data
+from skerry.common.config.run import File
+from skerry.common.errors import SkerryError, first_line
+from . import readers
+
+_PICTURE_COLUMNS = "file_name", "image", "video", "url", "image_url", "path", "file", "filename"
+_CAPTION_COLUMNS = "text", "caption", "prompt", "description"
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    """For messages."""
+    identity: str
+    """The digest of its content, or its URL."""
+    path: Path | None
+    """None for a URL."""
+    caption: str | None
+    """None where a URL's caption is in the `.txt` beside it."""
+
+    def file(self) -> Path:
+        return self.path or _fetched(self.identity)
+
+    def text(self) -> str:
+        if self.caption is not None:
+            return self.caption
+        stem = self.identity.partition("?")[0].rpartition(".")[0]
+        return _caption_in(_fetched(f"{stem}.txt"), "utf-8")
+
+
+def _cached(key: str, name: str) -> Path:
+    folder = cache_folder() / "pictures" / key[:2]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{key}{media.suffix(name) if media.is_media(name) else ''}"
+
+
+def _fetched(url: str) -> Path:
+    import fsspec
+
+    plain = url.partition("?")[0]
+    path = _cached(hashlib.sha256(url.encode()).hexdigest(), plain)
+    if not path.exists():
+        try:
+            with fsspec.open(url, expand=False) as file:
+                data = file.read()
+        except Exception as error:  # Each cloud's SDK has failures of its own.
+            cause = first_line(error).replace(url, plain)
+            raise SkerryError(f"Cannot read {plain}: {type(error).__name__}: {cause}") from None
+        documents.replace_file(path, data)
+    return path
+
+
+def _caption_in(path: Path, encoding: str) -> str:
+    data = path.read_bytes()
+    try:
+        is_marked = data.startswith((b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf"))
+        return _tidy(documents.decode(data) if is_marked else data.decode(encoding))
+    except UnicodeDecodeError:
+        raise SkerryError(f"{path} is not UTF-8. Save it as that, or set data.encoding.") from None
+
+
+def _tidy(caption: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", caption).replace("\0", "").split())
+
+
+def _key(name: str) -> str:
+    """Names as Windows and macOS match them."""
+    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/"))).lower()
+
+
+class Gallery:
+    def __init__(self, files: list[tuple[File, Path]], data: Data) -> None:
+        self._data = data
+        self._exact = {file.name: (file, path) for file, path in files}
+        self._loose = {_key(file.name): (file, path) for file, path in files}
+        pictures = [it for it in files if media.is_media(it[0].name)]
+        tables = [it for it in files if media.is_metadata(it[0].name)] if pictures else files
+        if tables:
+            self.items = [item for file, path in tables for item in self._listed(file, path)]
+        else:
+            self.items = [self._captioned(file, path) for file, path in pictures]
+        if not self.items:
+            raise SkerryError(f"{data.path} lists no pictures.")
+        listed = {item.path for item in self.items}
+        self.unlisted = [file.name for file, path in pictures if path not in listed]
+
+    def _captioned(self, file: File, path: Path) -> Item:
+        stems = file.name.rpartition(".")[0], file.name
+        names = (_key(stem + suffix) for stem in stems for suffix in sorted(media.CAPTIONS))
+        found = next((self._loose[name] for name in names if name in self._loose), None)
+        caption = _caption_in(found[1], self._data.encoding) if found else self._data.caption
+        if caption is None:
+            raise SkerryError(
+                f"{file.path} has no caption. Put one in a .txt of the same name, list it in a "
+                "metadata.jsonl, or set data.caption."
+            )
+        return Item(file.path, file.sha256, path, caption)
+
+    def _column(self, names: list[str], is_picture: bool) -> str | None:
+        columns = self._data.columns
+        own = columns.image if is_picture else columns.caption
+        wanted = [own.lower()] if own else _PICTURE_COLUMNS if is_picture else _CAPTION_COLUMNS
+        spelt = {re.sub(r"[\s-]+", "_", name.strip().lower()): name for name in names}
+        spelt |= {name.strip().lower(): name for name in names}
+        return next((spelt[name] for name in wanted if name in spelt), None)
+
+    def _listed(self, file: File, path: Path) -> Iterator[Item]:
+        def of_lines(lines: Iterator[tuple[int, str]]) -> readers.Rows:
+            """A URL on each line, and perhaps a tab and a caption."""
+            own = self._data.columns
+            for number, line in lines:
+                url, tab, caption = line.strip().partition("\t")
+                if url and not url.startswith(("#", "```")):
+                    given = {own.caption or "text": caption} if tab else {}
+                    yield number, {own.image or "url": url, **given}
+
+        def is_header(cells: list[str]) -> bool:
+            return len(cells) > 1 and self._column(cells, is_picture=True) is not None
+
+        for line, row in readers.read_rows(path, self._data.encoding, is_header, of_lines):
+            where = readers.where(Path(file.path), line)
+            names = list(row) if isinstance(row, dict) else []
+            if (column := self._column(names, is_picture=True)) is None or not row[column]:
+                raise SkerryError(
+                    f"{where} names no picture. Call its column file_name, image or url, or set "
+                    "data.columns.image."
+                )
+            described = self._column(names, is_picture=False)
+            caption = row[described] if described else None
+            caption = caption[0] if isinstance(caption, list) and caption else caption
+            caption = None if caption is None else _tidy(str(caption))
+            if not caption and self._data.caption is not None:
+                caption = self._data.caption
+            item = self._item(row[column], PurePosixPath(file.name).parent, where, caption)
+            if caption is None and item.path:
+                raise SkerryError(
+                    f"{where} has no caption. Call its column text, or set data.columns.caption."
+                )
+            yield item
+
+    def _item(self, value: Any, folder: PurePosixPath, where: str, caption: str | None) -> Item:
+        content = value.get("bytes") if isinstance(value, dict) else value
+        name = (value.get("path") or "") if isinstance(value, dict) else value
+        if isinstance(content, bytes):
+            digest = hashlib.sha256(content).hexdigest()
+            if not (path := _cached(digest, name if isinstance(name, str) else "")).exists():
+                documents.replace_file(path, content)
+            return Item(where, digest, path, caption)
+        name = str(name).strip()
+        if "://" in name:
+            return Item(name.partition("?")[0], name, None, caption)
+        relative = str(folder / name)
+        if (found := self._exact.get(relative) or self._loose.get(_key(relative))) is None:
+            raise SkerryError(
+                f"{where}: there is no picture {name[:200]}. A list names URLs, or under the name "
+                "metadata.jsonl or metadata.csv the pictures in its own folder."
+            )
+        return Item(found[0].path, found[0].sha256, found[1], caption)

@@ -1,0 +1,1 @@
+"""Ranks, data parallel, FSDP2, precision and memory. Imports only `common`."""

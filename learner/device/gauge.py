@@ -1,0 +1,79 @@
+"""What a device's memory holds."""
+
+import os
+import re
+
+import psutil
+import torch
+
+from skerry.common.errors import SkerryError
+from skerry.common.process.hardware import SHARERS_VARIABLE
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(CUBLAS|CUDNN)_STATUS_\w*ALLOC\w*_FAILED|Failed to CUDA calloc|allocate memory"
+)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS, cuDNN and NCCL take memory past torch's allocator, and each has its own words."""
+    is_worded_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(is_worded_so)
+
+
+def _sharers() -> int:
+    if not (text := os.environ.get(SHARERS_VARIABLE, "1")).isdecimal() or not int(text):
+        raise SkerryError(f"{SHARERS_VARIABLE} must be a number of learners, not {text[:20]!r}.")
+    return int(text)
+
+
+class Gauge:
+    """The host's, where running out ends the process: there is nothing to measure against."""
+
+    can_probe = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def capacity(self) -> int:
+        return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def keep_to_share(self) -> None:
+        """Take no more than this learner's part of a device that several share."""
+
+    def peak(self) -> int:
+        """Since the last `release`."""
+        return 0
+
+    def retries(self) -> int:
+        """How often the allocator has had to free its cache to go on."""
+        return 0
+
+    def release(self) -> None:
+        """Give cached memory back, and start a new peak."""
+
+
+class CudaGauge(Gauge):
+    can_probe = True
+
+    def capacity(self) -> int:
+        """Without what other processes hold, or what learners on the same card are yet to take."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(total // _sharers(), free + torch.cuda.memory_reserved(self.device))
+
+    def keep_to_share(self) -> None:
+        if _sharers() > 1:
+            torch.cuda.set_per_process_memory_fraction(1 / _sharers(), self.device)
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def retries(self) -> int:
+        return int(torch.cuda.memory_stats(self.device).get("num_alloc_retries", 0))
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+
+def gauge_for(device: torch.device) -> Gauge:
+    return CudaGauge(device) if device.type == "cuda" else Gauge(device)

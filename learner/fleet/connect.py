@@ -1,0 +1,272 @@
+"""`connect`: a module's place in a fleet. The built-in tasks train through the same object."""
+
+import dataclasses
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Self
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from skerry.common.config.run import Description
+from skerry.common.errors import EXIT_RETRYABLE, SkerryError
+from skerry.common.protocol.join import load_join
+from skerry.common.protocol.messages import HEARTBEAT_SECONDS, check_name
+from skerry.learner.client import bootstrap
+from skerry.learner.client.link import Link
+from skerry.learner.core.plan import Fetched, Plan
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.usage import Meter
+from skerry.learner.weights import fragments
+from .joining import Applicant, admit
+from .preemption import FLUSH_SECONDS, Notice
+from .sampler import STEPS_AHEAD, LedgerSampler
+from .schedule import FleetScheduler
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 3.0
+
+
+class Fleet:
+    """A learner's membership of a run, from `connect`. Use it in a `with` block, or `close` it."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, applicant: Applicant, ranks: Ranks
+    ) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self._plan = Plan()
+        self._is_open = True
+        self._recipe = recipe = applicant.description.run.recipe
+        self._schedulers: list[FleetScheduler] = []
+        self._sampler: LedgerSampler | None = None
+        if applicant.wants_sampler:
+            seed, batch_size = recipe.train.seed, recipe.train.batch_size
+            self._sampler = LedgerSampler(applicant.rows, seed, batch_size, ranks)
+        self._leave_by: float | None = None
+        if applicant.name:
+            check_name(applicant.name)
+        spec, self._weights, holds = admit(model, applicant, ranks)
+        self._held_out_loss, self._eval_rows = applicant.held_out_loss, spec.eval_rows
+        self._link, self._meter = applicant.link, Meter(self._weights.device)
+        if ranks.rank == 0:
+            where = applicant.join, applicant.description, spec, applicant.name
+            self._link = self._link or Link(*where, holds)
+            self._link.loaded(holds, self._weights.conveyor.allocate)
+            self._link.replica.steps_ahead = STEPS_AHEAD if self._sampler else 1
+        self._notice = Notice(applicant.signals)
+        try:
+            self._await_step(self._is_told_to_leave())
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run's budget is spent and merged. The module then holds the result."""
+        return self._plan.finished
+
+    @property
+    def progress(self) -> float:
+        """The whole fleet's progress from 0 to 1, at the step to come. Schedules follow it."""
+        return self._plan.progress
+
+    @property
+    def sampler(self) -> Iterable[list[int]]:
+        """A DataLoader's `batch_sampler`: for each step, this rank's part of its rows.
+
+        The fleet then trains every row once in each epoch, through any kills. It may end before
+        the run does, so iterate over the loader inside `while not fleet.finished`.
+        """
+        if self._sampler is None:
+            raise SkerryError("For a sampler, call connect() with rows=len(dataset).")
+        return self._sampler
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        """Make the optimizer's rates follow the recipe's `train.schedule` and `train.warmup`.
+
+        Its present rates are the peak. They are set now and by each `step`, from `progress`.
+        """
+        self._schedulers.append(FleetScheduler(optimizer, self._recipe, self._plan))
+        return self._schedulers[-1]
+
+    def step(self, tokens: int, loss: float | None = None) -> None:
+        """Call it after each optimizer step, on every rank, with the tokens that rank trained.
+
+        It applies the rounds that have arrived, takes the snapshots that are asked for, and
+        returns without waiting for the network. It waits only while there is nothing to train.
+        After SIGTERM it hands in the unmerged work and raises SystemExit.
+        """
+        if not self._is_open and not self.finished:
+            raise SkerryError("This learner has left the fleet. Call step() inside the with block.")
+        if not 0 <= tokens < 2**48:
+            raise SkerryError(f"tokens must be a count of this step's tokens, not {tokens!r}.")
+        if self.finished:
+            return
+        as_planned = self._sampler is None or self._sampler.trained_as_planned()
+        total, notices = self._ranks.total([int(tokens), self._notice.deadline is not None])
+        if self._link:
+            seconds, usage = time.monotonic() - self._step_began, self._meter.read()
+            with self._link.changed:
+                self._link.replica.usage = usage
+                value = None if loss is None else float(loss)
+                self._link.replica.stepped(int(total), seconds, value, as_planned)
+        self._await_step(notices > 0)
+        if self.finished:
+            self.close()
+
+    def close(self) -> None:
+        """Hand in the unmerged work, and leave. The step that finishes the run does it too."""
+        try:
+            if self._is_open:
+                self._leave()
+        finally:
+            self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        _error: BaseException | None,
+        _traceback: TracebackType | None,
+    ) -> None:
+        """After an exception the weights may be half updated, so nothing more is handed in."""
+        self._close() if kind else self.close()
+
+    def _is_told_to_leave(self) -> bool:
+        return self._ranks.total([self._notice.deadline is not None])[0] > 0
+
+    def _await_step(self, must_leave: bool) -> None:
+        self._step_began = time.monotonic()
+        wait = has_restarted = False
+        while not must_leave:
+            self._boundary(wait)
+            has_restarted |= self._plan.restart
+            if self._plan.train or self._plan.finished:
+                # The step's time includes the boundary's work, and no time spent idle.
+                self._step_began = time.monotonic() if wait else self._step_began
+                for scheduler in self._schedulers:
+                    scheduler.follow(dataclasses.replace(self._plan, restart=has_restarted))
+                return
+            wait, must_leave = True, self._is_told_to_leave()
+        log.info("Told to stop. Handing in the unmerged work.")
+        self._leave()
+        self._close()
+        raise SystemExit(EXIT_RETRYABLE)
+
+    def _leave(self) -> None:
+        seconds = _GOODBYE_SECONDS if self.finished else FLUSH_SECONDS
+        self._leave_by = self._notice.deadline or time.monotonic() + seconds
+        finished = self.finished
+        self._boundary(wait=False)
+        while not self._plan.finished:
+            self._boundary(wait=True)
+        self._plan = dataclasses.replace(self._plan, finished=finished)
+
+    def _boundary(self, wait: bool) -> None:
+        plan = self._weights.relay.share(lambda: self._decide(wait))
+        payloads = self._weights.carry_out(plan)
+        if plan.restart and self._optimizer:
+            self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
+        if self._link and payloads:
+            with self._link.changed:
+                for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
+                    assert payload is not None
+                    self._link.replica.encoded(snapshot, payload)
+                self._link.changed.notify_all()
+        self._plan = dataclasses.replace(plan, applies=())
+        if self._sampler:
+            self._sampler.plan = self._plan
+        if plan.evaluate is not None:
+            self._evaluate(plan.evaluate)
+
+    def _evaluate(self, global_step: int) -> None:
+        began, loss = time.monotonic(), math.nan
+        if self._held_out_loss:
+            with self._weights.at_anchor():
+                loss = self._held_out_loss(self._eval_rows)
+        seconds = time.monotonic() - began
+        self._step_began += seconds
+        if self._link:
+            with self._link.changed:
+                self._link.replica.evaluated(global_step, loss, seconds)
+                self._link.changed.notify_all()
+
+    def _decide(self, wait: bool) -> tuple[Plan, list[Fetched]]:
+        """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
+        assert self._link is not None
+        link, replica = self._link, self._link.replica
+        with link.changed:
+            if wait and not link.failure and not link.has_left:
+                link.changed.wait_for(
+                    lambda: replica.has_news or link.has_left or link.failure, HEARTBEAT_SECONDS
+                )
+            if link.failure:
+                raise link.failure
+            now = time.monotonic()
+            if self._leave_by is not None:
+                replica.leave()
+            plan = replica.boundary(now, self._weights.relay.has_delivered)
+            link.changed.notify_all()
+            if self._leave_by is not None:
+                is_done = link.has_left or now > self._leave_by or replica.incarnation == 0
+                plan = dataclasses.replace(plan, finished=is_done)
+            return plan, replica.unapplied()
+
+    def _close(self) -> None:
+        self._is_open = False
+        if self._link:
+            self._link.close()
+        self._weights.relay.close()
+        self._notice.close()
+
+
+def connect(
+    model: nn.Module,
+    join: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    syncer: str | None = None,
+    optimizer: Optimizer | None = None,
+    rows: int | None = None,
+) -> Fleet:
+    """Join a run whose recipe has `task: custom`, and return when `model` holds its weights.
+
+    Args:
+        model: Its trainable parameters, which must be float32, are what the fleet merges. It may be
+            plain, in DistributedDataParallel, or sharded by `fully_shard`. Its buffers and frozen
+            parameters are neither sent, checked nor exported.
+        join: The syncer's join.json. Without it, SKERRY_JOIN holds that file's content.
+        name: A restarted learner that keeps its name replaces its old self at once.
+        syncer: HOST:PORT, in place of the join file's address.
+        optimizer: Its state is cleared whenever the syncer resets this learner.
+        rows: The length of the data set, which must be the same everywhere, for `Fleet.sampler`.
+
+    Raises:
+        SkerryError: The join file, the model or the recipe does not fit.
+        RetryableError: The syncer cannot be reached.
+    """
+    fragments.trainable(model)
+    ranks, where = Ranks(), load_join(join, syncer)
+    description = ranks.decide(Description, lambda: bootstrap.describe(where))
+    if (task := description.run.recipe.task) != "custom":
+        raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
+    train = description.run.recipe.train
+    if rows is not None and rows < 1:
+        raise SkerryError(f"rows must be the length of the data set, not {rows}.")
+    if not (rows or train.max_tokens or train.max_rounds):
+        raise SkerryError(
+            "This run's budget is train.epochs, so connect() needs rows=len(dataset)."
+        )
+    offloads = train.anchor == "cpu"
+    applicant = Applicant(
+        where, description, name, rows or 0, offloads_anchor=offloads, wants_sampler=bool(rows)
+    )
+    return Fleet(model, optimizer, applicant, ranks)

@@ -1,0 +1,101 @@
+"""A model's way into a run: create the run if nobody has, and check that the model fits it."""
+
+import dataclasses
+import signal
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from skerry.common.config.run import Description, Spec
+from skerry.common.errors import SkerryError
+from skerry.common.protocol.join import Join
+from skerry.common.tensors import codec, layout
+from skerry.common.tensors.kernels import Floats
+from skerry.learner.client import bootstrap
+from skerry.learner.client.link import Link
+from skerry.learner.device import spill
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.weights import fragments
+from skerry.learner.weights.fragments import Weights
+
+
+@dataclass(frozen=True)
+class Applicant:
+    """Who is joining which run, and what it has loaded."""
+
+    join: Join
+    description: Description
+    name: str | None = None
+    rows: int = 0
+    model_revision: str | None = None
+    eval_rows: int = 0
+    chat_template: str | None = None
+    held_out_loss: Callable[[int], float] | None = None
+    """Scores the model as it stands, on this many rows."""
+    offloads_anchor: bool = False
+    signals: Sequence[signal.Signals] = (signal.SIGTERM,)
+    wants_sampler: bool = False
+    link: Link | None = None
+    """On rank 0, if it has been downloading while the model loaded."""
+
+
+def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, Weights, list[bool]]:
+    """The run's spec, the weights cut by it, and which fragments are its initial ones already."""
+    _warn_of_batch_statistics(model)
+    codec.warm_up_learner()
+    recipe, spec = applicant.description.run.recipe, applicant.description.spec
+    tensors = fragments.specs(fragments.trainable(model))
+    cut = (
+        spec.layout
+        if spec
+        else layout.split(tensors, recipe.fragments, recipe.sync.layout == "strided")
+    )
+    held = Weights(model, cut, ranks, applicant.offloads_anchor)
+    digests: list[str | None] = []
+    offered: list[Floats] = []
+    for fragment in range(len(cut.fragments)):
+        values = held.initial_values(fragment)
+        digests.append(None if values is None else codec.digest(values))
+        if values is not None and spec is None and ranks.rank == 0:
+            offered.append(spill.copy(torch.from_numpy(values)).numpy())
+    facts = applicant.rows, applicant.model_revision, applicant.eval_rows, applicant.chat_template
+    own = Spec(cut, (), *facts)
+
+    def settle() -> Spec:
+        patience = recipe.sync.outage_seconds
+        offer = dataclasses.replace(own, digests=tuple(map(str, digests)))
+        while (found := bootstrap.describe(applicant.join, patience).spec) is None:
+            bootstrap.create(applicant.join, patience, offer, offered)
+        return found
+
+    spec = spec or ranks.decide(Spec, settle)
+    _require_same("row count", own.rows, spec.rows)
+    _require_same("base model's revision", own.model_revision, spec.model_revision)
+    if spec.layout != cut:
+        del held
+        held = Weights(model, spec.layout, ranks, applicant.offloads_anchor)
+        digests = [""] * len(spec.digests)
+    pairs = zip(digests, spec.digests, strict=True)
+    differ = ranks.total([ours not in (None, theirs) for ours, theirs in pairs])
+    return spec, held, [not count for count in differ]
+
+
+def _require_same(what: str, ours: object, theirs: object) -> None:
+    if ours != theirs:
+        raise SkerryError(
+            f"This learner does not match the run: its {what} is {ours}, not {theirs}."
+        )
+
+
+def _warn_of_batch_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.weight.requires_grad:
+            warnings.warn(
+                f"{name} is a BatchNorm. Its statistics depend on the rank count, and as buffers "
+                "they are neither merged nor exported. Prefer GroupNorm or LayerNorm.",
+                stacklevel=5,
+            )
+            return

@@ -1,0 +1,68 @@
+"""The inner learning rate, as a function of the fleet's progress."""
+
+import math
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from skerry.common.config.recipe import Recipe
+from skerry.learner.core.plan import Plan
+
+COLD_STEPS = 8
+"""AdamW's first steps move every weight by the full rate, so a late joiner ramps up."""
+
+
+def learning_rate(recipe: Recipe, progress: float) -> float:
+    """That of synchronous training."""
+    train = recipe.train
+    if progress < train.warmup:
+        return recipe.peak_lr * progress / train.warmup
+    rest = min(1.0, (progress - train.warmup) / (1 - train.warmup))
+    shapes = {"cosine": (1 + math.cos(math.pi * rest)) / 2, "linear": 1 - rest, "constant": 1.0}
+    return recipe.peak_lr * shapes[train.schedule]
+
+
+class Schedule:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._ramp_steps_left = 0
+
+    def next(self, plan: Plan, is_cold: bool) -> float:
+        """The rate for a step. `is_cold` says that the optimizer has no state yet."""
+        # One that begins with the run, or during its warm-up, needs no other.
+        if is_cold and plan.is_late and plan.progress > self._recipe.train.warmup:
+            self._ramp_steps_left = COLD_STEPS
+        self._ramp_steps_left = max(0, self._ramp_steps_left - 1)
+        ramp = 1 - self._ramp_steps_left / COLD_STEPS
+        return learning_rate(self._recipe, plan.progress) * plan.lr_scale * ramp
+
+
+class FleetScheduler(LRScheduler):
+    """The same schedule, on an optimizer's own rates. `step` may be called, and need not be."""
+
+    def __init__(self, optimizer: Optimizer, recipe: Recipe, plan: Plan) -> None:
+        unit = recipe.train.model_copy(update={"lr": 1.0})
+        self._schedule = Schedule(recipe.model_copy(update={"train": unit}))
+        self.optimizer, self.last_epoch = optimizer, 0
+        self.base_lrs = [it.setdefault("initial_lr", it["lr"]) for it in optimizer.param_groups]
+        self._is_new = True
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """An optimizer that keeps no state, such as plain SGD, is cold only after a start."""
+        is_cold, self._is_new = (self._is_new or plan.restart) and not self.optimizer.state, False
+        factor = self._schedule.next(plan, is_cold)
+        self._last_lr = [factor * rate for rate in self.base_lrs]
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+    def get_lr(self) -> list[float | Tensor]:
+        return self._last_lr
+
+    def step(self, epoch: int | None = None) -> None:
+        """The fleet has set the rates already."""
+
+    def state_dict(self) -> dict[str, object]:
+        """The syncer holds the progress."""
+        return {}

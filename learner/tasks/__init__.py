@@ -1,0 +1,1 @@
+"""The task interface and the tasks. May import neither `fleet` nor `training`."""

@@ -1,0 +1,1 @@
+"""The diffusion task. Imports no other task."""

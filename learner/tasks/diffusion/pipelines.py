@@ -1,0 +1,184 @@
+"""A diffusers pipeline as its generic parts: denoiser, autoencoder, text encoders, scheduler."""
+
+import functools
+import inspect
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from torch import nn
+
+from skerry.common.config.recipe import Data, Recipe
+from skerry.common.errors import SkerryError, first_line
+from skerry.learner.artifacts.base import Base, loading
+from skerry.learner.data.images import Buckets
+from skerry.learner.device import spill
+
+_PARTS = "vae", "scheduler", "text_encoder", "tokenizer"
+_UNUSED = "safety_checker", "feature_extractor", "image_encoder", "watermarker"
+_ATTENTION = "to_q", "to_k", "to_v", "to_out.0", "to_add_out", *(f"add_{it}_proj" for it in "qkv")
+_CONFIG_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+class PipelineBase(Base):
+    MARKER = "model_index.json"
+
+    def folder(self, weights: bool) -> Path:
+        """Only the weights of its parts: repositories also hold single-file copies and variants."""
+        if self.revision is None:
+            return Path(self.name)
+        variants = [f"*.{it}[.-]*" for it in ("fp16", "bf16", "non_ema")]
+        patterns = _CONFIG_FILES + ["*/*.safetensors"] * weights
+        return self._download(patterns, variants)
+
+
+class Pipeline:
+    def __init__(self, base: PipelineBase) -> None:
+        diffusers.utils.logging.disable_progress_bar()
+        diffusers.utils.logging.set_verbosity_error()
+        self.base, self._configs = base, base.folder(weights=False)
+        with loading(base.name):
+            index = json.loads((self._configs / PipelineBase.MARKER).read_bytes())
+        listed = {name: it for name, it in index.items() if isinstance(it, list) and name[0] != "_"}
+        self.parts: dict[str, list[str]] = {name: it for name, it in listed.items() if all(it)}
+        self.kind: Any = getattr(diffusers, str(index.get("_class_name")), None)
+        if self.kind is None:
+            raise self.refusal("pipeline", f"diffusers has no class {index.get('_class_name')}")
+        self.denoiser_name = "unet" if "unet" in self.parts else "transformer"
+        self._absent = dict.fromkeys(
+            name for name in listed if name in _UNUSED or name not in self.parts
+        )
+        for name in (self.denoiser_name, "vae", "scheduler"):
+            if name not in self.parts:
+                raise self.refusal(name, "there is none")
+        for name, (library, _) in self.parts.items():
+            if name not in (self.denoiser_name, *_UNUSED) and not name.startswith(_PARTS):
+                raise self.refusal(name, "only a denoiser, a vae and text encoders are driven")
+            # diffusers would import whichever library the index names.
+            is_stock = library in ("diffusers", "transformers") or hasattr(
+                diffusers.pipelines, library
+            )
+            if not is_stock and not base.trust_remote_code:
+                raise self.refusal(
+                    name, f"it runs code from {library}, without --trust-remote-code"
+                )
+
+    def refusal(self, component: str, problem: str) -> SkerryError:
+        kind = f" ({self.parts[component][1]})" if component in self.parts else ""
+        return SkerryError(
+            f"Skerry cannot train {self.base.name} because of its {component}{kind}: {problem}. "
+            "A task_class of your own can."
+        )
+
+    def _class(self, name: str) -> Any:
+        if (found := getattr(diffusers, self.parts[name][1], None)) is None:
+            raise self.refusal(name, "this version of diffusers does not have it")
+        return found
+
+    def from_config(self, name: str) -> Any:
+        """With random weights; under `torch.device("meta")`, with none."""
+        with loading(self.base.name):
+            return self._class(name).from_config(
+                self._class(name).load_config(self._configs / name)
+            )
+
+    def _skeleton(self, name: str) -> Any:
+        with torch.device("meta"):
+            return self.from_config(name)
+
+    def denoiser(self, recipe: Recipe, dtype: torch.dtype, folder: Path | None = None) -> Any:
+        """Before any adapter. `folder` holds an exported pipeline."""
+        assert recipe.model is not None
+        if recipe.model.init == "random" and folder is None:
+            torch.manual_seed(recipe.train.seed)
+            return self.from_config(self.denoiser_name)
+        path = (folder or self.base.folder(weights=True)) / self.denoiser_name
+        with loading(self.base.name), spill.loaded_weights(writable=True):
+            kind = self._class(self.denoiser_name)
+            return kind.from_pretrained(path, dtype=dtype, use_safetensors=True)
+
+    def load(self, dtype: torch.dtype, folder: Path | None = None, **parts: Any) -> Any:
+        """Through the stock loader. `parts` stand in for those on disk."""
+        with loading(self.base.name), spill.loaded_weights(writable=False):
+            loaded = self.kind.from_pretrained(
+                folder or self.base.folder(weights=True),
+                dtype=dtype,
+                use_safetensors=True,
+                **self._absent | parts,
+            )
+        loaded.set_progress_bar_config(disable=True)
+        return loaded
+
+    def encoders(self, dtype: torch.dtype) -> Any:
+        """With a denoiser that has no weights, and an autoencoder in float32, as many need."""
+        with loading(self.base.name):
+            path = self.base.folder(weights=True) / "vae"
+            vae = self._class("vae").from_pretrained(path, use_safetensors=True)
+        return self.load(dtype, vae=vae, **{self.denoiser_name: self._skeleton(self.denoiser_name)})
+
+    @functools.cached_property
+    def outline(self) -> Any:
+        """A pipeline with no weights, for its scheduler and its sizes."""
+        parts = {name: self._skeleton(name) for name in (self.denoiser_name, "vae")}
+        parameters = list(inspect.signature(self.kind.__init__).parameters.values())[1:]
+        needed = dict.fromkeys(it.name for it in parameters if it.default is it.empty)
+        try:
+            return self.kind(**needed | parts | {"scheduler": self.from_config("scheduler")})
+        except (AttributeError, TypeError, ValueError) as error:
+            raise self.refusal("pipeline", f"it cannot be built: {first_line(error)}") from None
+
+    @property
+    def scale(self) -> int:
+        """Pixels along one side of a latent value."""
+        names = "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor"
+        return int(next(filter(None, (getattr(self.outline, name, 0) for name in names)), 8))
+
+    def buckets(self, data: Data) -> Buckets:
+        outline, call = self.outline, inspect.signature(self.kind.__call__).parameters
+        config = getattr(outline, self.denoiser_name).config
+        patch = config.get("patch_size") or 1
+        halvings = len(config.get("block_out_channels") or [0]) - 1
+        granule = self.scale * max(2, 2**halvings, patch if isinstance(patch, int) else patch[-1])
+        granule = math.lcm(granule, 8)  # Pipelines ask for this, whatever their autoencoder.
+        sides = [getattr(call.get(name), "default", None) for name in ("height", "width")]
+        side = getattr(outline, "default_sample_size", None) or config.get("sample_size")
+        if data.resolution != "auto":
+            resolution = data.resolution
+        elif isinstance(sides[0], int) and isinstance(sides[1], int):
+            resolution = math.isqrt(sides[0] * sides[1])
+        else:
+            resolution = side * self.scale if isinstance(side, int) else 512
+        if "num_frames" not in call:
+            return Buckets(resolution, granule)
+        names = "vae_scale_factor_temporal", "vae_temporal_compression_ratio"
+        stride = next(filter(None, (getattr(outline, name, 0) for name in names)), 1)
+        return Buckets(resolution, granule, data.frames, stride)
+
+    def tune(self, denoiser: Any, recipe: Recipe) -> Any:
+        """Leave trainable what the recipe trains."""
+        import peft
+
+        tuning = recipe.tuning
+        denoiser.requires_grad_(tuning.method == "full")
+        if tuning.method == "full":
+            return denoiser
+        if not hasattr(self.kind, "load_lora_weights") or not hasattr(denoiser, "add_adapter"):
+            raise SkerryError(f"{self.kind.__name__} loads no LoRA. Set tuning.method: full.")
+        layers = (nn.Linear, nn.Conv2d, nn.Conv3d)
+        names = [f".{name}" for name, it in denoiser.named_modules() if isinstance(it, layers)]
+        wanted = tuning.targets or _ATTENTION
+        targets = [it for it in wanted if any(name.endswith(f".{it}") for name in names)]
+        if not targets or (tuning.targets and len(targets) < len(wanted)):
+            missing = ", ".join(it for it in wanted if it not in targets)
+            raise SkerryError(f"tuning.targets: the {self.denoiser_name} has no layer {missing}.")
+        torch.manual_seed(recipe.train.seed)
+        alpha = tuning.alpha or 2 * tuning.rank
+        denoiser.add_adapter(
+            peft.LoraConfig(
+                r=tuning.rank, lora_alpha=alpha, lora_dropout=tuning.dropout, target_modules=targets
+            )
+        )
+        return denoiser

@@ -1,0 +1,203 @@
+"""The diffusion task: a pipeline's denoiser, trained on pictures or clips with captions."""
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skerry.learner.artifacts import quantization
+from skerry.learner.artifacts.base import prefetch
+from skerry.learner.artifacts.trained import Trained
+from skerry.learner.client.inputs import Source
+from skerry.learner.data import images
+from skerry.learner.data.image_index import Gallery, Item
+from skerry.learner.data.images import Size
+from skerry.learner.device import parallel, placement
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.precision import compute_dtype
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import ModelSize
+from skerry.learner.tasks import fused, interface
+from skerry.learner.tasks.interface import Format, Kind, MicroBatch, Objective, Prepared
+from . import export as diffusion_export
+from .latents import Encoded, Latents
+from .objective import Denoising, Noised, Process
+from .pipelines import Pipeline, PipelineBase
+from .tracing import Tracer
+
+_GOLDEN = (5**0.5 - 1) / 2
+_SCORED_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class _Rows:
+    kind: "Diffusion"
+    items: Sequence[Item]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def example(self, index: int, seed: int | None) -> Noised:
+        latents, item = self.kind.latents, self.items[index]
+        if seed is None:  # Steps of the golden ratio spread any number of first rows evenly.
+            return Noised(latents.get(item), index, (0.5 + index * _GOLDEN) % 1)
+        draw = random.Random(seed).random
+        return Noised(latents.get(item, draw() < self.kind.data.caption_dropout), seed, draw())
+
+
+class Diffusion(Kind):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        assert self.recipe.model is not None and self.recipe.data is not None
+        self.model, self.data = self.recipe.model, self.recipe.data
+
+    @functools.cached_property
+    def _where(self) -> tuple[str, str | None]:
+        name = str(self.source.folder("model") or self.model.name)
+        return name, self.source.revision or self.model.revision
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(PipelineBase.find(*self._where, self.source.trust_remote_code))
+
+    @property
+    def revision(self) -> str | None:
+        return self.pipeline.base.revision
+
+    @functools.cached_property
+    def latents(self) -> Latents:
+        pipeline, device = self.pipeline, placement.local_device()
+        dtype = compute_dtype(self.recipe, device)
+        model: object = pipeline.base.name, pipeline.base.revision
+        if pipeline.base.revision is None:
+            model = [(it.name, it.sha256) for it in self.source.pinned("model")]
+        buckets = pipeline.buckets(self.data)
+        return Latents((model, dtype), buckets, lambda: Tracer(pipeline, device, dtype))
+
+    def _gallery(self, role: str) -> Gallery:
+        files = zip(self.source.pinned(role), self.source.files(role), strict=True)
+        return Gallery(list(files), self.data)
+
+    @functools.cached_property
+    def _all(self) -> Gallery:
+        return self._gallery("data")
+
+    def _part(self, part: range | None) -> _Rows:
+        items = self._all.items
+        indexes = range(len(items if part is None else part))
+        return _Rows(self, [items[interface.shuffled(len(items), part, it)] for it in indexes])
+
+    def training_rows(self) -> _Rows:
+        return self._part(self.split(len(self._all.items))[0])
+
+    def held_out_rows(self) -> _Rows | None:
+        if self.source.pinned("eval"):
+            return _Rows(self, self._gallery("eval").items)
+        part = self.split(len(self._all.items))[1]
+        return self._part(part) if part else None
+
+    def notes(self) -> list[str]:
+        names = self._all.unlisted
+        return [f"The metadata leaves out {len(names)} pictures, such as {it}." for it in names[:1]]
+
+    def _encode(self, *parts: _Rows | None) -> Encoded:
+        """Returns the largest row."""
+        Process(self.pipeline)  # An unsupported scheduler is refused before the long part.
+        items = [item for rows in parts if rows for item in rows.items]
+        return self.latents.get(self.latents.fill(items, self.data.caption_dropout > 0))
+
+    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+        largest = self._encode(self.training_rows(), self.held_out_rows())
+        gauge.release()
+        recipe, pipeline = self.recipe, self.pipeline
+        dtype = compute_dtype(recipe, gauge.device)
+        model = pipeline.denoiser(
+            recipe, torch.float32 if recipe.tuning.method == "full" else dtype
+        )
+        if recipe.tuning.method == "qlora":
+            quantization.quantize(model, dtype, gauge.device)
+        fused.fuse_adapters(pipeline.tune(model, recipe))
+        placed = placement.place_module(recipe, model, ranks, gauge)
+        objective = Denoising(model, Process(pipeline), gauge.device, dtype, largest)
+        return Prepared(
+            objective, placed, largest.tokens, self._size(largest.tokens, dtype.itemsize).row_bytes
+        )
+
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
+        largest, pipeline = self._encode(self.held_out_rows()), self.pipeline
+        if isinstance(what, Path):
+            model = getattr(diffusion_export.reload(pipeline, what), pipeline.denoiser_name)
+        else:
+            model = pipeline.denoiser(self.recipe, torch.float32)
+            model = what.load_into(pipeline.tune(model, self.recipe)) if what else model
+        device = placement.local_device()
+        dtype = compute_dtype(self.recipe, device)
+        parallel.settle(model, model.requires_grad_(False), device, dtype)
+        objective = Denoising(model, Process(pipeline), device, dtype, largest)
+        return objective, MicroBatch(rows=32, tokens=_SCORED_TOKENS)
+
+    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
+        return diffusion_export.export(self.pipeline, trained, folder, form)
+
+    def size(self) -> ModelSize:
+        buckets = self.pipeline.buckets(self.data)
+        tokens = self.latents.tokens(Size(buckets.resolution, buckets.resolution, buckets.frames))
+        return self._size(tokens, 4 if self.model.dtype == "float32" else 2)
+
+    def _size(self, tokens: int, width: int) -> ModelSize:
+        """Autograd keeps about three values for each that a layer puts out."""
+        pipeline, recipe = self.pipeline, self.recipe
+        with torch.device("meta"):
+            model = pipeline.from_config(pipeline.denoiser_name)
+            layers = [
+                it for it in model.modules() if isinstance(it, nn.Linear | nn.Conv2d | nn.Conv3d)
+            ]
+            blocks = map(model.get_submodule, quantization.block_layers(model))
+            quantized = sum(it.weight.numel() for it in blocks)
+            pipeline.tune(model, recipe)
+        # A UNet begins at the latents' full size, and has a quarter of it at twice the channels.
+        first = (model.config.get("block_out_channels") or [0])[0]
+        positions = tokens * 256 / pipeline.scale**2
+        values = sum(
+            len(it.weight)
+            * (positions * min(1, first / min(it.weight.shape[:2])) ** 2 if first else tokens)
+            for it in layers
+        )
+        trainable = sum(it.numel() for it in model.parameters() if it.requires_grad)
+        frozen = sum(it.numel() for it in model.parameters()) - trainable
+        frozen_bytes, row_bytes = width * frozen, int(3 * width * values)
+        if recipe.tuning.method == "qlora":
+            frozen_bytes -= int((width - quantization.BYTES_PER_VALUE) * quantized)
+        least = int(0.15 * row_bytes) if model._supports_gradient_checkpointing else None
+        return ModelSize(trainable, frozen_bytes, row_bytes, trainable + frozen, tokens, least)
+
+    def prefetch(self) -> Path | None:
+        folder = prefetch(*self._where, weights=True, kind=PipelineBase)
+        self._encode(self.training_rows(), self.held_out_rows())
+        return folder
+
+    def survey(self, examples: int) -> dict[str, Any]:
+        """It decodes every file, and loads no weights."""
+        buckets, items = self.pipeline.buckets(self.data), self._all.items
+        target = Process(self.pipeline).target
+        sizes = [str(images.load(item, buckets)[0]) for item in items]
+        captions = [item.text() for item in items]
+        for item in self._gallery("eval").items if self.source.pinned("eval") else ():
+            images.load(item, buckets), item.text()
+        rows = zip(items[:examples], captions, sizes, strict=False)
+        return super().survey(examples) | {
+            "rows": len(items),
+            "usable": len(items),
+            "objective": target,
+            "buckets": dict(Counter(sizes).most_common()),
+            "examples": [
+                {"file": it.name, "caption": text, "size": size} for it, text, size in rows
+            ],
+            "notes": self.notes(),
+        }

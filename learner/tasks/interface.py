@@ -1,0 +1,188 @@
+"""All that training, scoring and export know of a task: its rows, its model and loss, its files."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from skerry.common.errors import SkerryError
+from skerry.learner.artifacts.trained import Trained
+from skerry.learner.client.inputs import Source
+from skerry.learner.core.order import RowOrder
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.placement import Placed
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import ModelSize
+
+_MOST_HELD_OUT = 256
+# Which rows are held out depends on neither the run nor its seed, so that runs compare.
+_SPLIT_SEED = 2**32
+
+
+class Weighed(Protocol):
+    @property
+    def tokens(self) -> int:
+        """What it counts for in budgets and in a merge."""
+
+    @property
+    def targets(self) -> int:
+        """What its loss is a sum over."""
+
+
+Example = TypeVar("Example", bound=Weighed)
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def example(self, index: int, seed: int | None) -> Any:
+        """A row's example, or as text why it is dropped.
+
+        `seed` is for what is random in it. Without one, it is the same in every run.
+        """
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The most that one forward pass takes. It takes one row in any case."""
+
+    rows: int | None = None
+    tokens: int | None = None
+    """With any padding."""
+    checkpointed: bool = False
+
+    def allows(self, rows: int, tokens: int) -> bool:
+        return rows <= (self.rows or rows) and (self.tokens is None or tokens <= self.tokens)
+
+    def __str__(self) -> str:
+        limits = (
+            f"{n:,} {unit}" for n, unit in ((self.rows, "rows"), (self.tokens, "tokens")) if n
+        )
+        return f"up to {' and '.join(limits)}" + ", with checkpointing" * self.checkpointed
+
+
+class Objective(abc.ABC, Generic[Example]):
+    """A model on its device, and its loss."""
+
+    model: Any
+    device: torch.device
+    dtype: torch.dtype
+    can_checkpoint = False
+
+    def checkpoint(self, on: bool) -> None:
+        """Whether activations are computed again in the backward pass, to save memory."""
+        raise NotImplementedError
+
+    def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
+        """Each takes one forward pass."""
+        batches: list[list[Example]] = []
+        tokens = 0
+        for example in examples:
+            tokens += example.tokens
+            if not (batches and limit.allows(len(batches[-1]) + 1, tokens)):
+                batches.append([])
+                tokens = example.tokens
+            batches[-1].append(example)
+        return list(batches)
+
+    def cost(self, batch: Sequence[Example]) -> int:
+        """The tokens of one pass, with any padding."""
+        return sum(it.tokens for it in batch)
+
+    @abc.abstractmethod
+    def filler(self, length: int) -> Example:
+        """An example of no meaning, with that many tokens or more."""
+
+    @abc.abstractmethod
+    def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
+        """`factor` times the sum over the targets."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    objective: Objective[Any]
+    placed: Placed
+    longest: int
+    """The tokens of the largest example."""
+    row_bytes: int = 0
+    """An estimate of that example's activations, without checkpointing."""
+
+
+@dataclass(frozen=True)
+class Format:
+    merge: bool = False
+    dtype: str = "float32"
+    max_shard_size: str = "2GB"
+    trust_remote_code: bool = False
+    samples: tuple[str, ...] = ()
+    """Prompts for a grid of pictures."""
+
+
+class Kind(abc.ABC):
+    """One kind of task. Nothing is loaded before it is asked for."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.recipe = source, source.run.recipe
+
+    @abc.abstractmethod
+    def training_rows(self) -> Rows: ...
+
+    @abc.abstractmethod
+    def held_out_rows(self) -> Rows | None: ...
+
+    @abc.abstractmethod
+    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+        """For training. Every rank calls it."""
+
+    @abc.abstractmethod
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
+        """With a run's weights, an export's, or the base model's."""
+
+    @abc.abstractmethod
+    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
+        """Returns what its checks found, in words."""
+
+    @abc.abstractmethod
+    def size(self) -> ModelSize:
+        """Without loading weights, where it can."""
+
+    @abc.abstractmethod
+    def prefetch(self) -> Path | None:
+        """Fill this machine's caches. Returns where the model is."""
+
+    def survey(self, examples: int) -> dict[str, Any]:
+        """What `skerry check --json` prints."""
+        count, held_out = len(self.training_rows()), len(self.held_out_rows() or ())
+        counts = {"training_rows": count, "held_out_rows": held_out}
+        return {"rows": count, "usable": count, "dropped": {}, "examples": [], **counts}
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a base model from the Hub."""
+        return None
+
+    def template_to_export(self) -> str | None:
+        return None
+
+    def notes(self) -> list[str]:
+        """What training has noticed in the data."""
+        return []
+
+    def split(self, rows: int) -> tuple[range | None, range | None]:
+        """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""
+        wanted = self.recipe.data.holdout_rows if self.recipe.data else "auto"
+        if self.source.pinned("eval"):
+            return None, None
+        count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
+        if count >= rows:
+            raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")
+        return (range(count, rows), range(count)) if count else (None, None)
+
+
+def shuffled(rows: int, part: range | None, index: int) -> int:
+    """The row at that place of a part of a fixed shuffle, or with no part the row itself."""
+    return index if part is None else RowOrder(rows, _SPLIT_SEED).index(part[index])

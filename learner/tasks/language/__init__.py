@@ -1,0 +1,1 @@
+"""The causal language-model task. Imports no other task."""

@@ -1,0 +1,87 @@
+"""A pass's rows as a language model's arguments, its places that predict a target, and the targets.
+
+All are worked out on the host and cross in one copy, so nothing waits for the device.
+"""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.device.precision import to_device
+from . import attention
+
+Collated = tuple[dict[str, Any], Tensor, Tensor]
+
+_WORTH_SHARING = 0.02
+"""The share of a pass's tokens that pays for gathering the keys."""
+
+
+def padded(examples: Sequence[Example], device: torch.device) -> Collated:
+    """Padding goes on the right, where no real token sees it, and so needs no mask."""
+    ids = np.zeros((len(examples), max(it.tokens for it in examples)), np.int64)
+    labels = np.full_like(ids, IGNORED)
+    for row, it in enumerate(examples):
+        ids[row, : it.tokens], labels[row, : it.tokens - 1] = it.input_ids, it.labels[1:]
+    tokens, places, targets = _moved(device, ids.ravel(), *_targets(labels.ravel()))
+    return {"input_ids": tokens.view(ids.shape), "use_cache": False}, places, targets
+
+
+def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Collated:
+    """As one sequence, for the attention that transformers knows by the name `kernel`."""
+    shared = _shared_tokens(examples) if kernel == attention.NAME else 0
+    rows = list(zip(examples, [0, *[shared] * (len(examples) - 1)], strict=True))
+    lengths, whole = [it.tokens - skip for it, skip in rows], [it.tokens for it in examples]
+    offsets = np.cumsum([0, *lengths])
+    spans = [np.arange(*it) for it in itertools.pairwise(offsets)]
+    keys = [
+        part
+        for span, (_, skip) in zip(spans, rows, strict=True)
+        for part in (np.arange(skip), span)
+    ]
+    ids, positions, bounds, key_bounds, key_places, places, targets = _moved(
+        device,
+        np.concatenate([it.input_ids[skip:] for it, skip in rows]),
+        np.concatenate([np.arange(skip, it.tokens) for it, skip in rows]),
+        offsets,
+        np.cumsum([0, *whole]),
+        np.concatenate(keys),
+        *_targets(np.concatenate([[*it.labels[skip + 1 :], IGNORED] for it, skip in rows])),
+    )
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+    # Without these, transformers waits for the device to see where the positions restart.
+    if kernel == attention.NAME:
+        inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)[None]
+        inputs["packed_rows"] = attention.PackedRows(
+            lengths, whole, bounds.int(), key_bounds.int(), key_places if shared else None
+        )
+    elif "flash" in kernel:
+        inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds.int())
+        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], max(lengths))
+    return inputs, places, targets
+
+
+def _shared_tokens(examples: Sequence[Example]) -> int:
+    """How many all rows begin with, before any of them predicts a target."""
+    common = len(os.path.commonprefix([it.input_ids for it in examples]))
+    for it in examples:
+        common = next((at for at in range(common) if it.labels[at + 1] != IGNORED), common)
+    is_worth_it = common * (len(examples) - 1) > _WORTH_SHARING * sum(it.tokens for it in examples)
+    return common if is_worth_it else 0
+
+
+def _targets(labels: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    places = np.flatnonzero(labels != IGNORED)
+    return places, labels[places]
+
+
+def _moved(device: torch.device, *arrays: NDArray[np.int64]) -> Sequence[Tensor]:
+    joined = to_device(torch.from_numpy(np.concatenate(arrays)), device)
+    parts: Sequence[Tensor] = joined.split([len(it) for it in arrays])
+    return parts

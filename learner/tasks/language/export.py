@@ -1,0 +1,111 @@
+"""Writing a language model as a folder that stock transformers or peft loads, and checking it."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from skerry.common.config.recipe import Recipe
+from skerry.learner.artifacts import reload_check
+from skerry.learner.artifacts.base import Base
+from skerry.learner.artifacts.card import model_card
+from skerry.learner.artifacts.trained import Trained
+from skerry.learner.device import spill
+from skerry.learner.tasks.interface import Format
+from . import models
+
+if TYPE_CHECKING:
+    from .task import Language
+
+_PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
+_SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
+
+
+def base_model(recipe: Recipe, base: Base) -> Any:
+    """On the CPU, in float32, and in files rather than in memory."""
+    with spill.loaded_weights(writable=True):
+        return models.load(models.portable(recipe), base, torch.float32)
+
+
+def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
+    """Through the stock loaders, as a user of the export would."""
+    if (folder / "adapter_config.json").exists():
+        import peft
+
+        return peft.PeftModel.from_pretrained(base_model(recipe, base), folder, torch_device="cpu")
+    exported = Base(str(folder), None, base.trust_remote_code)
+    with spill.loaded_weights(writable=False):
+        return exported.load(models.model_class(exported.config()), dtype=torch.float32)
+
+
+def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
+    """By default on the base model unquantized, in float32."""
+    recipe = trained.run.recipe
+    return trained.load_into(models.tune(untuned or base_model(recipe, base), recipe, base))
+
+
+def export(inputs: "Language", trained: Trained, folder: Path, form: Format) -> list[str]:
+    recipe, dtype = trained.run.recipe, getattr(torch, form.dtype)
+    is_adapter = recipe.tuning.method != "full" and not form.merge
+    model = trained_model(trained, inputs.base)
+    expected = _logits(model, inputs)
+    if recipe.tuning.method != "full" and form.merge:
+        model = _merged(model)
+    reload_check.convert(model, dtype, everything=not is_adapter)
+    if is_adapter:
+        model.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        model.save_pretrained(folder, max_shard_size=form.max_shard_size)
+    _write_companions(trained, inputs, folder, is_adapter, model.config)
+    del model
+
+    found = _logits(load_export(folder, recipe, inputs.base), inputs)
+    findings = [reload_check.require_same(expected, found, form.dtype, "its logits")]
+    if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
+        quantized = models.load_4_bit(
+            models.portable(recipe), inputs.base, torch.float32, torch.device("cpu")
+        )
+        gap = reload_check.gap(
+            expected, _logits(trained_model(trained, inputs.base, quantized), inputs)
+        )
+        findings.append(f"On the 4-bit base that it was trained on, they differ by {gap:.3%}.")
+    return findings
+
+
+@torch.no_grad()
+def _logits(model: Any, inputs: "Language") -> Tensor:
+    ids = torch.tensor([inputs.tokenizer(_PROBE_TEXT)["input_ids"][:16]])
+    logits: Tensor = models.language_model(model.eval())(input_ids=ids, use_cache=False).logits
+    return logits
+
+
+def _merged(model: Any) -> Any:
+    """In float32, into the unquantized base."""
+    inner = models.language_model(model)
+    for end in (inner.get_input_embeddings(), inner.get_output_embeddings()):
+        # An adapter on one of two tied weights must not be added to both.
+        if hasattr(end, "base_layer"):
+            end.base_layer.weight = torch.nn.Parameter(spill.copy(end.base_layer.weight), False)
+    model = model.merge_and_unload()
+    inner = models.language_model(model)
+    # A config that still said "tied" would put the embedding in place of the trained head.
+    if inner.get_input_embeddings().weight is not inner.get_output_embeddings().weight:
+        for config in (model.config, inner.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    return model
+
+
+def _write_companions(
+    trained: Trained, inputs: "Language", folder: Path, is_adapter: bool, config: Any
+) -> None:
+    tokenizer = inputs.tokenizer
+    tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    if config.get_text_config() is not config:
+        source = inputs.base.folder(weights=False)
+        for file in (it for pattern in _SIDE_FILES for it in source.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    (folder / "README.md").write_text(model_card(trained, is_adapter), encoding="utf-8")

@@ -1,0 +1,57 @@
+"""Loading a language model onto this learner's hardware, without ever holding it twice."""
+
+import logging
+
+import torch
+import transformers
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.learner.artifacts.base import Base
+from skerry.learner.device import placement, sizing, spill
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.placement import Placed
+from skerry.learner.device.precision import compute_dtype
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.tasks import fused
+from . import models
+
+log = logging.getLogger(__name__)
+
+
+def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    is_able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_able and dtype != torch.float32 and transformers.utils.is_flash_attn_2_available()
+
+
+def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
+    assert recipe.model is not None
+    device, train = gauge.device, recipe.train
+    dtype, is_quantized = compute_dtype(recipe, device), recipe.tuning.method == "qlora"
+    is_random = recipe.model.init == "random"
+    if recipe.model.attn_implementation == "flash_attention_2" and not _has_flash(device, dtype):
+        log.info("flash-attn is missing or cannot run here. torch's own kernels take its place.")
+        recipe = models.portable(recipe)
+    if is_quantized:
+        model = models.load_4_bit(recipe, base, dtype, device)
+    elif is_random and ranks.size > 1:
+        with torch.device("meta"):
+            model = models.from_config(recipe, base)
+    else:
+        # In the checkpoint's own type the weights stay in its file until each is placed.
+        with spill.loaded_weights(writable=False):
+            model = models.load(recipe, base, "auto")
+    model = models.tune(model, recipe, base)
+
+    sizes = placement.footprint(models.language_model(model), dtype, ranks, gauge)
+    shards = not is_quantized and sizing.should_shard(train.shard, sizes)
+    if is_random and ranks.size > 1 and not shards:
+        model = models.tune(models.from_config(recipe, base), recipe, base)
+    root = models.language_model(model)
+    if train.gradient_checkpointing is True and not root.supports_gradient_checkpointing:
+        raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
+    fused.fuse_norms(model)
+    if recipe.tuning.method != "full":
+        fused.fuse_adapters(model)
+    units = [*models.layers(model), root]
+    return placement.distribute(recipe, model, units, sizes, shards, ranks, device)

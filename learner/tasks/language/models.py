@@ -1,0 +1,166 @@
+"""Building the model that a recipe names: which class, which weights train, which adapter."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from skerry.common.config.recipe import Recipe, Tuning
+from skerry.common.errors import SkerryError, first_line
+from skerry.learner.artifacts import quantization
+from skerry.learner.artifacts.base import Base, loading
+
+
+def model_class(config: Any) -> Any:
+    """For a multimodal checkpoint the class that holds all of it, so that it exports whole."""
+    if config.get_text_config() is not config:
+        for name in config.architectures or ():
+            if hasattr(transformers, name):
+                return getattr(transformers, name)
+    return transformers.AutoModelForCausalLM
+
+
+def language_model(model: Any) -> Any:
+    """The module that turns token ids into logits, with any adapter's layers inside it."""
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    return getattr(model, "thinker", model)
+
+
+def layers(model: Any) -> list[nn.Module]:
+    """The language model's repeated blocks."""
+    lists = [it for it in _text_part(model).modules() if isinstance(it, nn.ModuleList)]
+    return list(max(lists, key=lambda it: sum(p.numel() for p in it.parameters()), default=()))
+
+
+def _text_part(model: Any) -> nn.Module:
+    is_multimodal = model.config.get_text_config() is not model.config
+    part: nn.Module = (
+        language_model(model).get_decoder() if is_multimodal else language_model(model)
+    )
+    return part
+
+
+def set_checkpointing(model: Any, on: bool) -> None:
+    # transformers 5.23 renamed both methods.
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{name}_checkpointing_disable")()
+    # Only reentrant checkpointing needs the hook that makes frozen embeddings require a gradient.
+    model.disable_input_require_grads()
+
+
+def portable(recipe: Recipe) -> Recipe:
+    """Without the attention kernel that training chose, which may need a GPU."""
+    assert recipe.model is not None
+    model = recipe.model.model_copy(update={"attn_implementation": "auto"})
+    return recipe.model_copy(update={"model": model})
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    assert recipe.model is not None
+    chosen = recipe.model.attn_implementation
+    return {} if chosen == "auto" else {"attn_implementation": chosen}
+
+
+def from_config(recipe: Recipe, base: Base) -> Any:
+    """With random weights; under `torch.device("meta")`, with none."""
+    config = base.config()
+    torch.manual_seed(recipe.train.seed)
+    with loading(base.name):
+        if (kind := model_class(config)) is transformers.AutoModelForCausalLM:
+            trust = base.trust_remote_code
+            return kind.from_config(
+                config, dtype=torch.float32, trust_remote_code=trust, **_options(recipe)
+            )
+        return kind._from_config(config, dtype=torch.float32, **_options(recipe))
+
+
+def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
+    """The base model, before any adapter."""
+    assert recipe.model is not None
+    if recipe.model.init == "random":
+        return from_config(recipe, base)
+    return base.load(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
+
+
+def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
+    model = load(recipe, base, dtype, **quantization.loader_options(dtype, device))
+    quantization.keep_differentiable(model)
+    return model
+
+
+def tune(model: Any, recipe: Recipe, base: Base) -> Any:
+    """Leave trainable what the recipe trains."""
+    if recipe.tuning.method != "full":
+        torch.manual_seed(recipe.train.seed)
+        return _with_adapter(model, recipe.tuning, base)
+    model.requires_grad_(False)
+    for part in (_text_part(model), language_model(model).get_output_embeddings()):
+        for parameter in part.parameters():
+            parameter.requires_grad = parameter.is_floating_point()
+    return model
+
+
+def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
+    import peft
+
+    modules, experts = _targets(model, tuning)
+    is_gpt2_style = any(type(it).__name__ == "Conv1D" for it in model.modules())
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM" if language_model(model) is model else None,
+        r=tuning.rank,
+        lora_alpha=tuning.alpha or 2 * tuning.rank,
+        lora_dropout=tuning.dropout,
+        target_modules=modules,
+        target_parameters=experts or None,
+        modules_to_save=list(tuning.modules_to_save) or None,
+        fan_in_fan_out=is_gpt2_style,
+    )
+    for name in tuning.modules_to_save:
+        if not any(_is_named(full, name) for full, _ in model.named_modules()):
+            raise SkerryError(f"tuning.modules_to_save: {base.name} has no module {name}.")
+    try:
+        return peft.get_peft_model(model, config, revision=base.revision)
+    except ValueError as error:
+        raise SkerryError(f"tuning does not fit {base.name}: {first_line(error)}") from None
+
+
+def _is_named(full_name: str, name: str) -> bool:
+    return f".{full_name}".endswith(f".{name}")
+
+
+def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
+    """The modules to adapt, as peft takes them, and the experts' fused weights."""
+    inside = set(_text_part(model).modules())
+    candidates = {name: it for name, it in model.named_modules() if it in inside}
+    experts = []
+    if tuning.targets:
+        for name in tuning.targets:
+            if not any(_is_named(full, name) for full in candidates):
+                raise SkerryError(f"tuning.targets: the language model has no module {name}.")
+        chosen = [full for full in candidates if any(_is_named(full, it) for it in tuning.targets)]
+    else:
+        head = language_model(model).get_output_embeddings()
+        chosen = [
+            name
+            for name, it in candidates.items()
+            if (isinstance(it, nn.Linear) or type(it).__name__ == "Conv1D")
+            and it is not head
+            and not re.search(r"\.(gate|router|shared_expert_gate)(\.|$)", name)
+            and not any(_is_named(name, saved) for saved in tuning.modules_to_save)
+        ]
+        experts = [
+            f"{name}.{own}"
+            for name, it in candidates.items()
+            for own, parameter in it.named_parameters(recurse=False)
+            if parameter.ndim == 3 and "expert" in name
+        ]
+    short = sorted({name.rpartition(".")[2] for name in chosen})
+    matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
+    # Short names are what serving engines expect. A pattern is needed where they match too much.
+    patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in chosen})
+    return short if matched == chosen else "|".join(patterns), experts

@@ -1,0 +1,172 @@
+"""A language model's loss on some rows, by the fastest way that equals its plain forward pass."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry.common.errors import SkerryError, first_line
+from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.device.parallel import Replicated
+from skerry.learner.device.precision import autocast
+from skerry.learner.tasks.interface import MicroBatch, Objective
+from . import attention, collate, models
+from .head_loss import LogitTransform, find_transform, head_loss
+
+log = logging.getLogger(__name__)
+
+_MOST_PADDING = 512
+"""More tokens than this cost more than another pass does."""
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class CausalLM(Objective[Example]):
+    """It begins with padded rows and whole logits. `choose_fast_paths` leaves both if it can."""
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.device, self.dtype = model, device, dtype
+        self._root = models.language_model(model)
+        self._config = self._root.config.get_text_config()
+        self.can_checkpoint = self._root.supports_gradient_checkpointing
+        self.packs = False
+        self.transform: LogitTransform | None = None
+        """Without one, the loss is taken from the model's own logits."""
+        self._longest_sequence = math.inf
+        # cuDNN's attention makes a new plan for each shape, and nearly every pass has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def checkpoint(self, on: bool) -> None:
+        models.set_checkpointing(self._root, on)
+
+    def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
+        """Longest first. Each packed row goes in the first pass that has room for it."""
+        batches: list[list[Example]] = []
+        totals: list[int] = []
+
+        def has_room(index: int, example: Example) -> bool:
+            rows, real = len(batches[index]) + 1, totals[index] + example.tokens
+            cost = real if self.packs else rows * batches[index][0].tokens
+            is_wasteful = limit.rows is None and cost - real > _MOST_PADDING
+            return limit.allows(rows, cost) and cost <= self._longest_sequence and not is_wasteful
+
+        for example in sorted(examples, key=lambda it: -it.tokens):
+            candidates = range(len(batches))[0 if self.packs else -1 :]
+            index = next((it for it in candidates if has_room(it, example)), len(batches))
+            if index == len(batches):
+                batches.append([])
+                totals.append(0)
+            batches[index].append(example)
+            totals[index] += example.tokens
+        return list(batches)
+
+    def cost(self, batch: Sequence[Example]) -> int:
+        return super().cost(batch) if self.packs else len(batch) * max(it.tokens for it in batch)
+
+    def filler(self, length: int) -> Example:
+        """An example of no meaning, in which every token is a target."""
+        ids = [1 + index % 16 for index in range(length)]
+        return Example(ids, ids)
+
+    def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
+        inputs, places, labels = self._inputs(examples)
+        with autocast(self.device, self.dtype):
+            if self.transform is not None:
+                return self._chunked_loss(inputs, places, labels, factor)
+            logits = self._root(**inputs).logits.flatten(0, 1).index_select(0, places)
+        return factor * nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+
+    def _chunked_loss(
+        self, inputs: dict[str, Any], places: Tensor, labels: Tensor, factor: float
+    ) -> Tensor:
+        """The model's own forward pass runs, with no tokens for its head, and returns this loss.
+
+        FSDP has then gathered the head's weights, and finds the loss among the model's outputs.
+        """
+        head = self._root.get_output_embeddings()
+        hidden: list[Tensor] = []
+
+        def intercept(_head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            interception.remove()
+            hidden.append(arguments[0].flatten(0, 1).index_select(0, places))
+            return arguments[0][:, :0]
+
+        def finish(*_: Any) -> Tensor:
+            assert self.transform is not None
+            return head_loss(head, self.transform, hidden.pop(), labels, factor)
+
+        interception = head.register_forward_pre_hook(intercept)
+        with interception, self._root.register_forward_hook(finish, prepend=True):
+            loss: Tensor = self._root(**inputs)
+        return loss
+
+    def _inputs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """The model's arguments, the flat places that predict a target, and those targets."""
+        if not self.packs:
+            return collate.padded(examples, self.device)
+        return collate.packed(examples, self.device, self._config._attn_implementation)
+
+    def choose_fast_paths(self, strategy: Replicated, packing: bool | str, max_length: int) -> None:
+        """Each is kept only if it gives what the plain forward pass gives. Every rank calls it."""
+
+        def holds(check: Callable[[], None], otherwise: str) -> bool:
+            def note(error: Exception) -> bool:
+                log.info("%s: %s.", otherwise, first_line(error).rstrip("."))
+                return True
+
+            uncompiled = torch.compiler.set_stance("force_eager")
+            with torch.no_grad(), autocast(self.device, self.dtype), uncompiled:
+                return strategy.attempt([check], backward=False, survives=note) is not None
+
+        was_training, stock = self.model.training, self._config._attn_implementation
+        self.model.eval()
+        if not holds(self._check_head, "The loss needs this model's whole logits"):
+            self.transform = None
+        is_sparse = "flash" in stock or "flex" in stock
+        kernels = [attention.NAME] * (stock == "sdpa") + [stock] * (is_sparse or packing is True)
+        for kernel in kernels if packing else ():
+            if holds(functools.partial(self._check_packing, kernel), "Rows cannot be packed"):
+                # With a dense mask, attention costs the square of the whole sequence.
+                self._longest_sequence = (
+                    max_length if kernel == stock and not is_sparse else math.inf
+                )
+                break
+            self.packs, self._config._attn_implementation = False, stock
+        strategy.reshard()
+        self.model.train(was_training)
+        if packing is True and not self.packs:
+            raise SkerryError("This model lets packed rows see each other. Set data.packing: auto.")
+
+    def _check_head(self) -> None:
+        row = self.filler(8)
+        expected = self.loss([row])
+        self.transform = find_transform(self._root, self._inputs([row])[0]["input_ids"])
+        if self.transform is None:
+            raise ValueError("it does more to them than scale and cap")
+        if (self.loss([row]) - expected).abs() > self._noise * expected:
+            raise ValueError("the chunked loss differs from its own")
+
+    def _check_packing(self, kernel: str) -> None:
+        kinds = set(getattr(self._config, "layer_types", None) or ())
+        if getattr(self._root, "_is_stateful", False) or kinds - _ATTENTION_LAYERS:
+            raise ValueError("not all of its layers are plain attention")
+
+        def last_logits(*rows: Sequence[int]) -> Tensor:
+            examples = [Example([*it], [*[IGNORED] * (len(it) - 4), *it[-4:]]) for it in rows]
+            inputs, places, _ = self._inputs(examples)
+            logits: Tensor = self._root(**inputs).logits[0, places[-4:]].float()
+            return logits
+
+        row = range(9, 21)
+        alone = last_logits(row)
+        self.packs, self._config._attn_implementation = True, kernel
+        for before in (range(1, 9), [*row[:6], *range(1, 9)]):
+            if (last_logits(before, row) - alone).std() > self._noise * alone.std():
+                raise ValueError("a row's logits depend on what is packed before it")
+
+    @property
+    def _noise(self) -> float:
+        return 1e-3 if self.dtype == torch.float32 else 0.1

@@ -1,0 +1,1 @@
+"""The task that runs a user's `task_class`. Imports no other task."""

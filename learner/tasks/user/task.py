@@ -1,0 +1,160 @@
+"""A user's `Task`, as a kind of task like the built-in ones."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from skerry.common.errors import SkerryError, first_line
+from skerry.learner.artifacts.trained import Trained
+from skerry.learner.client.inputs import Source
+from skerry.learner.device import placement
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.precision import autocast, compute_dtype
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import ModelSize
+from skerry.learner.tasks import interface
+from skerry.learner.tasks.interface import Format, Kind, MicroBatch, Objective, Prepared
+from .base_class import Task
+
+_TRAINED_FILE = "skerry-trained.safetensors"
+"""Beside an export in the task's own format, so that `skerry eval` can read it."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    row: Any
+    seed: int
+    is_fixed: bool = False
+    tokens: int = 1
+    targets: int = 1
+
+
+@dataclass(frozen=True)
+class _Rows:
+    rows: Sequence[Any]
+    part: range | None
+
+    def __len__(self) -> int:
+        return len(self.rows if self.part is None else self.part)
+
+    def example(self, index: int, seed: int | None) -> Drawn:
+        row = self.rows[interface.shuffled(len(self.rows), self.part, index)]
+        return Drawn(row, index if seed is None else seed, seed is None)
+
+
+class _Objective(Objective[Drawn]):
+    def __init__(self, kind: "UserKind", model: nn.Module, device: torch.device) -> None:
+        self.model, self.device, self._kind = model, device, kind
+        self.dtype = compute_dtype(kind.recipe, device)
+
+    def batches(self, examples: Sequence[Drawn], limit: MicroBatch) -> list[Sequence[Drawn]]:
+        """Held-out rows go one at a time, so that their noise does not depend on the batch."""
+        is_held_out = any(it.is_fixed for it in examples)
+        return super().batches(examples, MicroBatch(rows=1) if is_held_out else limit)
+
+    def filler(self, length: int) -> Drawn:
+        return self._kind.training_rows().example(0, 0)
+
+    def loss(self, examples: Sequence[Drawn], factor: float = 1.0) -> Tensor:
+        random, rows = torch.Generator().manual_seed(examples[0].seed), [it.row for it in examples]
+        with autocast(self.device, self.dtype):
+            return factor * len(rows) * self._kind.task.loss(self.model, rows, random).float()
+
+
+def _import(source: Source) -> type[Task]:
+    name = source.run.recipe.task_class or ""
+    if not source.trust_remote_code:
+        raise SkerryError(
+            f"The recipe runs the code of {name}. To allow that, pass --trust-remote-code."
+        )
+    where, _, attribute = name.rpartition(":")
+    try:
+        if files := source.files("code"):
+            spec = importlib.util.spec_from_file_location("skerry_task", files[0])
+            assert spec is not None and spec.loader is not None
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            module = importlib.import_module(where)
+    except (ImportError, SyntaxError) as error:
+        raise SkerryError(f"task_class: {where} does not load: {first_line(error)}") from None
+    found = getattr(module, attribute, None)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise SkerryError(
+            f"task_class: {where} has no subclass of skerry.learner.Task called {attribute}."
+        )
+    if inspect.isabstract(found):
+        raise SkerryError(
+            f"task_class: {attribute} lacks {', '.join(sorted(found.__abstractmethods__))}."
+        )
+    return found
+
+
+class UserKind(Kind):
+    @functools.cached_property
+    def task(self) -> Task:
+        source, recipe = self.source, self.recipe
+        kind, folder = _import(source), source.folder("model")
+        name = str(folder) if folder else recipe.model.name if recipe.model else None
+        return kind(recipe.task_options, name, source.files("data"), source.files("eval"))
+
+    @functools.cached_property
+    def _rows(self) -> Sequence[Any]:
+        if not len(rows := self.task.rows(self.task.files)):
+            raise SkerryError(f"{self.recipe.task_class} has no rows.")
+        return rows
+
+    def training_rows(self) -> _Rows:
+        return _Rows(self._rows, self.split(len(self._rows))[0])
+
+    def held_out_rows(self) -> _Rows | None:
+        if self.task.eval_files:
+            return _Rows(self.task.rows(self.task.eval_files), None)
+        part = self.split(len(self._rows))[1]
+        return _Rows(self._rows, part) if part else None
+
+    def _model(self) -> nn.Module:
+        torch.manual_seed(self.recipe.train.seed)
+        return self.task.model()
+
+    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+        placed = placement.place_module(self.recipe, self._model(), ranks, gauge)
+        return Prepared(_Objective(self, placed.model, gauge.device), placed, 1)
+
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
+        model, device = self._model(), placement.local_device()
+        if isinstance(what, Trained):
+            what.load_into(model)
+        elif what and (what / _TRAINED_FILE).exists():
+            model.load_state_dict(safetensors.torch.load_file(what / _TRAINED_FILE), strict=False)
+        elif what:
+            safetensors.torch.load_model(model, what / "model.safetensors")
+        return _Objective(self, model.to(device), device), MicroBatch(rows=1)
+
+    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
+        model = trained.load_into(self._model())
+        if type(self.task).export is not Task.export:
+            safetensors.torch.save_file(trained.tensors, folder / _TRAINED_FILE)
+        self.task.export(
+            model if form.dtype == "float32" else model.to(getattr(torch, form.dtype)), folder
+        )
+        return []
+
+    def size(self) -> ModelSize:
+        parameters = list(self._model().parameters())
+        trainable = sum(it.numel() for it in parameters if it.requires_grad)
+        frozen = sum(it.numel() for it in parameters) - trainable
+        return ModelSize(trainable, 2 * frozen, 0, trainable + frozen)
+
+    def prefetch(self) -> Path | None:
+        return self.source.folder("model")

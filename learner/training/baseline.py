@@ -1,0 +1,45 @@
+"""The synchronous baseline: what stands in for the fleet when there is no syncer."""
+
+import math
+
+from skerry.common.config.recipe import Recipe
+from skerry.learner.core.plan import Plan
+from skerry.learner.device.ranks import Ranks
+
+
+class Solo:
+    """Takes the rows in the order in which a fleet leases them, on the same budgets."""
+
+    def __init__(self, recipe: Recipe, rows: int, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._batch = recipe.train.batch_size
+        self._max_rows = recipe.total_rows(rows) or math.inf
+        self._max_tokens = recipe.train.max_tokens or math.inf
+        steps_per_round = recipe.longest_interval / recipe.fragments
+        self._max_steps = (recipe.train.max_rounds or math.inf) * steps_per_round
+        self.steps = self.rows = self.tokens = 0
+
+    @property
+    def finished(self) -> bool:
+        return self._progress(0.0) >= 1
+
+    @property
+    def _plan(self) -> Plan:
+        rows = self._span(self.rows)
+        progress = min(1.0, self._progress(0.5))
+        return Plan(rows=(rows,), likely_next_rows=(self._span(rows[1]),), progress=progress)
+
+    def step(self, tokens: int, loss: float | None = None) -> None:
+        self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]
+        self.tokens += int(self._ranks.total([tokens])[0])
+
+    def _span(self, start: int) -> tuple[int, int]:
+        return start, int(min(start + self._batch, self._max_rows))
+
+    def _progress(self, steps_ahead: float) -> float:
+        start, stop = self._span(self.rows)
+        return max(
+            (self.rows + steps_ahead * (stop - start)) / self._max_rows,
+            self.tokens * (1 + steps_ahead / max(1, self.steps)) / self._max_tokens,
+            (self.steps + steps_ahead) / self._max_steps,
+        )

@@ -1,0 +1,155 @@
+"""One learner's life: load what the recipe names, train, and stop."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+
+import safetensors.torch
+import torch
+
+from skerry.common import documents
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Description, Run, Spec
+from skerry.common.config.run_dir import BaselineResult, RunDir
+from skerry.common.errors import SkerryError
+from skerry.common.protocol.join import Join
+from skerry.common.tensors import layout
+from skerry.learner.client.inputs import Source
+from skerry.learner.client.link import Link
+from skerry.learner.device import process_group, spill
+from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.fleet.connect import Fleet
+from skerry.learner.fleet.joining import Applicant
+from skerry.learner.tasks.registry import kind_of
+from skerry.learner.weights import fragments
+from . import held_out, loop, probe
+from .baseline import Solo
+from .feed import Feed
+from .gradients import Gradients
+from .passes import Passes
+
+log = logging.getLogger(__name__)
+
+_FEWEST_EVAL_ROWS = 16
+
+
+class Job:
+    """All that training needs."""
+
+    def __init__(self, source: Source, ranks: Ranks, gauge: Gauge) -> None:
+        self.kind, self.recipe, self.ranks = kind_of(source), source.run.recipe, ranks
+        self.dataset, self.held_out = self.kind.training_rows(), self.kind.held_out_rows()
+        prepared = self.kind.prepare(ranks, gauge)
+        self.objective, self.placed = prepared.objective, prepared.placed
+        self.longest = prepared.longest
+        may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
+        self.passes = Passes(self.objective, self.placed.strategy, ranks, gauge, may_checkpoint)
+        self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
+        log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
+        self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
+        self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
+
+    def train(self, fleet: Fleet | Solo, slowdown: float = 1.0) -> None:
+        feed = Feed(self.dataset, self.recipe.train.seed, self.ranks)
+        loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
+        for reason, count in feed.dropped.items():
+            log.warning("This rank dropped %d rows: %s.", count, reason)
+        for note in self.kind.notes():
+            log.warning("%s", note)
+
+    def eval_rows(self) -> int:
+        """A twentieth of the rows that the run trains, so that a short run stays short."""
+        if self.held_out is None:
+            return 0
+        planned = self.recipe.total_rows(len(self.dataset)) or 2**62
+        limit = min(len(self.held_out), self.recipe.eval.max_rows)
+        return min(limit, max(_FEWEST_EVAL_ROWS, planned // 20))
+
+    def held_out_loss(self, rows: int) -> float:
+        assert self.held_out is not None
+        return held_out.score(self.passes, self.held_out, rows).loss
+
+
+def join_fleet(
+    join: Join,
+    description: Description,
+    name: str | None,
+    link: Link | None,
+    trust: bool,
+    slowdown: float,
+) -> None:
+    with process_group.joined(description.run.recipe.sync.lease_seconds) as (ranks, gauge):
+        description = ranks.decide(Description, lambda: description)
+        run, spec = description.run, description.spec
+        job = Job(Source(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
+        torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
+        applicant = Applicant(
+            join,
+            description,
+            name,
+            rows=len(job.dataset),
+            model_revision=job.kind.revision,
+            eval_rows=job.eval_rows(),
+            chat_template=job.kind.template_to_export(),
+            held_out_loss=job.held_out_loss,
+            offloads_anchor=job.placed.offloads_anchor,
+            signals=(signal.SIGTERM, signal.SIGINT),
+            link=link,
+        )
+        with Fleet(job.objective.model, job.optimizer, applicant, ranks) as fleet:
+            job.train(fleet, slowdown)
+    log.info("The run is finished.")
+
+
+def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
+    with (
+        process_group.joined(recipe.sync.lease_seconds) as (ranks, gauge),
+        contextlib.ExitStack() as stack,
+    ):
+
+        def claim() -> Run:
+            new = Run.new("baseline", recipe)
+            stack.enter_context(directory.locked())
+            if directory.run_file.exists() and directory.read().kind != "baseline":
+                directory.continuation(new)
+            if directory.baseline_result() and directory.continuation(new) != directory.read():
+                raise SkerryError(f"{directory.path} holds the baseline of another recipe.")
+            return new
+
+        run = ranks.decide(Run, claim)
+        if ranks.decide(bool, lambda: directory.baseline_result() is not None):
+            log.info("This baseline is finished already.")
+            return
+        job = Job(Source(run, None, None, trust), ranks, gauge)
+        if ranks.rank == 0:
+            directory.write(run)
+        torch.manual_seed(recipe.train.seed + ranks.rank)
+        solo = Solo(recipe, len(job.dataset), ranks)
+        job.train(solo)
+        _save_baseline(directory, job, solo)
+    log.info("The baseline is finished, after %d steps.", solo.steps)
+
+
+def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
+    parameters, tensors = fragments.trainable(job.objective.model), {}
+    for name, parameter in parameters.items():
+        whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+        if job.ranks.rank == 0:
+            tensors[name] = spill.copy(whole)
+    if job.ranks.rank:
+        return
+    safetensors.torch.save_file(tensors, directory.baseline_weights)
+    with directory.baseline_weights.open("rb") as file:
+        os.fsync(file.fileno())
+    spec = Spec(
+        layout.split(fragments.specs(parameters), 1),
+        digests=(),
+        rows=len(job.dataset),
+        model_revision=job.kind.revision,
+        chat_template=job.kind.template_to_export(),
+    )
+    result = BaselineResult(spec, solo.steps, solo.rows, solo.tokens)
+    documents.replace_file(directory.baseline_file, documents.dump(result))

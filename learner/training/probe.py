@@ -1,0 +1,104 @@
+"""Choosing what one pass takes: on a GPU by real steps that leave no trace on the run."""
+
+import math
+
+import torch
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.learner.device import sizing
+from skerry.learner.device.gauge import is_out_of_memory
+from skerry.learner.tasks.interface import MicroBatch, Prepared
+from .passes import DOES_NOT_FIT, Passes
+
+_HOST_TOKENS, _HOST_BYTES = 4096, 7 << 28
+"""A CPU gains nothing from a larger pass than either."""
+_BUSY_TOKENS = 1024
+"""Smaller passes leave a GPU more idle than checkpointing costs."""
+
+
+def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatch:
+    """Every rank calls it, and gets the same."""
+    train, length = recipe.train, prepared.longest
+    choices = [False, True] if passes.may_checkpoint else [train.gradient_checkpointing is True]
+    choices = [it and passes.objective.can_checkpoint for it in choices]
+    most = math.ceil(train.batch_size / passes.ranks.size)
+    if train.micro_batch_size != "auto":
+        # It counts sequences, of which each may hold several rows if the recipe asks for packing.
+        counts_sequences = (
+            recipe.task == "causal_lm" and recipe.data and recipe.data.packing is True
+        )
+        tokens = train.micro_batch_size * length
+        given = (
+            MicroBatch(tokens=tokens) if counts_sequences else MicroBatch(train.micro_batch_size)
+        )
+        wanted = min(most, train.micro_batch_size)
+        if len(choices) > 1 and _rows_that_fit(passes, prepared, wanted, False) < wanted:
+            return MicroBatch(given.rows, given.tokens, checkpointed=True)
+        return MicroBatch(given.rows, given.tokens, choices[0])
+    for checkpointed in choices:
+        rows = _rows_that_fit(passes, prepared, most, checkpointed)
+        if rows == most or rows * length >= _BUSY_TOKENS:
+            break
+    tokens = max(1, rows) * length
+    if not passes.gauge.can_probe:
+        tokens = min(tokens, _HOST_TOKENS, _HOST_BYTES * length // max(1, prepared.row_bytes))
+    elif not rows and not _Probe(passes, length, most).runs(1, checkpointed):
+        raise SkerryError(DOES_NOT_FIT)
+    return MicroBatch(tokens=tokens, checkpointed=checkpointed)
+
+
+def _rows_that_fit(passes: Passes, prepared: Prepared, most: int, checkpointed: bool) -> int:
+    """How many of the longest rows one pass can take, with a margin."""
+    gauge, placed = passes.gauge, prepared.placed
+    cap = sizing.CAP * min(passes.ranks.each(gauge.capacity())) - placed.anchor_bytes
+    if not gauge.can_probe:
+        return max(0, min(most, int((cap - placed.state_bytes) // max(1, prepared.row_bytes))))
+    probe = _Probe(passes, prepared.longest, most)
+
+    def fits(rows: int) -> bool:
+        return probe.runs(rows, checkpointed) and not passes.ranks.total([probe.peak > cap])[0]
+
+    return sizing.largest_fitting(fits, most)
+
+
+class _Probe:
+    def __init__(self, passes: Passes, length: int, most: int) -> None:
+        self._passes, self._length, self._most = passes, length, most
+        self.peak = 0
+
+    def runs(self, rows: int, checkpointed: bool) -> bool:
+        model, gauge = self._passes.objective.model, self._passes.gauge
+        buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
+        gauge.release()
+        with torch.random.fork_rng([gauge.device] if gauge.device.type == "cuda" else []):
+            ran = self._two_steps(MicroBatch(rows, checkpointed=checkpointed), rows)
+        self.peak = gauge.peak()
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+        model.zero_grad()
+        gauge.release()
+        return ran
+
+    def _two_steps(self, limit: MicroBatch, rows: int) -> bool:
+        """The optimizer's state exists only from the second step on."""
+        passes, length = self._passes, self._length
+        # With no rate and no gradient it moves nothing, and takes the real one's memory.
+        optimizer = torch.optim.AdamW(
+            passes.strategy.parameters, lr=0.0, weight_decay=0.0, fused=True
+        )
+        # With a second pass, gradients are held while activations peak.
+        examples = [passes.objective.filler(length)] * min(self._most, 2 * rows)
+        for _ in range(2):
+            if passes.attempt(examples, limit, 1 / (len(examples) * length)) is None:
+                return False
+            try:
+                torch._foreach_zero_(passes.strategy.local_gradients())
+                optimizer.step()
+                failed = False
+            except RuntimeError as error:
+                if not (failed := is_out_of_memory(error)):
+                    raise
+            if passes.ranks.total([failed])[0]:
+                return False
+        return True

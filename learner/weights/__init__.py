@@ -1,0 +1,1 @@
+"""Trainable tensors as fragments. May import `core`, `client` and `device`."""

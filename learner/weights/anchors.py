@@ -1,0 +1,120 @@
+"""A fragment's anchor, and the arithmetic between it and the weights, on the host or a device."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skerry.common.tensors import codec
+from skerry.common.tensors.codec import Payload
+from skerry.common.tensors.kernels import Floats
+from skerry.common.tensors.layout import padded
+from skerry.learner.core.plan import Apply
+from . import device_codec
+from .conveyor import conveyor_for
+
+Segments = Sequence[tuple[Tensor, int]]
+"""Flat views of the weights, each with its offset in the anchor, in order."""
+
+WINDOW = 1 << 23
+"""Values that the device codec handles at once, which bounds the memory that it takes."""
+
+
+class Anchor:
+    """Works in torch, on the weights' device. The anchor itself may be on the host."""
+
+    def __init__(self, segments: Segments, size: int, device: torch.device, home: torch.device):
+        self._device, self._conveyor = device, conveyor_for(device)
+        pinned = home.type == "cpu" and device.type == "cuda"
+        self.values = torch.zeros(size, dtype=torch.float32, device=home, pin_memory=pinned)
+        for weights, offset in segments:
+            self.values[offset : offset + len(weights)].copy_(weights)
+
+    def restart(self, segments: Segments) -> None:
+        for weights, offset in segments:
+            weights.copy_(self.values[offset : offset + len(weights)])
+
+    def blend(self, segments: Segments, own_share: float) -> None:
+        for weights, offset in segments:
+            weights.lerp_(
+                self.values[offset : offset + len(weights)].to(weights.device), 1 - own_share
+            )
+
+    def swap(self, segments: Segments) -> None:
+        for weights, offset in segments:
+            stored = self.values[offset : offset + len(weights)]
+            for ours, theirs in zip(weights.split(WINDOW), stored.split(WINDOW), strict=True):
+                kept = ours.clone()
+                ours.copy_(theirs)
+                theirs.copy_(kept)
+
+    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+        def windows() -> Iterator[list[Tensor]]:
+            for _, stored, parts in self._windows(segments):
+                yield device_codec.encode(self._difference(parts, self._fetch(stored)), codec_name)
+
+        return self._conveyor.to_host(codec_name, len(self.values), windows())
+
+    def apply(self, segments: Segments, update: Apply) -> None:
+        def decode(payload: Payload, start: int, size: int) -> Tensor:
+            planes = self._conveyor.to_device(payload, start, size)
+            return device_codec.decode(planes, payload.codec)
+
+        for start, stored, parts in self._windows(segments):
+            size, anchor = len(stored), self._fetch(stored)
+            residue = self._difference(parts, anchor)
+            if update.merged:
+                residue.sub_(decode(update.merged, start, size))
+            values = decode(update.values, start, size)
+            anchor = values if update.whole else anchor + values
+            stored.copy_(anchor, non_blocking=True)
+            if update.rebase and parts:
+                residue.add_(anchor)
+                targets = [weights for weights, _ in parts]
+                torch._foreach_copy_(targets, [residue[at : at + len(w)] for w, at in parts])
+
+    def _windows(self, segments: Segments) -> Iterator[tuple[int, Tensor, Segments]]:
+        """Many small tensors share one window, and so one set of kernel launches."""
+        for start in range(0, len(self.values), WINDOW):
+            stop = start + WINDOW
+            parts = [
+                (weights[max(0, start - offset) : stop - offset], max(0, offset - start))
+                for weights, offset in segments
+                if offset < stop and offset + len(weights) > start
+            ]
+            yield start, self.values[start:stop], parts
+
+    def _fetch(self, stored: Tensor) -> Tensor:
+        return stored.to(self._device, non_blocking=True)
+
+    def _difference(self, parts: Segments, anchor: Tensor) -> Tensor:
+        """Zero where this rank holds no weight."""
+        flat = anchor.clone()
+        if parts:
+            torch._foreach_copy_([flat[at : at + len(w)] for w, at in parts], [w for w, _ in parts])
+        return flat.sub_(anchor)
+
+
+class HostAnchor(Anchor):
+    """For whole tensors in host memory, where the fused kernels are several times faster."""
+
+    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+        payload = Payload.blank(codec_name, len(self.values))
+        for weights, anchor, offset in self._pieces(segments):
+            codec.encode_difference(weights, anchor, payload, offset)
+        return payload
+
+    def apply(self, segments: Segments, update: Apply) -> None:
+        if update.rebase:
+            for weights, anchor, offset in self._pieces(segments):
+                codec.rebase(weights, anchor, update.values, update.merged, offset, update.whole)
+        elif update.whole:
+            np.copyto(self.values.numpy(), update.values.data.view(np.float32))
+        else:
+            codec.accumulate(update.values, self.values.numpy())
+
+    def _pieces(self, segments: Segments) -> Iterator[tuple[Floats, Floats, int]]:
+        anchor = self.values.numpy()
+        for weights, offset in segments:
+            yield weights.numpy(), anchor[offset : offset + padded(len(weights))], offset

@@ -1,0 +1,291 @@
+"""Every decision of the syncer, with no socket, disk, thread or clock in it.
+
+The shell around it follows three rules:
+
+1. It passes each event in as it happens, and calls `advance` often.
+2. It asks `propose` for a record, makes that durable, and then calls `committed`. Only one record
+   is under way at a time, so each is decided on all that came before.
+3. It sends each connection what `message_for` returns.
+
+Events change only what a restart may forget, and learners hear only of committed records. So a
+crash at any moment takes back nothing that anyone has seen.
+"""
+
+import dataclasses
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from skerry.common.config.run import Run, Spec
+from skerry.common.protocol.messages import (
+    Clock,
+    Directive,
+    Hello,
+    Push,
+    Report,
+    SyncerMessage,
+    Update,
+)
+from skerry.common.tensors.codec import Payload, finer
+from . import learning_rates, leasing, pacing, screening
+from .budget import Budget, effective_size
+from .evaluation import Evaluation
+from .membership import Membership
+from .outlook import Outlook
+from .peers import SILENT_SECONDS, Held, Peer
+from .records import Ended, Entry, Finished, Joined, Merged, Record, Started, Steered
+from .rounds import Rounds
+from .state import RunState
+
+RECONNECT_SECONDS = 5.0
+"""After a restart, rounds wait this long for the learners that were there before."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    record: Record
+    pushes: tuple[Payload, ...] = ()
+
+
+class Coordinator:
+    def __init__(
+        self, run: Run, spec: Spec, state: RunState, timeline: int, now: float, wait_for: int = 1
+    ) -> None:
+        """`timeline` must be new to this run. A fresh run starts once `wait_for` have joined."""
+        self.recipe, self.state = run.recipe, state
+        self.budget = Budget(run.recipe, spec.rows, state)
+        self.members = Membership(run.recipe.sync, run.terms, state, now)
+        self.rounds = Rounds(run.recipe, state, self.budget)
+        self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
+        self.view = Outlook(now, run.recipe.longest_interval)
+        self.orders: deque[Steered] = deque()
+        """Accepted, and not yet committed."""
+        self._timeline, self._sizes = timeline, spec.layout.sizes
+        self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
+        self._started_at = now
+
+    # Events
+
+    def hello(self, connection: int, hello: Hello) -> None:
+        self.members.hello(connection, hello)
+
+    def disconnected(self, connection: int) -> None:
+        self.members.disconnect(connection)
+
+    def report(self, connection: int, report: Report, now: float) -> None:
+        if peer := self.members.connected.get(connection):
+            if report.boundaries != peer.report.boundaries or not peer.report.ready:
+                peer.moved_at = now
+            peer.report, peer.has_reported = _believable(report), True
+            peer.saw(report, now)
+
+    def lacks(self, connection: int, push: Push) -> bool:
+        peer = self.members.connected.get(connection)
+        return bool(peer and not peer.verdict and push.sequence > _received(peer, push.fragment))
+
+    def push(self, connection: int, push: Push, payload: Payload, rms: float, now: float) -> None:
+        if not self.lacks(connection, push):
+            return
+        peer = self.members.connected[connection]
+        if problem := screening.objection(self.recipe, self.state, peer.member, push, rms):
+            self.members.strike(peer, push.fragment, problem)
+            return
+        peer.held[push.fragment] = Held(push, rms, payload)
+        peer.saw(push, now)
+        seconds = now - peer.asked_at.pop(push.fragment, now)
+        peer.answer_seconds += (seconds - peer.answer_seconds) * (0.3 if peer.answer_seconds else 1)
+
+    def malformed(self, connection: int, fragment: int, problem: str) -> None:
+        if peer := self.members.connected.get(connection):
+            self.members.strike(peer, fragment, problem)
+
+    def heard(self, connection: int, now: float, size: int = 0) -> bool:
+        """Note a sign of life, such as a slab. False if the connection no longer counts."""
+        if peer := self.members.connected.get(connection):
+            peer.heard_at = now
+            peer.bytes_up += size
+        return peer is not None
+
+    def sent(self, connection: int, size: int) -> None:
+        if peer := self.members.connected.get(connection):
+            peer.bytes_down += size
+
+    def advance(self, now: float) -> None:
+        if now - self.view.now > SILENT_SECONDS:
+            # The syncer itself stood still, and no learner is to blame for that silence.
+            for peer in self.members.peers.values():
+                peer.heard_at = peer.moved_at = now
+        self.view = self._survey(now)
+        self.rounds.advance(self.view)
+        self.evaluation.advance(self.view)
+
+    # Decisions
+
+    def wants_snapshot(self) -> bool:
+        """For a held-out measurement. Like `propose`, it is asked only between commits."""
+        is_open = self.state.timeline == self._timeline and not self.state.finished
+        return is_open and self.evaluation.wants_snapshot(self.view, self._is_done())
+
+    def snapshot_begins(self) -> set[int]:
+        """Returns the revisions of the snapshots that pruning must spare."""
+        if self.wants_snapshot():
+            self.evaluation.pin(self.state.revision)
+            self.evaluation.advance(self.view)
+        best = self.state.best_held_out
+        return {
+            it
+            for it in (best.snapshot if best else None, self.evaluation.pinned_revision)
+            if it is not None
+        }
+
+    def propose(self) -> Proposal | None:
+        """The next record, as of the last `advance`."""
+        state, view = self.state, self.view
+        if state.timeline != self._timeline:
+            return Proposal(Started(self._timeline, state.finished and self.budget.is_met()))
+        if self.orders:
+            return Proposal(self.orders[0])
+        if change := self.members.next_change(view):
+            return Proposal(change)
+        if state.finished:
+            return None
+        if evaluated := self.evaluation.result(view):
+            return Proposal(evaluated)
+        if self._is_done():
+            return None if self.evaluation.blocks_finish(view) else Proposal(Finished())
+        if leased := leasing.releases(view.peers) or (view.allotment and view.allotment.grants()):
+            return Proposal(leased)
+        if merged := self.rounds.ripe(view):
+            held = (self.members.peers[push.name].held[merged.fragment] for push in merged.pushes)
+            return Proposal(merged, tuple(it.payload for it in held))
+        return None
+
+    def committed(self, entry: Entry, now: float) -> None:
+        self.state.apply(entry)
+        match record := entry.record:
+            case Joined():
+                self.members.joined(record, now)
+            case Ended():
+                self.members.ended(record)
+            case Steered():
+                self.orders.popleft()
+                self.budget.refresh()
+                self.rounds.closing = self.rounds.closing and record.action != "extend"
+            case Merged():
+                self.rounds.merged(record, self.members.peers, now)
+                for push in record.pushes:
+                    self.members.forgive(self.members.peers[push.name])
+
+    def _survey(self, now: float) -> Outlook:
+        peers = list(self.members.peers.values())
+        active = [peer for peer in peers if peer.report.ready and peer.is_live(now)]
+        staying = [peer for peer in peers if peer.report.ready and not peer.report.leaving]
+        working = [peer for peer in active if not peer.report.leaving]
+        if len(staying) >= self._wait_for:
+            self._wait_for = 1
+        quorum = self.recipe.sync.quorum
+        needed = max(self._wait_for, 1 if quorum == "all" else quorum)
+        stop = self.rounds.closing or self.state.stopping or self.budget.tokens_are_trained(active)
+        spent = stop or self.budget.rows_are_trained(active)
+        train = len(staying) >= needed and not stop and not self.state.finished
+        train = train and self.budget.rounds_left() > 0 and not self.state.paused
+        hold = None
+        if now - self._started_at < RECONNECT_SECONDS and any(
+            peer.report.ready and not peer.has_reported for peer in peers
+        ):
+            hold = "learners to reconnect"
+        elif len(staying) < needed and not spent and not any(p.report.leaving for p in peers):
+            hold = f"learners: {len(staying)} of the {needed} needed are ready"
+        leases_rows = train and self.budget.rows_per_epoch > 0
+        run_steps = self.budget.steps_per_learner(staying)
+        setter = pacing.pace_setter(active)
+        interval = pacing.target_interval(self.recipe, self._sizes, run_steps, setter)
+        size, progress = effective_size(working), self.budget.progress(peers)
+        lr_scale = learning_rates.inner_scale(self.recipe, size, interval, progress)
+        return Outlook(
+            now=now,
+            interval=interval,
+            fleet_size=size,
+            peers=peers,
+            active=active,
+            setter=setter,
+            hold=hold,
+            train=train,
+            spent=spent,
+            draining=spent and bool(active) and all(peer.report.idle for peer in active),
+            progress=progress,
+            clocks=self.budget.clocks(peers, working, lr_scale),
+            allotment=(
+                leasing.Allotment(self.recipe, self.budget, self.state.ledger, working)
+                if leases_rows
+                else None
+            ),
+        )
+
+    def _is_done(self) -> bool:
+        if self.budget.rounds_left() <= 0:
+            return True
+        if not self.budget.is_met() or self.view.hold or self.rounds.open:
+            return False
+        fragments = range(len(self.state.versions))
+        return all(
+            peer.report.idle and not any(peer.is_unsettled(f) for f in fragments)
+            for peer in self.view.active
+        )
+
+    # What learners are told
+
+    def message_for(self, connection: int) -> SyncerMessage | None:
+        """A Welcome or a Dismissal is returned once. A Directive is the present state."""
+        if notice := self.members.notices.pop(connection, None):
+            return notice
+        peer, view, state = self.members.connected.get(connection), self.view, self.state
+        if peer is None or not peer.has_reported:
+            return None
+        codec, shares = self.recipe.sync.codec, peer.member.shares
+        return Directive(
+            revision=state.revision,
+            train=view.train and not state.finished,
+            draining=view.draining,
+            finished=state.finished,
+            codec=finer(codec) if view.draining or peer.report.leaving else codec,
+            versions=tuple(state.versions),
+            wanted=tuple(s.sequence + 1 if f in peer.asked_at else 0 for f, s in enumerate(shares)),
+            received=tuple(_received(peer, fragment) for fragment in range(len(shares))),
+            leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
+            keep_rows=view.allotment.keep_rows(peer.name) if view.allotment else None,
+            clock=view.clocks.get(peer.name, Clock()),
+            evaluate=self.evaluation.versions_for(peer),
+        )
+
+    def update_for(
+        self, connection: int, fragment: int, version: int, whole: bool, codec: str
+    ) -> Update | None:
+        """The header under which a version's values go to this connection."""
+        peer = self.members.connected.get(connection)
+        if peer is None:
+            return None
+        share = peer.member.shares[fragment]
+        resolved = share.sequence - (share.version > version)
+        return Update(fragment, version, whole, codec, resolved, self.state.revision)
+
+    def next_deadline(self) -> float:
+        """When `advance` should next be called, if no event comes sooner."""
+        return min((t for t in self.rounds.deadlines() if t > self.view.now), default=math.inf)
+
+
+def _received(peer: Peer, fragment: int) -> int:
+    return peer.member.shares[fragment].sequence + (fragment in peer.held)
+
+
+def _believable(report: Report) -> Report:
+    """Without the numbers that would poison an average or the log's JSON."""
+    if report.loss is not None and not abs(report.loss) < 1e30:
+        report = dataclasses.replace(report, loss=None)
+    if not abs(report.evaluated_loss or 0) < 1e30 or not 0 <= report.evaluated_seconds < 1e7:
+        report = dataclasses.replace(report, evaluated_loss=None)
+    if report.gpu_use is not None and not 0 <= report.gpu_use <= 1:
+        report = dataclasses.replace(report, gpu_use=None)
+    if report.step_seconds and not 1e-7 < report.step_seconds < 1e7:
+        report = dataclasses.replace(report, step_seconds=0.0)
+    return report

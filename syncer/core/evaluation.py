@@ -1,0 +1,89 @@
+"""When the held-out loss is measured, and by whom.
+
+A measurement is of the published weights of one snapshot, so the best can be exported as it was.
+One learner holds its anchor at those versions, and scores it.
+"""
+
+from dataclasses import dataclass
+
+from skerry.common.config.recipe import Eval
+from .outlook import Outlook
+from .peers import Peer
+from .records import Evaluated
+from .state import RunState
+
+TIME_SHARE = 0.05
+"""Of one learner's time, at most, besides the first and the last measurement."""
+
+
+@dataclass
+class _Request:
+    revision: int
+    versions: tuple[int, ...]
+    peer: Peer | None = None
+
+
+class Evaluation:
+    def __init__(self, policy: Eval, rows: int, state: RunState) -> None:
+        self._policy, self._state = policy, state
+        self._is_on = rows > 0 and policy.every > 0
+        self._tried_step = state.held_out.global_step if state.held_out else -1
+        self._next_progress = state.progress + policy.every
+        self._next_time = 0.0
+        self._request: _Request | None = None
+        if self._is_on and self._tried_step < 0 and state.global_step == 0:
+            self.pin(revision=0)  # The first snapshot holds the base model.
+
+    @property
+    def pinned_revision(self) -> int | None:
+        return self._request.revision if self._request else None
+
+    @property
+    def evaluator(self) -> Peer | None:
+        return self._request.peer if self._request else None
+
+    def wants_snapshot(self, view: Outlook, is_done: bool) -> bool:
+        if self._request or not self._is_owed(view):
+            return False
+        is_due = view.progress >= self._next_progress and view.now >= self._next_time
+        return is_done or (is_due and not view.spent)
+
+    def blocks_finish(self, view: Outlook) -> bool:
+        return self.evaluator is not None or self._is_owed(view)
+
+    def _is_owed(self, view: Outlook) -> bool:
+        return self._is_on and self._state.global_step > self._tried_step and bool(_able(view))
+
+    def pin(self, revision: int) -> None:
+        """A snapshot of the present state has begun."""
+        self._request = _Request(revision, tuple(self._state.versions))
+
+    def advance(self, view: Outlook) -> None:
+        request = self._request
+        if request is None or request.peer in view.active:
+            return
+        if request.versions != tuple(self._state.versions):
+            self._request = None  # Any other learner may be past those versions.
+        else:
+            request.peer = min(_able(view), key=lambda it: it.report.step_seconds, default=None)
+
+    def versions_for(self, peer: Peer) -> tuple[int, ...]:
+        return self._request.versions if self._request and self._request.peer is peer else ()
+
+    def result(self, view: Outlook) -> Evaluated | None:
+        request = self._request
+        if request is None or request.peer is None:
+            return None
+        report, step = request.peer.report, sum(request.versions)
+        if report.evaluated_step != step and not report.leaving:
+            return None
+        self._request, self._tried_step = None, step
+        if report.evaluated_step != step or report.evaluated_loss is None:
+            return None
+        self._next_progress = view.progress + self._policy.every
+        self._next_time = view.now + report.evaluated_seconds / TIME_SHARE
+        return Evaluated(step, request.revision, report.evaluated_loss)
+
+
+def _able(view: Outlook) -> list[Peer]:
+    return [peer for peer in view.active if not peer.report.leaving]

@@ -1,0 +1,41 @@
+"""The rates of a fleet, where the recipe leaves them to Skerry. docs/quality.md has the evidence.
+
+`train.lr` means the rate of synchronous training at the fleet's total batch. Early on, learners
+agree, and the mean of their steps is that training's step. Later their gradients are mostly noise.
+AdamW gives each learner a step of full length all the same, and the mean of those is shorter. So
+the inner rate is raised as the run goes on, and more for a larger fleet. From random weights the
+best rate is close to an unstable one, which a learner's smaller batch reaches sooner, so there the
+inner rate starts lower.
+
+Momentum acts on rounds that arrive a step or two late, which is harmful when rounds are only a few
+steps apart. With a long interval it does part of the inner rate's work, and learners drift less.
+"""
+
+import math
+
+from skerry.common.config.recipe import Recipe
+
+_LARGEST_FLEET_MEASURED = 8
+
+
+def outer_rates(recipe: Recipe, learners: float, interval: float) -> tuple[float, float]:
+    """The outer learning rate and momentum."""
+    lr, momentum = recipe.outer.lr, recipe.outer.momentum
+    if momentum == "auto":
+        by_interval = min(0.35, 0.05 + 0.085 * math.log2(max(1, interval / 2)))
+        momentum = by_interval * min(1.0, max(0.0, learners - 1))
+    return 1.0 if lr == "auto" else lr, momentum
+
+
+def inner_scale(recipe: Recipe, learners: float, interval: float, progress: float) -> float:
+    """The factor on the recipe's schedule. A recipe that sets an outer rate gets none."""
+    if not recipe.outer.is_automatic:
+        return 1.0
+    first = 1 - outer_rates(recipe, learners, interval)[1]
+    size = min(learners, _LARGEST_FLEET_MEASURED)
+    if recipe.model and recipe.model.init == "random":
+        first /= math.cbrt(size)
+    if recipe.train.schedule == "constant":
+        return first  # With no decay, a rise would take the rate far over its peak.
+    last = math.pow(size, 2 / 3)
+    return first + (last - first) * progress

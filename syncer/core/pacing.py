@@ -1,0 +1,102 @@
+"""When the next round may start, and how long a round waits for stragglers."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from skerry.common.config.recipe import Recipe, Sync
+from skerry.common.tensors.codec import encoded_size
+from .peers import Peer
+
+MIN_MERGES = 12
+"""A short run shortens its interval until each fragment merges this many times."""
+
+_SHORTEST_ROUND_SECONDS = 0.1
+"""For an `auto` interval, since each round costs the syncer a write to its disk."""
+
+OUTLIER = 5.0
+"""A learner this many times slower than the median does not set the pace."""
+
+
+def target_interval(
+    recipe: Recipe, sizes: Sequence[int], run_steps: float, setter: Peer | None
+) -> int:
+    """`sizes` are the fragments', and `run_steps` is the run's length for one learner."""
+    timing = (setter.report.step_seconds, setter.answer_seconds) if setter else None
+    return interval_for(recipe, sizes, run_steps, timing)
+
+
+def interval_for(
+    recipe: Recipe, sizes: Sequence[int], run_steps: float, timing: tuple[float, float] | None
+) -> int:
+    """`timing` is the seconds that a step takes, and that a request for a push takes."""
+    sync = recipe.sync
+    wanted = run_steps / MIN_MERGES
+    if sync.interval_steps == "auto" and recipe.outer.is_automatic and timing:
+        step, answer_seconds = timing
+        size = max(encoded_size(it, sum(sizes)) for it in (sync.codec, sync.down_codec))
+        budgeted = size / sync.auto_bytes_per_second
+        # An answer takes up to a step. The rest is the link, which may be half full.
+        per_round = max(_SHORTEST_ROUND_SECONDS, 2 * (answer_seconds - step))
+        wanted = min(wanted, max(2, math.ceil(max(budgeted, len(sizes) * per_round) / step)))
+    # A learner answers `pipeline` rounds at one step boundary, and no more.
+    return int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))
+
+
+def pace_setter(peers: Sequence[Peer]) -> Peer | None:
+    """The slowest learner that is training, outliers aside."""
+    timed = [peer for peer in peers if peer.report.step_seconds]
+    timed = [peer for peer in timed if not peer.report.idle] or timed
+    if not timed:
+        return None
+    limit = OUTLIER * statistics.median_low(peer.report.step_seconds for peer in timed)
+    usual = (peer for peer in timed if peer.report.step_seconds <= limit)
+    return max(usual, key=lambda peer: peer.report.step_seconds)
+
+
+class Pacer:
+    """A timer, corrected by the steps that were really taken.
+
+    Whatever the pace-setter fell short of or overshot between two rounds is added to or taken
+    from the next gap, so an error in the step time does not reach the mean interval.
+    """
+
+    def __init__(self, sync: Sync, fragments: int) -> None:
+        self._sync = sync
+        self._fragments = fragments
+        self._last_start: float | None = None
+        self._mark: tuple[Peer, int] | None = None
+        self._owed_steps = 0.0
+
+    def next_start(self, setter: Peer, interval: int, now: float) -> float:
+        if self._last_start is None:
+            self._last_start, self._mark = now, (setter, setter.steps)
+        steps = interval / self._fragments + self._owed_steps
+        seconds = max(self._sync.min_round_interval, steps * setter.report.step_seconds)
+        return self._last_start + seconds
+
+    def started(self, setter: Peer, interval: int, now: float) -> None:
+        asked = interval / self._fragments
+        marked, steps_then = self._mark or (setter, setter.steps)
+        if marked.is_live(now) and not marked.report.idle:
+            # The bound keeps a pause or a slow link from being paid back as a burst.
+            bound = max(asked, 2.0)
+            owed = self._owed_steps + asked - (marked.steps - steps_then)
+            self._owed_steps = max(-bound, min(bound, owed))
+        self._last_start, self._mark = now, (setter, setter.steps)
+
+    def grace(
+        self, setter: Peer, interval: int, awaited: Sequence[Peer], elapsed: float, quickest: float
+    ) -> float:
+        """How long to wait for `awaited`, once a round has its quorum after `elapsed` seconds.
+
+        Always more than one step, since each learner answers at its next step boundary. Longer
+        for a slow link, but only within the time that the pipeline has to spare, or twice that of
+        the `quickest` answers. Where every link is too slow for the interval, rounds of one push
+        each would multiply the broadcasts that those links must carry.
+        """
+        step = setter.report.step_seconds
+        gap = max(self._sync.min_round_interval, interval / self._fragments * step)
+        needed = 1.5 * max(peer.answer_seconds for peer in awaited) + 0.1 - elapsed
+        spare = max(0.8 * (self._sync.pipeline * gap - elapsed), 2 * quickest - step - elapsed)
+        return max(1.25 * step, min(needed, spare))

@@ -1,0 +1,88 @@
+"""What the syncer knows of a learner besides the log. A restart forgets all of it."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from skerry.common.protocol.messages import Push, Report
+from skerry.common.tensors.codec import Payload
+from .records import Cause, Usage
+from .state import Member
+
+SILENT_SECONDS = 3.0
+"""After this long without a word, rounds stop counting on a learner. Its lease runs on."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """A complete, valid push that waits for its round. The coordinator never opens `payload`."""
+
+    push: Push
+    rms: float
+    payload: Payload
+
+
+class Peer:
+    def __init__(self, member: Member, versions: list[int], now: float) -> None:
+        self.member = member
+        self.connection: int | None = None
+        self.report = Report(ready=member.queue_end > 0 or member.merged_steps > 0)
+        self.has_reported = False
+        """On the current connection."""
+        self.heard_at = self.moved_at = now
+        # The highest counts that any report or push has shown.
+        self.steps = max(share.steps for share in member.shares)
+        self.tokens = max(share.tokens for share in member.shares)
+        self.cursor = max(share.cursor for share in member.shares)
+        self.bytes_up, self.bytes_down = member.usage.bytes_up, member.usage.bytes_down
+        self.held: dict[int, Held] = {}
+        self.asked_at: dict[int, float] = {}
+        """The fragments for which a push is wanted. A request stands until it is answered."""
+        self.answer_seconds = 0.0
+        """Smoothed time from a request to its complete push."""
+        self.since = [version - 1 for version in versions]
+        """For each fragment, the version after which its unmerged work began."""
+        self.verdict: tuple[Cause, str] | None = None
+        """Set when this incarnation must end."""
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def usage(self) -> Usage:
+        report, logged = self.report, self.member.usage
+        if not report.step_seconds:
+            return dataclasses.replace(logged, bytes_up=self.bytes_up, bytes_down=self.bytes_down)
+        use = None if report.gpu_use is None else round(report.gpu_use, 2)
+        seconds = float(f"{report.step_seconds:.4g}")
+        return Usage(seconds, self.bytes_up, self.bytes_down, report.peak_memory, use)
+
+    def is_live(self, now: float) -> bool:
+        fresh = now - self.heard_at < SILENT_SECONDS
+        return fresh and self.connection is not None and self.has_reported and not self.verdict
+
+    def saw(self, counts: Report | Push, now: float) -> None:
+        self.heard_at = now
+        self.steps = max(self.steps, counts.steps)
+        self.tokens = max(self.tokens, counts.tokens)
+        self.cursor = max(self.cursor, min(counts.cursor, self.member.queue_end))
+
+    def new_steps(self, fragment: int) -> int:
+        return self.steps - self.member.shares[fragment].steps
+
+    def merges_spanned(self, fragment: int) -> int:
+        """How many of the fragment's intervals its held push covers."""
+        return max(1, self.held[fragment].push.version - self.since[fragment])
+
+    def is_unsettled(self, fragment: int) -> bool:
+        """Whether it holds new steps, or only what quantization left out of its last push."""
+        share = self.member.shares[fragment]
+        return self.steps > share.steps or (share.steps > 0 and not share.final)
+
+    @property
+    def has_unmerged_steps(self) -> bool:
+        return self.steps > self.member.merged_steps
+
+    @property
+    def rows_ahead(self) -> int:
+        return self.member.rows_between(self.cursor)

@@ -1,0 +1,204 @@
+"""The life of a round: it opens, reaches its quorum, waits out its grace, and is merged."""
+
+from dataclasses import dataclass
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.tensors.codec import finer
+from . import learning_rates
+from .budget import Budget
+from .merge_weights import merge_weights
+from .outlook import Outlook
+from .pacing import Pacer
+from .peers import Peer
+from .records import Contribution, Merged
+from .state import RunState
+
+
+@dataclass
+class Round:
+    opened_at: float
+    hurried: bool
+    """Opened out of turn, for a learner that is leaving or for the drain."""
+    closes_at: float | None = None
+    """Set at quorum."""
+
+
+class Rounds:
+    def __init__(self, recipe: Recipe, state: RunState, budget: Budget) -> None:
+        self._recipe, self._state, self._budget = recipe, state, budget
+        self._fragments = len(state.versions)
+        self._pacer = Pacer(recipe.sync, self._fragments)
+        self._turn = state.versions.index(min(state.versions))
+        self._next_start: float | None = None
+        self.open: dict[int, Round] = {}
+        self.closing = False
+        """Only the drain's rounds are left of `train.max_rounds`, so training must stop."""
+
+    def advance(self, view: Outlook) -> None:
+        """Drop the rounds that nobody will answer, and open those that are due."""
+        for fragment in list(self.open):
+            if not _holders(view, fragment) and not _expected(view, view.active, fragment):
+                del self.open[fragment]
+        unsettled = [
+            fragment
+            for fragment in range(self._fragments)
+            if any(peer.is_unsettled(fragment) for peer in view.active)
+        ]
+        self.closing = self.closing and bool(unsettled)
+        self._next_start = None
+        if view.hold is None and not self._state.finished:
+            for fragment in unsettled if view.draining else self._owed_by_leavers(view):
+                if fragment not in self.open and self._has_room():
+                    self._start(view, fragment, hurried=True)
+            if view.setter and not view.draining and not self.closing:
+                self._start_in_turn(view, view.setter, bool(unsettled))
+
+    def _owed_by_leavers(self, view: Outlook) -> list[int]:
+        leavers = [peer for peer in view.peers if peer.report.leaving]
+        return [
+            fragment
+            for fragment in range(self._fragments)
+            if any(
+                fragment in p.held or (p in view.active and p.new_steps(fragment)) for p in leavers
+            )
+        ]
+
+    def _has_room(self) -> bool:
+        return len(self.open) < min(self._recipe.sync.pipeline, self._budget.rounds_left())
+
+    def _start_in_turn(self, view: Outlook, setter: Peer, has_work: bool) -> None:
+        while self._has_room():
+            due = self._pacer.next_start(setter, view.interval, view.now)
+            if view.now < due:
+                self._next_start = due
+                return
+            if self._budget.rounds_left() - len(self.open) <= self._fragments:
+                self.closing = has_work and not self.open
+                return
+            in_turn = ((self._turn + i) % self._fragments for i in range(self._fragments))
+            fragment = next((f for f in in_turn if _has_work(view, f)), None)
+            if fragment is None or fragment in self.open:
+                return
+            self._start(view, fragment, hurried=False)
+            self._pacer.started(setter, view.interval, view.now)
+            self._turn = fragment + 1
+
+    def _start(self, view: Outlook, fragment: int, hurried: bool) -> None:
+        self.open[fragment] = Round(view.now, hurried)
+        for peer in view.peers:
+            if fragment not in peer.held and peer.report.ready:
+                peer.asked_at.setdefault(fragment, view.now)
+
+    def ripe(self, view: Outlook) -> Merged | None:
+        """The oldest round that has nothing more to wait for."""
+        for fragment, round_ in self.open.items():
+            if not self._awaited(view, fragment, round_) and _holders(view, fragment):
+                return self._merge(view, fragment)
+        return None
+
+    def _awaited(self, view: Outlook, fragment: int, round_: Round) -> list[Peer]:
+        quorum = self._recipe.sync.quorum
+        expected = _expected(view, view.active, fragment)
+        if quorum == "all" or view.draining:
+            return expected
+        held = len(_holders(view, fragment))
+        if held < (1 if round_.hurried else quorum):
+            return _expected(view, view.peers, fragment)
+        # One that still owes an earlier round is late already, and a held push joins the next.
+        punctual = [peer for peer in expected if peer.asked_at[fragment] >= round_.opened_at]
+        if not punctual or view.setter is None:
+            return []
+        if round_.closes_at is None:
+            elapsed = view.now - round_.opened_at
+            quickest = min((p.answer_seconds for p in view.active if p.answer_seconds), default=0)
+            grace = self._pacer.grace(view.setter, view.interval, punctual, elapsed, quickest)
+            round_.closes_at = view.now + grace
+        return punctual if view.now < round_.closes_at else []
+
+    def _merge(self, view: Outlook, fragment: int) -> Merged:
+        holders = _holders(view, fragment)
+        weights = merge_weights(view, fragment, self._recipe.outer)
+        pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
+        sync, outer = self._recipe.sync, self._recipe.outer
+        lr, momentum = learning_rates.outer_rates(self._recipe, view.fleet_size, view.interval)
+        return Merged(
+            fragment=fragment,
+            global_step=self._state.global_step + 1,
+            pushes=pushes,
+            lr=lr,
+            # A last round may carry only residues. With no new work, momentum would coast.
+            momentum=momentum if any(push.new_steps for push in pushes) else 0.0,
+            codec=finer(sync.down_codec) if view.draining else sync.down_codec,
+            target_steps=view.interval,
+            realized_steps=self._realized(view, fragment),
+            progress=view.progress,
+            rda=outer.merge == "rda",
+            heloco=outer.correction == "heloco",
+        )
+
+    def _realized(self, view: Outlook, fragment: int) -> float | None:
+        if view.setter is None or (held := view.setter.held.get(fragment)) is None:
+            return None
+        if held.push.sequence == 1 or held.push.final or self.open[fragment].hurried:
+            return None
+        steps = held.push.steps - view.setter.member.shares[fragment].steps
+        return steps / view.setter.merges_spanned(fragment)
+
+    def merged(self, record: Merged, peers: dict[str, Peer], now: float) -> None:
+        fragment = record.fragment
+        del self.open[fragment]
+        pushed = {push.name for push in record.pushes}
+        for peer in peers.values():
+            if peer.name in pushed:
+                peer.since[fragment] = peer.held.pop(fragment).push.version
+            elif not peer.new_steps(fragment) and (peer.is_live(now) or not peer.report.ready):
+                peer.since[fragment] = self._state.versions[fragment] - 1
+
+    def deadlines(self) -> list[float]:
+        times = [self._next_start, *(round_.closes_at for round_ in self.open.values())]
+        return [time for time in times if time is not None]
+
+    def waiting_for(self, view: Outlook) -> str | None:
+        for fragment, round_ in self.open.items():
+            if awaited := self._awaited(view, fragment, round_):
+                return f"a push of fragment {fragment} from " + ", ".join(p.name for p in awaited)
+        if self._next_start is not None:
+            return f"the next round, due in {max(0.0, self._next_start - view.now):.1f} s"
+        return "a merge" if self.open else None
+
+
+def _holders(view: Outlook, fragment: int) -> list[Peer]:
+    return [peer for peer in view.peers if fragment in peer.held]
+
+
+def _can_push(view: Outlook, peer: Peer, fragment: int) -> bool:
+    if view.draining:
+        return peer.is_unsettled(fragment)
+    return not peer.report.idle or peer.new_steps(fragment) > 0
+
+
+def _expected(view: Outlook, among: list[Peer], fragment: int) -> list[Peer]:
+    return [peer for peer in among if fragment in peer.asked_at and _can_push(view, peer, fragment)]
+
+
+def _has_work(view: Outlook, fragment: int) -> bool:
+    return bool(_holders(view, fragment)) or any(_can_push(view, p, fragment) for p in view.active)
+
+
+def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
+    held = peer.held[fragment]
+    push = held.push
+    return Contribution(
+        name=peer.name,
+        sequence=push.sequence,
+        weight=weight,
+        codec=push.codec,
+        steps=push.steps,
+        tokens=push.tokens,
+        cursor=push.cursor,
+        final=push.final,
+        new_steps=push.steps - peer.member.shares[fragment].steps,
+        rms=held.rms,
+        loss=peer.report.loss,
+        usage=peer.usage,
+    )

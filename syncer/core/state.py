@@ -1,0 +1,257 @@
+"""The durable state of a run, tensors aside. Only `apply` changes it, and only by a record."""
+
+from dataclasses import dataclass, field
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.protocol.messages import Lease
+from .ledger import Ledger
+from .records import (
+    Ended,
+    Entry,
+    Evaluated,
+    Finished,
+    Joined,
+    Leased,
+    Merged,
+    Started,
+    Steered,
+    Traffic,
+    Usage,
+)
+
+_TIMELINES_KEPT = 256
+_DEPARTED_KEPT = 256
+
+
+@dataclass
+class Share:
+    """A learner's last merged push of one fragment."""
+
+    sequence: int = 0
+    version: int = 0
+    """The version that this push went into."""
+    steps: int = 0
+    tokens: int = 0
+    cursor: int = 0
+    weight: float = 0.0
+    final: bool = False
+
+
+@dataclass
+class Member:
+    """One incarnation of a learner."""
+
+    name: str
+    instance: str
+    incarnation: int
+    shares: list[Share]
+    leases: list[Lease] = field(default_factory=list)
+    """Its rows that some fragment still lacks, in the order in which it trains them."""
+    queue_end: int = 0
+    usage: Usage = field(default_factory=Usage)
+    """As of its last merged push."""
+    interval: float | None = None
+    """Its steps between two merges of a fragment, smoothed."""
+
+    @property
+    def merged_steps(self) -> int:
+        return min(share.steps for share in self.shares)
+
+    @property
+    def merged_tokens(self) -> int:
+        return min(share.tokens for share in self.shares)
+
+    def rows_between(self, low: int, high: int | None = None) -> int:
+        high = self.queue_end if high is None else high
+        return sum(max(0, min(high, it.end) - max(low, it.position)) for it in self.leases)
+
+    def remove(self, low: int, high: int) -> list[Lease]:
+        """Cut the positions `low:high` out of the queue, and return them."""
+        cut = [part for lease in self.leases if (part := lease.between(low, high))]
+        if cut:
+            parts = [p for it in self.leases for p in (it.between(0, low), it.between(high))]
+            self.leases = [part for part in parts if part]
+        return cut
+
+
+@dataclass
+class Career:
+    """What is known of a name, over all its incarnations that have ended."""
+
+    incarnations: int = 0
+    merged_steps: int = 0
+    wasted_steps: int = 0
+    cause: str = ""
+    reason: str = ""
+    bytes_up: int = 0
+    bytes_down: int = 0
+    last_usage: Usage = field(default_factory=Usage)
+    last_interval: float | None = None
+
+
+@dataclass
+class RunState:
+    versions: list[int]
+    largest_deltas: list[tuple[float, int]]
+    """For each fragment, the largest merged push: its root mean square and its steps."""
+    revision: int = 0
+    global_step: int = 0
+    finished: bool = False
+    timeline: int = 0
+    past_timelines: list[tuple[int, int]] = field(default_factory=list)
+    """Earlier timelines, each with the last of its revisions that this history includes."""
+    incarnations: int = 0
+    members: dict[str, Member] = field(default_factory=dict)
+    careers: dict[str, Career] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+    merged_tokens: int = 0
+    traffic: Traffic = field(default_factory=Traffic)
+    progress: float = 0.0
+    loss: float | None = None
+    target_sum: float = 0.0
+    realized_sum: float = 0.0
+    realized_count: int = 0
+    held_out: Evaluated | None = None
+    best_held_out: Evaluated | None = None
+    base_loss: float | None = None
+    paused: bool = False
+    stopping: bool = False
+    """Told to finish, whatever is left of the budget."""
+    extensions: dict[str, int | float] = field(default_factory=dict)
+    """Budgets that an operator has raised, by their keys in the recipe's `train`."""
+
+    @classmethod
+    def initial(cls, fragments: int) -> "RunState":
+        return cls([0] * fragments, [(0.0, 0)] * fragments)
+
+    def includes(self, timeline: int, revision: int) -> bool:
+        """Whether all that a learner has seen is part of this history. Timeline 0 is nothing."""
+        if timeline == self.timeline:
+            return revision <= self.revision
+        return timeline == 0 or revision <= dict(self.past_timelines).get(timeline, -1)
+
+    def budgeted(self, recipe: Recipe) -> Recipe:
+        """With the larger of each budget and its extension."""
+        train = recipe.train
+        raised = {key: max(it, getattr(train, key) or 0) for key, it in self.extensions.items()}
+        return recipe.model_copy(update={"train": train.model_copy(update=raised)})
+
+    def apply(self, entry: Entry) -> None:
+        match record := entry.record:
+            case Started():
+                self.close_timeline()
+                self.timeline, self.finished = record.timeline, record.finished
+            case Joined():
+                self.incarnations += 1
+                shares = [Share() for _ in self.versions]
+                member = Member(record.name, record.instance, self.incarnations, shares)
+                self.members[record.name] = member
+            case Ended():
+                self.end(record)
+            case Leased():
+                self._lease(record)
+            case Merged():
+                self._merge(record)
+            case Evaluated():
+                self._evaluate(record)
+            case Finished():
+                self.finished, self.progress = True, 1.0
+            case Steered():
+                self._steer(record)
+        self.revision, self.traffic = entry.revision, entry.traffic
+
+    def _steer(self, record: Steered) -> None:
+        if record.action == "pause":
+            self.paused = True
+        elif record.action == "finish":
+            self.paused, self.stopping = False, True
+        else:
+            self.paused = self.paused and record.action == "extend"
+            self.stopping = self.finished = False
+            for key in ("epochs", "max_tokens", "max_rounds"):
+                if total := getattr(record, key):
+                    self.extensions[key] = total
+
+    def close_timeline(self) -> None:
+        if self.timeline:
+            self.past_timelines.append((self.timeline, self.revision))
+            del self.past_timelines[:-_TIMELINES_KEPT]
+        self.timeline = 0
+
+    def end(self, record: Ended) -> None:
+        member = self.members.pop(record.name)
+        self.ledger.repeated += member.rows_between(0, record.cursor)
+        for lease in member.leases:
+            self.ledger.give_back(lease.start, lease.start + lease.count)
+        career = self.careers.pop(record.name, Career())
+        career.incarnations += 1
+        career.merged_steps += member.merged_steps
+        career.wasted_steps += record.steps - member.merged_steps
+        career.cause, career.reason = record.cause, record.reason
+        career.bytes_up += member.usage.bytes_up
+        career.bytes_down += member.usage.bytes_down
+        if member.usage.step_seconds:
+            career.last_usage, career.last_interval = member.usage, member.interval
+        self.careers[record.name] = career
+        if len(self.careers) > _DEPARTED_KEPT:
+            del self.careers[next(iter(self.careers))]
+
+    def _evaluate(self, record: Evaluated) -> None:
+        self.held_out = record
+        if record.global_step == 0:
+            self.base_loss = record.loss
+        if self.best_held_out is None or record.loss < self.best_held_out.loss:
+            self.best_held_out = record
+
+    @property
+    def regression(self) -> str | None:
+        """A warning, if the merged model is worse than the one that the run began with."""
+        if self.held_out is None or self.base_loss is None or self.held_out.loss <= self.base_loss:
+            return None
+        return (
+            f"WARNING: at step {self.held_out.global_step} the model is WORSE THAN THE BASE MODEL: "
+            f"its held-out loss is {self.held_out.loss:.4f}, against {self.base_loss:.4f}. "
+            "Try a lower train.lr or fewer epochs."
+        )
+
+    def _lease(self, record: Leased) -> None:
+        for name, low, high in record.releases:
+            for lease in self.members[name].remove(low, high):
+                self.ledger.give_back(lease.start, lease.start + lease.count)
+        for name, start, stop in record.grants:
+            member = self.members[name]
+            self.ledger.take(start, stop)
+            member.leases.append(Lease(member.queue_end, start, stop - start))
+            member.queue_end += stop - start
+
+    def _merge(self, record: Merged) -> None:
+        fragment = record.fragment
+        self.versions[fragment] += 1
+        self.global_step, self.progress = record.global_step, record.progress
+        for push in record.pushes:
+            member = self.members[push.name]
+            self.merged_tokens -= member.merged_tokens
+            member.shares[fragment] = Share(
+                push.sequence,
+                self.versions[fragment],
+                push.steps,
+                push.tokens,
+                push.cursor,
+                push.weight,
+                push.final,
+            )
+            self.merged_tokens += member.merged_tokens
+            member.usage = push.usage
+            if push.sequence > 1 and not push.final:
+                last = member.interval or push.new_steps
+                member.interval = last + 0.1 * (push.new_steps - last)
+            covered = member.remove(0, min(share.cursor for share in member.shares))
+            self.ledger.merged += sum(lease.count for lease in covered)
+            largest = max(self.largest_deltas[fragment], (push.rms, push.new_steps))
+            self.largest_deltas[fragment] = largest
+        if losses := [push.loss for push in record.pushes if push.loss is not None]:
+            self.loss = sum(losses) / len(losses)
+        if record.realized_steps is not None:
+            self.realized_sum += record.realized_steps
+            self.target_sum += record.target_steps
+            self.realized_count += 1

@@ -1,0 +1,1 @@
+"""Status, events, metrics, trackers and the dashboard. May import `core`."""

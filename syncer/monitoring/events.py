@@ -1,0 +1,67 @@
+"""`events.jsonl`: one line for each round, join and leave. It is for people and scripts."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from skerry.syncer.core.records import Ended, Entry, Evaluated, Finished, Joined, Leased, Steered
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_TAIL_BYTES = 4 << 20
+
+
+class EventLog:
+    def __init__(self, path: Path, replayed: Iterable[Entry]) -> None:
+        """Adds the lines that a crash kept from being written."""
+        self._path = path
+        self._size, revision = self._last_whole_line()
+        self._unwritten = [line for e in replayed if e.revision > revision and (line := _line(e))]
+
+    def _last_whole_line(self) -> tuple[int, int]:
+        """Where it ends, and its revision."""
+        if not self._path.exists():
+            return 0, 0
+        with self._path.open("rb") as file:
+            start = file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
+            whole, newline, _ = file.read().rpartition(b"\n")
+        revision = 0
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            revision = int(json.loads(whole.rpartition(b"\n")[2])["revision"])
+        return start + len(whole) + len(newline), revision
+
+    def write(self, entry: Entry) -> None:
+        """Never fails: a line that the disk refuses goes out with the next."""
+        match record := entry.record:
+            case Joined():
+                log.info("%s joined.", record.name)
+            case Ended():
+                log.info("%s is out (%s): %s.", record.name, record.cause, record.reason)
+            case Evaluated():
+                log.info("Held-out loss at step %d: %.4f", record.global_step, record.loss)
+            case Steered():
+                log.info("An operator says: %s.", record.action)
+            case Finished():
+                log.info("The run is finished.")
+        if line := _line(entry):
+            self._unwritten.append(line)
+            with contextlib.suppress(OSError):
+                data = b"".join(self._unwritten)
+                with self._path.open("ab") as file:
+                    start = file.truncate(min(self._size, file.tell()))
+                    file.write(data)
+                self._size, self._unwritten = start + len(data), []
+
+
+def _line(entry: Entry) -> bytes | None:
+    if isinstance(entry.record, Leased):
+        return None
+    fields = dataclasses.asdict(entry.record)
+    fields.pop("instance", None)
+    head = {"event": fields.pop("event"), "time": round(entry.time, 3), "revision": entry.revision}
+    line = {**head, **fields, "bytes": vars(entry.traffic), "format": FORMAT}
+    return json.dumps(line).encode() + b"\n"

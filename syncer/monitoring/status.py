@@ -1,0 +1,157 @@
+"""The document that `skerry status --json` prints."""
+
+from typing import Any
+
+from skerry.common.config.run import Run, Spec
+from skerry.syncer.core.coordinator import Coordinator
+from skerry.syncer.core.peers import Peer
+from skerry.syncer.core.records import Traffic, Usage
+from skerry.syncer.core.state import Career, RunState
+from . import advice
+
+Status = dict[str, Any]
+
+NOT_RUNNING = "the syncer, which is not running"
+
+
+def before_creation(run: Run, live: bool) -> Status:
+    return {
+        "kind": run.kind,
+        "state": "waiting",
+        "live": live,
+        "paused": False,
+        "connections": 0,
+        "waiting_for": "the first learner" if live else NOT_RUNNING,
+        "global_step": 0,
+        "progress": 0.0,
+        "seconds_left": None,
+        "loss": None,
+        "tokens": 0,
+        "trainable_params": 0,
+        "fragments": run.recipe.fragments,
+        "codec": run.recipe.sync.codec,
+        "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
+        "bytes": vars(Traffic()),
+        "rows": {"total": 0, "merged": 0, "repeated": 0},
+        "held_out": None,
+        "warnings": [],
+        "learners": [],
+    }
+
+
+def of_fleet(
+    run: Run, spec: Spec, core: Coordinator, traffic: Traffic, live: bool, stall: str | None = None
+) -> Status:
+    state, view, ledger = core.state, core.view, core.state.ledger
+    running = live and bool(view.active) and not (view.hold or stall or state.paused)
+    waiting_for = (stall or _waiting_for(core)) if live else NOT_RUNNING
+    # With no epoch budget, the total is that of the epochs begun.
+    begun = max(1, -(-ledger.merged // spec.rows)) * spec.rows if spec.rows else 0
+    measured = state.realized_count
+    is_in_force = (running and not view.spent) or not measured
+    learners = [_learner(name, core, live) for name in sorted({*state.members, *state.careers})]
+    warnings = [state.regression] if state.regression else []
+    if live and not state.finished:
+        warnings += advice.about_learners(learners, view.interval)
+    return before_creation(run, live) | {
+        "paused": state.paused,
+        "connections": len(core.members.connected),
+        "seconds_left": _seconds_left(core) if running and not state.finished else None,
+        "state": "finished" if state.finished else "running" if running else "waiting",
+        "waiting_for": None if state.finished else waiting_for,
+        "global_step": state.global_step,
+        "progress": core.budget.progress(core.members.peers.values()),
+        "loss": state.loss,
+        "tokens": state.merged_tokens,
+        "trainable_params": spec.layout.parameters,
+        "fragments": len(state.versions),
+        "interval_steps": {
+            "target": view.interval if is_in_force else _tidy(state.target_sum / measured),
+            "mean": state.realized_sum / measured if measured else None,
+        },
+        "bytes": dict(vars(traffic)),
+        "rows": {
+            "total": core.budget.total_rows or begun,
+            "merged": ledger.merged,
+            "repeated": ledger.repeated,
+        },
+        "held_out": _held_out(state),
+        "warnings": warnings,
+        "learners": learners,
+    }
+
+
+def _seconds_left(core: Coordinator) -> float | None:
+    view = core.view
+    if view.setter is None:
+        return None
+    gap = view.interval / len(core.state.versions) * view.setter.report.step_seconds
+    return core.budget.seconds_left(view.active, max(gap, core.recipe.sync.min_round_interval))
+
+
+def _tidy(value: float) -> float:
+    """Whole where it is nearly so."""
+    return round(value) if abs(value - round(value)) < 0.05 * value else round(value, 1)
+
+
+def _held_out(state: RunState) -> Status | None:
+    if state.held_out is None or state.best_held_out is None:
+        return None
+    return {
+        "loss": state.held_out.loss,
+        "step": state.held_out.global_step,
+        "base_loss": state.base_loss,
+        "best_loss": state.best_held_out.loss,
+        "best_step": state.best_held_out.global_step,
+    }
+
+
+def _waiting_for(core: Coordinator) -> str | None:
+    view = core.view
+    if core.state.paused:
+        return "`skerry resume`"
+    if reason := view.hold or core.rounds.waiting_for(view):
+        return reason
+    if evaluator := core.evaluation.evaluator:
+        return f"the held-out loss from {evaluator.name}"
+    silent = [peer.name for peer in view.peers if peer not in view.active and peer.member.leases]
+    if view.spent and silent:
+        return "the return of, or the end of the lease of, " + ", ".join(silent)
+    return "the learners' next steps" if view.active else "a learner"
+
+
+def _learner(name: str, core: Coordinator, live: bool) -> Status:
+    peer, career = core.members.peers.get(name), core.state.careers.get(name, Career())
+    merged_steps = peer.member.merged_steps if peer else 0
+    own = peer.usage if peer else Usage()
+    usage = own if own.step_seconds else career.last_usage
+    tokens_per_step = peer.tokens / peer.steps if peer and peer.steps else None
+    return {
+        "name": name,
+        "state": _activity(peer, core, live) if peer else career.cause,
+        "reason": None if peer else career.reason,
+        "incarnations": career.incarnations + bool(peer),
+        "merged_steps": career.merged_steps + merged_steps,
+        "unmerged_steps": peer.steps - merged_steps if peer else 0,
+        "wasted_steps": career.wasted_steps,
+        "step_seconds": usage.step_seconds or None,
+        "tokens_per_second": (
+            tokens_per_step / own.step_seconds if tokens_per_step and own.step_seconds else None
+        ),
+        "interval_steps": peer.member.interval if peer else career.last_interval,
+        "bytes_up": career.bytes_up + own.bytes_up,
+        "bytes_down": career.bytes_down + own.bytes_down,
+        "peak_memory_bytes": usage.peak_memory or None,
+        "gpu_use": usage.gpu_use,
+        "loss": peer.report.loss if peer else None,
+    }
+
+
+def _activity(peer: Peer, core: Coordinator, live: bool) -> str:
+    if core.state.finished:
+        return "finished"
+    if not live or not peer.is_live(core.view.now):
+        return "silent"
+    if not peer.report.ready:
+        return "joining"
+    return "leaving" if peer.report.leaving else "idle" if peer.report.idle else "training"

@@ -1,0 +1,113 @@
+"""Logging to TensorBoard and to Weights & Biases. Neither can stall or stop a run."""
+
+import importlib.util
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError, first_line
+from . import metrics
+from .status import Status
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_SECONDS = 5.0
+_CLOSE_SECONDS = 8.0
+
+
+class Tracker(Protocol):
+    def __init__(self, run: Run, directory: RunDir) -> None: ...
+    def write(self, step: int, figures: dict[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, run: Run, directory: RunDir) -> None:
+        from tensorboard.summary import Writer
+
+        self._writer = Writer(str(directory.path / "tensorboard"))
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Run, directory: RunDir) -> None:
+        import wandb
+
+        # A tag may have only 64 characters, so the name goes in the group and in the config.
+        name = run.recipe.log.name or directory.path.resolve().name
+        self._run: Any = wandb.init(
+            project=run.recipe.log.wandb_project,
+            id=run.id,
+            resume="allow",
+            name=name[:128],
+            group=name[:128],
+            config={"name": name, **run.recipe.model_dump(mode="json")},
+            dir=directory.path,
+            settings=wandb.Settings(console="off"),
+        )
+        # Its own step cannot go back, and the global step does in a rollback.
+        self._run.define_metric("*", step_metric="global_step")
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log(figures)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def wanted(recipe: Recipe) -> dict[str, type[Tracker]]:
+    """By the name of the package that each needs."""
+    kinds: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+    is_on = recipe.log.tensorboard, recipe.log.wandb_project
+    return {name: kind for (name, kind), on in zip(kinds.items(), is_on, strict=True) if on}
+
+
+def require_packages(recipe: Recipe) -> None:
+    for name in wanted(recipe):
+        if importlib.util.find_spec(name) is None:
+            raise SkerryError(f"The recipe's log section needs `pip install {name}`.")
+
+
+class Trackers:
+    """A thread for each, which samples the status."""
+
+    def __init__(self, run: Run, directory: RunDir, status: Callable[[], Status]) -> None:
+        self._run, self._directory, self._status = run, directory, status
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._follow, args=item, daemon=True)
+            for item in wanted(run.recipe).items()
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join(_CLOSE_SECONDS)
+
+    def _follow(self, name: str, kind: type[Tracker]) -> None:
+        try:
+            tracker, last, is_over = kind(self._run, self._directory), None, False
+            while not is_over:
+                is_over, status = self._closed.wait(_SAMPLE_SECONDS), self._status()
+                figures = {key: value for key, (value, _) in metrics.of_run(status).items()}
+                moment = status["global_step"], status["state"], status["held_out"]
+                if moment != last:
+                    figures |= {f"bytes_{kind}": size for kind, size in status["bytes"].items()}
+                    tracker.write(status["global_step"], figures)
+                last = moment
+            tracker.close()
+        except Exception as error:  # Each library has failures of its own.
+            log.warning("Logging to %s has stopped: %s", name, first_line(error))

@@ -1,0 +1,165 @@
+"""Starting and stopping the syncer. A start that is refused changes nothing in the run."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+import socket
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError
+from skerry.common.protocol import credentials, skerry_pb2_grpc, wire
+from skerry.common.protocol.credentials import Credentials, OwnCertificate
+from skerry.common.protocol.join import load_join, split_address
+from skerry.syncer.monitoring import status, trackers, web
+from skerry.syncer.monitoring.history import History
+from skerry.syncer.storage import recovery
+from skerry.syncer.storage.disk import Disk
+from .host import Host
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_SERVICE = "skerry.v1.Syncer"
+_OPEN_FILES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: str | None = None
+    advertise: str | None = None
+    http: str | None = None
+    certificate: OwnCertificate | None = None
+    wait_for: int = 1
+
+
+def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    run = Run.new("fleet", recipe)
+    _allow_many_connections()
+    with directory.locked():
+        run, exists = resume(run, directory)
+        secret = credentials.obtain(directory.credentials_file, options.certificate)
+        asyncio.run(_serve(run, directory, secret, options, exists))
+
+
+def _allow_many_connections() -> None:
+    """Each learner opens several, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
+    """The run to serve, and whether a learner has created it. Refuses a recipe that misfits."""
+    trackers.require_packages(run.recipe)
+    exists = _is_created(run, directory)
+    # Until then there is nothing that a new recipe could misfit.
+    if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
+        run = directory.continuation(run)
+    return run, exists
+
+
+def _is_created(run: Run, directory: RunDir) -> bool:
+    found = recovery.recover(Disk(directory.path), tensors=False)
+    if found is None:
+        return False
+    ledger, total = found.state.ledger, found.state.budgeted(run.recipe).total_rows(found.spec.rows)
+    if total is not None and total < ledger.next_row:
+        raise SkerryError(
+            f"The recipe no longer fits this run: train.epochs allows {total} rows, and "
+            f"{ledger.next_row} are leased already. Restore it, or use a new run directory."
+        )
+    return True
+
+
+async def _serve(
+    run: Run, directory: RunDir, secret: Credentials, options: Options, exists: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+    host = Host(run, directory, options.wait_for)
+    server = grpc.aio.server(options=wire.SERVER_OPTIONS)
+    skerry_pb2_grpc.add_SyncerServicer_to_server(Service(host, secret), server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    bound_host, port = _bind(server, directory, secret, options)
+    advertised = _advertised(options.advertise, bound_host, port)
+
+    async def current_status() -> status.Status:
+        return host.status()
+
+    def ask() -> status.Status:
+        return asyncio.run_coroutine_threadsafe(current_status(), loop).result()
+
+    title = run.recipe.log.name or directory.path.resolve().name
+    site = web.Site(title, secret.token, ask, History(directory.events_file))
+    pages = web.serve(options.http, site)
+    log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, host.end)
+    if exists:
+        await host.open()
+    following = trackers.Trackers(run, directory, ask)
+    try:
+        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await server.start()
+        directory.write(run)
+        secret.write(directory.credentials_file)
+        local = f"{_LOOPBACK_OF.get(bound_host, bound_host)}:{port}"
+        secret.join(local, admin=True).write(directory.admin_file)
+        secret.join(advertised).write(directory.join_file)
+        site.ready.set()
+        log.info("Listening on %s:%d. Learners join with %s", bound_host, port, directory.join_file)
+        if web.is_loopback(bound_host) and not options.advertise:
+            log.info("Only this machine can connect. For others, pass --advertise HOST:PORT.")
+        await host.ended
+    finally:
+        site.ready.clear()
+        await checks.enter_graceful_shutdown()
+        await host.close()
+        await server.stop(grace=0.2)
+        await asyncio.to_thread(following.close)
+
+
+def _bind(
+    server: grpc.aio.Server, directory: RunDir, secret: Credentials, options: Options
+) -> tuple[str, int]:
+    if options.listen:
+        host, port = split_address(options.listen, "--listen")
+    elif options.advertise:
+        name, port = split_address(options.advertise, "--advertise")
+        host = name if web.is_loopback(name) else "[::]" if ":" in name else "0.0.0.0"
+    else:
+        host, port = "127.0.0.1", 0
+    # Running learners know only the old port, so a restart takes it again if it can.
+    candidates = [port]
+    if not port and directory.admin_file.exists():
+        candidates.insert(
+            0, split_address(load_join(directory.admin_file).address, "admin.json")[1]
+        )
+    tls = grpc.ssl_server_credentials([(secret.key.encode(), secret.chain.encode())])
+    for candidate in candidates:
+        with contextlib.suppress(RuntimeError):
+            return host, server.add_secure_port(f"{host}:{candidate}", tls)
+    raise SkerryError(
+        f"Cannot listen on {host}:{port}: the port is in use, or the address is not this machine's."
+    )
+
+
+def _advertised(advertise: str | None, bound_host: str, port: int) -> str:
+    if advertise is None:
+        return f"{socket.gethostname() if bound_host in _LOOPBACK_OF else bound_host}:{port}"
+    if ":" not in advertise.rpartition("]")[2]:
+        advertise = f"{advertise}:{port}"
+    name, given = split_address(advertise, "--advertise")
+    return f"{name}:{given or port}"

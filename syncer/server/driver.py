@@ -1,0 +1,216 @@
+"""The shell that drives the coordinator: the clock, the disk, and threads for heavy work.
+
+Everything that touches the coordinator runs on the event loop, and nothing there blocks.
+"""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import logging
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from weakref import WeakValueDictionary
+
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import RetryableError
+from skerry.common.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    Action,
+    Dismissal,
+    FetchRequest,
+    Next,
+    Order,
+    Update,
+)
+from skerry.common.tensors.codec import Payload
+from skerry.syncer.core import steering
+from skerry.syncer.core.coordinator import Coordinator, Proposal
+from skerry.syncer.core.records import Entry, Evaluated, Merged
+from skerry.syncer.monitoring import status
+from skerry.syncer.monitoring.events import EventLog
+from skerry.syncer.storage.store import Store
+from .outbox import Outbox
+from .transfers import Broadcast, Outgoing, Spool
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = HEARTBEAT_SECONDS / 2
+_DISK_RETRY_SECONDS = 1.0
+
+
+class Engine:
+    def __init__(self, run: Run, directory: RunDir, store: Store, wait_for: int) -> None:
+        self._run, self._directory, self._store = run, directory, store
+        self.spec = store.spec
+        timeline = secrets.randbits(52) + 1
+        self.core = Coordinator(run, store.spec, store.state, timeline, time.monotonic(), wait_for)
+        self.traffic = copy.copy(store.state.traffic)
+        self._events = EventLog(directory.events_file, store.replayed)
+        self._outboxes: dict[int, Outbox] = {}
+        self._woken = asyncio.Event()
+        self._stopping = False
+        self._stall: str | None = None
+        self._asked_snapshots: list[asyncio.Future[tuple[int, int]]] = []
+        """Each gets the revision and the global step of the next snapshot, once it has ended."""
+        # Held from a merge until its commit, when the tensors are ahead of the version.
+        self._merging = [asyncio.Lock() for _ in store.fragments]
+        self._newest: dict[int, Broadcast] = {}
+        # What is being fetched, by fragment, version and whether it is whole.
+        self._outgoing: WeakValueDictionary[tuple[int, int, bool], Outgoing] = WeakValueDictionary()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """`run` returns once the writes under way have ended."""
+        self._stopping = True
+        self.wake()
+
+    def connect(self) -> tuple[int, Outbox]:
+        connection = secrets.randbits(63)
+        self._outboxes[connection] = Outbox()
+        return connection, self._outboxes[connection]
+
+    def disconnect(self, connection: int) -> None:
+        del self._outboxes[connection]
+        self.core.disconnected(connection)
+        self.wake()
+
+    def status(self) -> status.Status:
+        found = status.of_fleet(self._run, self.spec, self.core, self.traffic, True, self._stall)
+        with contextlib.suppress(OSError):
+            found["warnings"] += self._problems_of_the_head()
+        return found
+
+    def _problems_of_the_head(self) -> Iterator[str]:
+        if self._stall:
+            yield f"No round can be merged because of {self._stall}. Make room there."
+        elif shutil.disk_usage(self._directory.path).free < 24 * self.spec.layout.parameters:
+            yield "The head's disk has room for fewer than two more snapshots."
+        if self._directory.export_problem.exists():
+            yield self._directory.export_problem.read_text(errors="replace")
+
+    async def steer(self, order: Order) -> int:
+        """Returns the global step at which the order has become durable."""
+        core = self.core
+        if order.action == Action.SNAPSHOT:
+            self._asked_snapshots.append(asked := asyncio.get_running_loop().create_future())
+            await self._until(asked.done)
+            revision, global_step = asked.result()
+            await asyncio.to_thread(self._store.keep_snapshot, revision)
+            return int(global_step)
+        if order.action == Action.EVICT:
+            core.members.evict(order.learner)
+            await self._until(lambda: order.learner not in core.members.peers)
+        else:
+            await self._until(lambda: not core.orders)
+            core.orders.append(steering.record_for(order, self._run.recipe, core.state))
+            await self._until(lambda: not core.orders)
+        return core.state.global_step
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        self.wake()
+        while not condition():
+            if self._stopping:
+                raise RetryableError("the syncer is stopping")
+            await asyncio.sleep(0.02)
+
+    async def run(self) -> None:
+        commit: asyncio.Task[None] | None = None
+        async with asyncio.TaskGroup() as tasks:
+            while not self._stopping:
+                self._woken.clear()
+                now = time.monotonic()
+                self.core.advance(now)
+                if commit is None or commit.done():
+                    is_wanted = self.core.wants_snapshot() or bool(self._asked_snapshots)
+                    if self._store.snapshot_is_due(is_wanted):
+                        self._store.begin_snapshot(self.core.snapshot_begins())
+                        asked, self._asked_snapshots = self._asked_snapshots, []
+                        moment = self.core.state.revision, self.core.state.global_step
+                        tasks.create_task(self._write_snapshot(asked, moment))
+                    if proposal := self.core.propose():
+                        commit = tasks.create_task(self._commit(proposal))
+                        commit.add_done_callback(lambda _: self.wake())
+                for connection, outbox in self._outboxes.items():
+                    if message := self.core.message_for(connection):
+                        outbox.put(message, now)
+                # A pass costs more with more learners, and may take a quarter of a core at most.
+                await asyncio.sleep(min(3 * (time.monotonic() - now), _TICK_SECONDS))
+                wait = min(_TICK_SECONDS, self.core.next_deadline() - time.monotonic())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        await self._woken.wait()
+        for outbox in self._outboxes.values():
+            outbox.put(Dismissal(Next.RECONNECT, "the syncer is stopping"), 0.0)
+
+    async def _write_snapshot(
+        self, asked: list[asyncio.Future[tuple[int, int]]], moment: tuple[int, int]
+    ) -> None:
+        while await asyncio.to_thread(self._store.continue_snapshot):
+            pass
+        for future in asked:
+            future.set_result(moment)
+
+    async def _commit(self, proposal: Proposal) -> None:
+        record = proposal.record
+        entry = Entry(self.core.state.revision + 1, time.time(), copy.copy(self.traffic), record)
+        if not isinstance(record, Merged):
+            await self._log(entry, ())
+            return
+        async with self._merging[record.fragment]:
+            record, broadcast = await asyncio.to_thread(self._store.merge, record, proposal.pushes)
+            entry = dataclasses.replace(entry, record=record)
+            packed = Broadcast(broadcast)
+            await self._log(entry, (*proposal.pushes, broadcast))
+            self._newest[record.fragment] = packed
+
+    async def _log(self, entry: Entry, payloads: tuple[Payload, ...]) -> None:
+        while not self._stopping:
+            try:
+                await asyncio.to_thread(self._store.append, entry, payloads)
+            except OSError as error:
+                if self._stall is None:
+                    log.error("Rounds are paused: cannot write the log: %s.", error.strerror)
+                self._stall = f"the disk of {self._directory.path}: {error.strerror}"
+                await asyncio.sleep(_DISK_RETRY_SECONDS)
+                continue
+            if self._stall:
+                log.info("The log can be written again.")
+            self._stall = None
+            self.core.committed(entry, time.monotonic())
+            self._events.write(entry)
+            if isinstance(entry.record, Evaluated) and self.core.state.regression:
+                log.warning("%s", self.core.state.regression)
+            return
+
+    async def update(self, request: FetchRequest) -> tuple[Update, Outgoing] | None:
+        """The next thing that a learner needs of a fragment, if there is any."""
+        fragment, held = request.fragment, request.version
+        async with self._merging[fragment]:
+            newest = self.core.state.versions[fragment]
+            if self._stopping or (held is not None and held >= newest):
+                return None
+            found = None if held is None else await self._broadcast_after(fragment, held, newest)
+            found = found or self._outgoing.get((fragment, newest, True))
+            if found is None:
+                published = self._store.fragments[fragment].published
+                found = await asyncio.to_thread(Spool, published, self._directory.path)
+            version = newest if found.whole or held is None else held + 1
+            self._outgoing[fragment, version, found.whole] = found
+            header = self.core.update_for(
+                request.connection, fragment, version, found.whole, found.codec
+            )
+        return (header, found) if header else None
+
+    async def _broadcast_after(self, fragment: int, held: int, newest: int) -> Outgoing | None:
+        if held == newest - 1 and fragment in self._newest:
+            return self._newest[fragment]
+        if found := self._outgoing.get((fragment, held + 1, False)):
+            return found
+        logged = await asyncio.to_thread(self._store.broadcast_after, fragment, held)
+        return Broadcast(logged) if logged else None

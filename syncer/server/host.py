@@ -1,0 +1,88 @@
+"""One run in one process: from before its creation, through rollbacks, to the process's end."""
+
+import asyncio
+import logging
+
+from skerry.common.config.run import Description, Run, Spec
+from skerry.common.config.run_dir import RunDir
+from skerry.common.tensors import codec
+from skerry.common.tensors.kernels import Floats
+from skerry.syncer.monitoring import status
+from skerry.syncer.storage import store
+from skerry.syncer.storage.disk import Disk
+from skerry.syncer.storage.store import Store
+from .driver import Engine
+
+log = logging.getLogger(__name__)
+
+
+class Host:
+    def __init__(self, run: Run, directory: RunDir, wait_for: int) -> None:
+        self.run = run
+        self.engine: Engine | None = None
+        self.changing = asyncio.Lock()
+        """Held while the run is created or rolled back."""
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done when the process should exit. It holds the engine's exception, if it had one."""
+        self._directory, self._wait_for = directory, wait_for
+        self._disk = Disk(directory.path)
+        self._task: asyncio.Task[None] | None = None
+        self._last_status = status.before_creation(run, live=True)
+
+    def end(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+    def describe(self) -> Description:
+        engine = self.engine
+        finished = bool(engine and engine.core.state.finished and engine.core.budget.is_met())
+        return Description(self.run, self.run.terms, engine.spec if engine else None, finished)
+
+    def status(self) -> status.Status:
+        return self.engine.status() if self.engine else self._last_status
+
+    async def open(self) -> None:
+        opened = await asyncio.to_thread(Store, self._disk, self.run.recipe.snapshots)
+        await asyncio.to_thread(codec.warm_up_syncer)
+        self.engine = Engine(self.run, self._directory, opened, self._wait_for)
+        self._task = asyncio.create_task(self.engine.run())
+        self._task.add_done_callback(self._engine_ended)
+        parameters, step = opened.spec.layout.parameters, opened.state.global_step
+        log.info("Serving %s trainable parameters at global step %d.", f"{parameters:,}", step)
+
+    async def close(self) -> None:
+        engine, task = self.engine, self._task
+        if engine and task:
+            self._last_status = engine.status()
+            self.engine = self._task = None
+            engine.stop()
+            await asyncio.wait([task])
+
+    async def create(self, spec: Spec, weights: list[Floats], uploaded_bytes: int) -> None:
+        await asyncio.to_thread(store.create, self._disk, spec, weights, uploaded_bytes)
+        weights.clear()
+        await self._reopen()
+
+    async def roll_back(self, global_step: int) -> None:
+        async with self.changing:
+            await asyncio.to_thread(store.snapshot_at, self._disk, global_step)
+            await self.close()
+            try:
+                await asyncio.to_thread(store.roll_back, self._disk, global_step)
+            finally:
+                await self._reopen()
+
+    async def _reopen(self) -> None:
+        try:
+            await self.open()
+        except Exception as error:
+            self._fail(error)
+            raise
+
+    def _engine_ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)

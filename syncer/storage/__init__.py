@@ -1,0 +1,1 @@
+"""The log, snapshots and recovery. May import `core` and `outer_step`."""
