@@ -22,10 +22,10 @@ from skerry.cli.local import results
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
+from skerry.learner.artifacts.trained import Format
 from skerry.learner.client.inputs import Source
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.tasks.interface import Format
 from skerry.learner.tasks.language import loading
 from skerry.learner.tasks.language.task import Language
 

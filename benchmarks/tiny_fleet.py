@@ -17,7 +17,7 @@ from torch.nn import functional
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Spec
 from skerry.common.tensors import layout
-from skerry.learner.core.order import RowOrder
+from skerry.learner.core.rows import RowOrder
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet import schedule
 from skerry.learner.training import loop

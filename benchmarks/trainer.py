@@ -31,7 +31,7 @@ from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run import Run
 from skerry.common.tensors import thread_pool
 from skerry.learner.client.inputs import Source
-from skerry.learner.core.order import RowOrder
+from skerry.learner.core.rows import RowOrder
 from skerry.learner.tasks.language.task import Language
 
 WORKER = Path(__file__).with_name("trainer_worker.py")

@@ -139,7 +139,7 @@ def export(
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
     RunDir(directory).read()
-    from skerry.learner.tasks.interface import Format
+    from skerry.learner.artifacts.trained import Format
     from .local.results import export_run
 
     form = Format(merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ()))

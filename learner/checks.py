@@ -23,7 +23,7 @@ from skerry.common.tensors.layout import BLOCK
 from .client.inputs import Source
 from .core.plan import Apply
 from .device import placement, process_group, sizing
-from .device.gauge import Gauge
+from .device.memory import Gauge
 from .device.precision import compute_dtype
 from .device.ranks import Ranks
 from .tasks.interface import MicroBatch

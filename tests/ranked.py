@@ -21,7 +21,7 @@ from skerry.common.tensors.codec import Payload
 from skerry.learner.client.inputs import Source
 from skerry.learner.core.plan import Apply, Fetched, Plan, Snapshot
 from skerry.learner.device import parallel
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import models
 from skerry.learner.training import job

@@ -13,7 +13,7 @@ from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from skerry.learner.weights import anchors, device_codec
 from skerry.learner.weights.anchors import Anchor, HostAnchor
-from skerry.learner.weights.conveyor import Conveyor, CudaConveyor
+from skerry.learner.weights.device_codec import Conveyor, CudaConveyor
 
 CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from skerry.common.tensors import codec, layout
 from skerry.learner.core.plan import Apply, Plan, Snapshot
 from skerry.learner.data.tokenized import IGNORED, Example
 from skerry.learner.device import sizing
-from skerry.learner.device.gauge import CudaGauge
+from skerry.learner.device.memory import CudaGauge
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import attention, collate
 from skerry.learner.weights import fragments

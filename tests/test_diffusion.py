@@ -21,10 +21,10 @@ from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.deploy.pricing.gpus import parse_machines
+from skerry.learner.artifacts.trained import Format
 from skerry.learner.client.inputs import Source
 from skerry.learner.data.images import Size
 from skerry.learner.tasks.diffusion import objective, tracing
-from skerry.learner.tasks.interface import Format
 from skerry.learner.tasks.registry import kind_of
 from skerry.learner.training import job
 

@@ -9,7 +9,7 @@ from harness import SKERRY, call
 from skerry.cli.local import doctor
 from skerry.common.config.recipe import Recipe
 from skerry.learner import checks
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import device_codec
 

@@ -19,7 +19,7 @@ from skerry.cli.local import results
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.learner.tasks.interface import Format
+from skerry.learner.artifacts.trained import Format
 from skerry.learner.tasks.language import export, models
 from skerry.learner.training import job
 

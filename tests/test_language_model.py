@@ -14,8 +14,8 @@ from harness import LEARNER, SKERRY, call, is_gone, refusal, wait_for
 from skerry.cli.local import results
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
+from skerry.learner.artifacts.trained import Format
 from skerry.learner.client.inputs import Source
-from skerry.learner.tasks.interface import Format
 from skerry.learner.tasks.language.task import Language
 
 IDS = torch.arange(20)[None]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from skerry.common.errors import MalformedError, SkerryError
 from skerry.common.tensors.layout import Layout, Piece, TensorSpec, split
-from skerry.learner.core.order import RowOrder
+from skerry.learner.core.rows import RowOrder
 
 
 @given(st.lists(st.integers(1, 10**6), min_size=1, max_size=30), st.integers(1, 40))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
 from skerry.learner.device import process_group, sizing
-from skerry.learner.device.gauge import CudaGauge, Gauge, is_out_of_memory
+from skerry.learner.device.memory import CudaGauge, Gauge, is_out_of_memory
 from skerry.learner.device.sizing import Footprint
 from skerry.learner.tasks.interface import MicroBatch, Prepared
 from skerry.learner.tasks.language import models

@@ -15,8 +15,8 @@ from harness import call, torchrun
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.learner.core.order import RowOrder
 from skerry.learner.core.plan import Plan
+from skerry.learner.core.rows import RowOrder
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.fleet import schedule
 from skerry.learner.fleet.joining import _warn_of_batch_statistics

@@ -17,8 +17,8 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from skerry.common.protocol.join import load_join
-from skerry.syncer.monitoring import advice
-from skerry.syncer.monitoring.history import History
+from skerry.syncer.monitoring.events import History
+from skerry.syncer.monitoring.status import learner_warnings
 
 TAG = '<img src=x onerror="window.hacked=1">'
 FAST = {"interval_steps": 8}
@@ -161,5 +161,5 @@ def test_a_long_history_is_thinned_and_a_damaged_line_is_passed_over(tmp_path):
 def test_warnings(trouble, words):
     healthy = {"name": "a", "state": "training", "step_seconds": 1, "interval_steps": 24}
     healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0}
-    found = list(advice.about_learners([healthy, healthy, healthy | trouble], 24))
+    found = list(learner_warnings([healthy, healthy, healthy | trouble], 24))
     assert [words in it for it in found] == [True] if words else not found

@@ -15,8 +15,7 @@ from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import Source
 
 if TYPE_CHECKING:
-    from skerry.learner.artifacts.trained import Trained
-    from skerry.learner.tasks.interface import Format
+    from skerry.learner.artifacts.trained import Format, Trained
     from skerry.learner.training.held_out import Score
 
 log = logging.getLogger(__name__)
@@ -61,8 +60,8 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
 def export_run(
     directory: RunDir, out: str | Path, form: "Format | None" = None, moment: Moment = "latest"
 ) -> None:
+    from skerry.learner.artifacts.trained import Format
     from skerry.learner.tasks.export import export
-    from skerry.learner.tasks.interface import Format
 
     trained = load_trained(directory, moment)
     findings = export(trained, str(out), form or Format())

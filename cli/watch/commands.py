@@ -45,7 +45,7 @@ def report(
     """Write the dashboard of a run, live or stopped, as one HTML file."""
     from skerry.common.config.run_dir import RunDir
     from skerry.syncer.monitoring import dashboard
-    from skerry.syncer.monitoring.history import History
+    from skerry.syncer.monitoring.events import History
     from .admin import status_of
 
     run_dir, out = RunDir(directory), out or directory / "report.html"

@@ -10,7 +10,7 @@ import jinja2
 
 from skerry.common.errors import SkerryError, first_line
 from .readers import BadRow
-from .turns import Turn
+from .shapes import Turn
 
 BUILT_IN = {
     # It needs no token that a base model has not seen.

@@ -24,7 +24,7 @@ from .chat_template import (
     trial_call,
 )
 from .readers import BadRow
-from .turns import Turn
+from .shapes import Turn
 
 Span = tuple[int, int]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skerry.common.errors import SkerryError
-from skerry.learner.tasks.interface import shuffled
+from skerry.learner.core.rows import shuffled
 from .chat_template import Template, said
 from .loss_mask import Answers, Span
 from .readers import BadRow

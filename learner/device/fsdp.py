@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from skerry.learner.weights import fragments
+from . import parallel
 from .parallel import AnotherRankFailed, Replicated, settle
 from .ranks import Ranks
 
@@ -101,7 +101,7 @@ class Sharded(Replicated):
             self._made[-1].append(call)
 
     def reshard(self) -> None:
-        fragments.reshard(self._root)
+        parallel.reshard(self._root)
 
     def _begin(self, passes: int, backward: bool) -> None:
         reduces = [not self._defers or index == passes - 1 for index in range(passes)]

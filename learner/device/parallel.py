@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .gauge import is_out_of_memory
+from .memory import is_out_of_memory
 from .ranks import Ranks
 
 _Result = TypeVar("_Result")
@@ -192,3 +192,10 @@ def _initialize(model: Any, unit: nn.Module) -> None:
         models.language_model(model)._init_weights(module)
     if unit is models.language_model(model):
         model.tie_weights()
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 leaves gathered copies in the root's place."""
+    for module in model.modules():
+        if callable(getattr(type(module), "reshard", None)):
+            module.reshard()  # type: ignore[operator]

@@ -15,7 +15,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from . import parallel, sizing
 from .fsdp import Sharded
-from .gauge import Gauge, is_out_of_memory
+from .memory import Gauge, is_out_of_memory
 from .parallel import Replicated
 from .precision import compute_dtype
 from .ranks import Ranks

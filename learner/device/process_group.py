@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from skerry.common.errors import EXIT_RETRYABLE, RetryableError, first_line
-from . import interfaces, placement
-from .gauge import Gauge, gauge_for, is_out_of_memory
-from .ranks import Ranks
+from . import placement
+from .memory import Gauge, gauge_for, is_out_of_memory
+from .ranks import Ranks, choose_for_gloo
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def joined(silence_seconds: float) -> Iterator[tuple[Ranks, Gauge]]:
     try:
         with contextlib.ExitStack() as stack:
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-                interfaces.choose_for_gloo()
+                choose_for_gloo()
                 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
                 stack.enter_context(_watched(max(silence_seconds, _LEAST_SILENCE_SECONDS)))
                 # NCCL takes its buffers at the first collective. Later, the memory may be gone.

@@ -20,8 +20,8 @@ from skerry.common.protocol.messages import HEARTBEAT_SECONDS, check_name
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
 from skerry.learner.core.plan import Fetched, Plan
+from skerry.learner.device.memory import Meter
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.device.usage import Meter
 from skerry.learner.weights import fragments
 from .joining import Applicant, admit
 from .preemption import FLUSH_SECONDS, Notice

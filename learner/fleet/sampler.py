@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from skerry.common.errors import SkerryError
-from skerry.learner.core.order import RowOrder
 from skerry.learner.core.plan import Plan
+from skerry.learner.core.rows import RowOrder
 from skerry.learner.device.ranks import Ranks
 
 STEPS_AHEAD = 64

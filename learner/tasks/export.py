@@ -8,10 +8,9 @@ import torch
 from skerry.common import documents
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import destinations
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained
 from skerry.learner.client.inputs import Source
 from skerry.learner.device import spill
-from .interface import Format
 from .registry import kind_of
 
 

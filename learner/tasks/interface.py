@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from skerry.common.errors import SkerryError
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained
 from skerry.learner.client.inputs import Source
-from skerry.learner.core.order import RowOrder
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 
 _MOST_HELD_OUT = 256
-# Which rows are held out depends on neither the run nor its seed, so that runs compare.
-_SPLIT_SEED = 2**32
 
 
 class Weighed(Protocol):
@@ -112,16 +109,6 @@ class Prepared:
     """An estimate of that example's activations, without checkpointing."""
 
 
-@dataclass(frozen=True)
-class Format:
-    merge: bool = False
-    dtype: str = "float32"
-    max_shard_size: str = "2GB"
-    trust_remote_code: bool = False
-    samples: tuple[str, ...] = ()
-    """Prompts for a grid of pictures."""
-
-
 class Kind(abc.ABC):
     """One kind of task. Nothing is loaded before it is asked for."""
 
@@ -181,8 +168,3 @@ class Kind(abc.ABC):
         if count >= rows:
             raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")
         return (range(count, rows), range(count)) if count else (None, None)
-
-
-def shuffled(rows: int, part: range | None, index: int) -> int:
-    """The row at that place of a part of a fixed shuffle, or with no part the row itself."""
-    return index if part is None else RowOrder(rows, _SPLIT_SEED).index(part[index])

@@ -19,7 +19,7 @@ from skerry.common.tensors import layout
 from skerry.learner.client.inputs import Source
 from skerry.learner.client.link import Link
 from skerry.learner.device import process_group, spill
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.connect import Fleet
 from skerry.learner.fleet.joining import Applicant
@@ -27,8 +27,8 @@ from skerry.learner.tasks.registry import kind_of
 from skerry.learner.weights import fragments
 from . import held_out, loop, probe
 from .baseline import Solo
-from .feed import Feed
 from .gradients import Gradients
+from .loop import Feed
 from .passes import Passes
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from skerry.common.errors import SkerryError
-from skerry.learner.device.gauge import Gauge, gauge_for
+from skerry.learner.device.memory import Gauge, gauge_for
 from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.interface import MicroBatch, Objective, Weighed

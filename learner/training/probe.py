@@ -7,7 +7,7 @@ import torch
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.device import sizing
-from skerry.learner.device.gauge import is_out_of_memory
+from skerry.learner.device.memory import is_out_of_memory
 from skerry.learner.tasks.interface import MicroBatch, Prepared
 from .passes import DOES_NOT_FIT, Passes
 

@@ -12,7 +12,7 @@ from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from . import device_codec
-from .conveyor import conveyor_for
+from .device_codec import conveyor_for
 
 Segments = Sequence[tuple[Tensor, int]]
 """Flat views of the weights, each with its offset in the anchor, in order."""

@@ -14,20 +14,14 @@ from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import Layout, TensorSpec
 from skerry.learner.core.plan import Apply, Plan, Snapshot
 from skerry.learner.device import spill
+from skerry.learner.device.parallel import reshard
 from skerry.learner.device.ranks import Ranks
 from .anchors import Anchor, HostAnchor, Segments
-from .conveyor import conveyor_for
+from .device_codec import conveyor_for
 from .relay import Relay
 from .shards import ShardedFragment, shard_span
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves gathered copies in the root's place."""
-    for module in model.modules():
-        if callable(getattr(type(module), "reshard", None)):
-            module.reshard()  # type: ignore[operator]
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

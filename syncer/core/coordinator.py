@@ -31,8 +31,7 @@ from . import learning_rates, leasing, pacing, screening
 from .budget import Budget, effective_size
 from .evaluation import Evaluation
 from .membership import Membership
-from .outlook import Outlook
-from .peers import SILENT_SECONDS, Held, Peer
+from .peers import SILENT_SECONDS, Held, Outlook, Peer
 from .records import Ended, Entry, Finished, Joined, Merged, Record, Started, Steered
 from .rounds import Rounds
 from .state import RunState
@@ -63,6 +62,7 @@ class Coordinator:
         self._timeline, self._sizes = timeline, spec.layout.sizes
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
         self._started_at = now
+        self._allotment: leasing.Allotment | None = None
 
     # Events
 
@@ -153,7 +153,7 @@ class Coordinator:
             return Proposal(evaluated)
         if self._is_done():
             return None if self.evaluation.blocks_finish(view) else Proposal(Finished())
-        if leased := leasing.releases(view.peers) or (view.allotment and view.allotment.grants()):
+        if leased := leasing.releases(view.peers) or (self._allotment and self._allotment.grants()):
             return Proposal(leased)
         if merged := self.rounds.ripe(view):
             held = (self.members.peers[push.name].held[merged.fragment] for push in merged.pushes)
@@ -196,7 +196,11 @@ class Coordinator:
             hold = "learners to reconnect"
         elif len(staying) < needed and not spent and not any(p.report.leaving for p in peers):
             hold = f"learners: {len(staying)} of the {needed} needed are ready"
-        leases_rows = train and self.budget.rows_per_epoch > 0
+        self._allotment = None
+        if train and self.budget.rows_per_epoch:
+            self._allotment = leasing.Allotment(
+                self.recipe, self.budget, self.state.ledger, working
+            )
         run_steps = self.budget.steps_per_learner(staying)
         setter = pacing.pace_setter(active)
         interval = pacing.target_interval(self.recipe, self._sizes, run_steps, setter)
@@ -215,11 +219,6 @@ class Coordinator:
             draining=spent and bool(active) and all(peer.report.idle for peer in active),
             progress=progress,
             clocks=self.budget.clocks(peers, working, lr_scale),
-            allotment=(
-                leasing.Allotment(self.recipe, self.budget, self.state.ledger, working)
-                if leases_rows
-                else None
-            ),
         )
 
     def _is_done(self) -> bool:
@@ -253,7 +252,7 @@ class Coordinator:
             wanted=tuple(s.sequence + 1 if f in peer.asked_at else 0 for f, s in enumerate(shares)),
             received=tuple(_received(peer, fragment) for fragment in range(len(shares))),
             leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
-            keep_rows=view.allotment.keep_rows(peer.name) if view.allotment else None,
+            keep_rows=self._allotment.keep_rows(peer.name) if self._allotment else None,
             clock=view.clocks.get(peer.name, Clock()),
             evaluate=self.evaluation.versions_for(peer),
         )

@@ -7,8 +7,7 @@ One learner holds its anchor at those versions, and scores it.
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Eval
-from .outlook import Outlook
-from .peers import Peer
+from .peers import Outlook, Peer
 from .records import Evaluated
 from .state import RunState
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from skerry.common.config.recipe import Recipe
 from .budget import Budget, step_rates
-from .ledger import Ledger
 from .peers import Peer
 from .records import Leased
+from .state import Ledger
 
 _FIRST_STEPS = 64
 _STRIPES_PER_GRANT = 16

@@ -9,8 +9,7 @@ from collections import Counter
 from skerry.common.config.recipe import Sync
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.messages import Dismissal, Hello, Next, Welcome, check_name
-from .outlook import Outlook
-from .peers import SILENT_SECONDS, Peer
+from .peers import SILENT_SECONDS, Outlook, Peer
 from .records import Cause, Ended, Joined
 from .state import RunState
 

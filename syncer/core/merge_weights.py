@@ -7,8 +7,7 @@ four learners that arrive one at a time would quadruple the outer rate.
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Outer
-from .outlook import Outlook
-from .peers import Peer
+from .peers import Outlook, Peer
 
 
 @dataclass(frozen=True)

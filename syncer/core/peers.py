@@ -1,9 +1,9 @@
 """What the syncer knows of a learner besides the log. A restart forgets all of it."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from skerry.common.protocol.messages import Push, Report
+from skerry.common.protocol.messages import Clock, Push, Report
 from skerry.common.tensors.codec import Payload
 from .records import Cause, Usage
 from .state import Member
@@ -86,3 +86,25 @@ class Peer:
     @property
     def rows_ahead(self) -> int:
         return self.member.rows_between(self.cursor)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    now: float
+    interval: int
+    peers: list[Peer] = field(default_factory=list)
+    active: list[Peer] = field(default_factory=list)
+    """Those that are live and hold the weights."""
+    setter: Peer | None = None
+    """The learner whose steps measure the interval."""
+    hold: str | None = None
+    """Why no round may start."""
+    train: bool = False
+    spent: bool = False
+    """The active learners have trained all that is left for them."""
+    draining: bool = False
+    """And they have all stopped, so only last rounds remain."""
+    progress: float = 0.0
+    fleet_size: float = 1.0
+    """How many equal learners would average their noise as far as these do."""
+    clocks: dict[str, Clock] = field(default_factory=dict)

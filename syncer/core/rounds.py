@@ -7,9 +7,8 @@ from skerry.common.tensors.codec import finer
 from . import learning_rates
 from .budget import Budget
 from .merge_weights import merge_weights
-from .outlook import Outlook
 from .pacing import Pacer
-from .peers import Peer
+from .peers import Outlook, Peer
 from .records import Contribution, Merged
 from .state import RunState
 

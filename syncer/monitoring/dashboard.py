@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from . import display
-from .history import History
+from .events import History
 from .status import Status
 
 WIDTH, LEFT, RIGHT = 1100, 150, 1085

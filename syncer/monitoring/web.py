@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import split_address
 from . import dashboard, metrics
-from .history import History
+from .events import History
 from .status import Status
 
 DEFAULT_PORT = 7080

@@ -19,7 +19,7 @@ from skerry.common.protocol import credentials, skerry_pb2_grpc, wire
 from skerry.common.protocol.credentials import Credentials, OwnCertificate
 from skerry.common.protocol.join import load_join, split_address
 from skerry.syncer.monitoring import status, trackers, web
-from skerry.syncer.monitoring.history import History
+from skerry.syncer.monitoring.events import History
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
 from .host import Host

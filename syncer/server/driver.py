@@ -27,14 +27,13 @@ from skerry.common.protocol.messages import (
     Update,
 )
 from skerry.common.tensors.codec import Payload
-from skerry.syncer.core import steering
+from skerry.syncer.core import budget
 from skerry.syncer.core.coordinator import Coordinator, Proposal
 from skerry.syncer.core.records import Entry, Evaluated, Merged
 from skerry.syncer.monitoring import status
 from skerry.syncer.monitoring.events import EventLog
 from skerry.syncer.storage.store import Store
-from .outbox import Outbox
-from .transfers import Broadcast, Outgoing, Spool
+from .transfers import Broadcast, Outbox, Outgoing, Spool
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +107,7 @@ class Engine:
             await self._until(lambda: order.learner not in core.members.peers)
         else:
             await self._until(lambda: not core.orders)
-            core.orders.append(steering.record_for(order, self._run.recipe, core.state))
+            core.orders.append(budget.record_for(order, self._run.recipe, core.state))
             await self._until(lambda: not core.orders)
         return core.state.global_step
 

@@ -32,7 +32,7 @@ from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
 from .driver import Engine
 from .host import Host
-from .incoming import Incoming
+from .transfers import Incoming
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode

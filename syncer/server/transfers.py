@@ -1,18 +1,60 @@
 """A version's values, ready for any number of learners to fetch."""
 
 import asyncio
+import math
 import os
 import tempfile
 import weakref
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol import slabs
-from skerry.common.tensors import thread_pool
+from skerry.common.protocol.messages import HEARTBEAT_SECONDS, Directive, Push, SyncerMessage
+from skerry.common.tensors import codec, thread_pool
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
+
+# Below this, handing a slab to a thread costs more than unpacking it.
+_THREADED_VALUES = 1 << 18
+
+
+class Incoming:
+    """Each slab is unpacked and measured as it arrives. A repeated slab is ignored."""
+
+    def __init__(self, push: Push, values: int) -> None:
+        self.push, self.payload = push, Payload.blank(push.codec, values)
+        self._count = slabs.count(push.codec, values)
+        self._claimed: dict[int, asyncio.Future[None]] = {}
+        self._squares: dict[int, float] = {}
+
+    async def add(self, slab: pb.Slab) -> None:
+        """Returns once that slab is in place, whichever call brought it."""
+        slabs.blocks(self.payload, slab.index)
+        if slab.index in self._squares:
+            return
+        if self.payload.values < _THREADED_VALUES:
+            self._unpack(slab)
+            return
+        if slab.index not in self._claimed:
+            work = thread_pool.pool().submit(self._unpack, slab)
+            self._claimed[slab.index] = asyncio.wrap_future(work)
+        await asyncio.shield(self._claimed[slab.index])
+
+    def _unpack(self, slab: pb.Slab) -> None:
+        span = slabs.unpack(slab, self.payload)
+        self._squares[slab.index] = codec.sum_of_squares(self.payload, span)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._squares) == self._count
+
+    @property
+    def root_mean_square(self) -> float:
+        return math.sqrt(sum(self._squares[i] for i in range(self._count)) / self.payload.values)
+
 
 Frame = tuple[pb.FetchFrame, int]
 """With its size on the wire."""
@@ -65,3 +107,28 @@ class Spool:
 
 
 Outgoing = Broadcast | Spool
+
+
+class Outbox:
+    """A slow reader's old directive is replaced."""
+
+    def __init__(self) -> None:
+        self._messages: deque[SyncerMessage] = deque()
+        self._filled = asyncio.Event()
+        self._last: tuple[Directive | None, float] = None, 0.0
+
+    def put(self, message: SyncerMessage, now: float) -> None:
+        if isinstance(message, Directive):
+            if message == self._last[0] and now - self._last[1] < HEARTBEAT_SECONDS / 2:
+                return
+            self._last = message, now
+            if self._messages and isinstance(self._messages[-1], Directive):
+                self._messages.pop()
+        self._messages.append(message)
+        self._filled.set()
+
+    async def get(self) -> SyncerMessage:
+        while not self._messages:
+            self._filled.clear()
+            await self._filled.wait()
+        return self._messages.popleft()

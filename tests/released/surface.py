@@ -18,7 +18,7 @@ from skerry import learner
 from skerry.cli.main import app
 from skerry.common.config.recipe_file import keys
 from skerry.common.protocol import skerry_pb2 as pb
-from skerry.learner.core.order import RowOrder
+from skerry.learner.core.rows import RowOrder
 from skerry.learner.data.images import Buckets
 
 ENTRY_POINTS = "skerry.cli", "skerry.learner", "skerry.deploy.head", "skerry.deploy.node"

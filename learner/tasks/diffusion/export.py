@@ -10,13 +10,11 @@ from torch import Tensor
 
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import reload_check
-from skerry.learner.artifacts.card import model_card
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained, model_card
 from skerry.learner.data import images
 from skerry.learner.data.images import Buckets, Size
 from skerry.learner.device import placement
 from skerry.learner.device.precision import compute_dtype
-from skerry.learner.tasks.interface import Format
 from .latents import Encoded
 from .objective import predict
 from .pipelines import Pipeline, PipelineBase

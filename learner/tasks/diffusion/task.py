@@ -13,18 +13,19 @@ from torch import nn
 
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import prefetch
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained
 from skerry.learner.client.inputs import Source
+from skerry.learner.core import rows
 from skerry.learner.data import images
 from skerry.learner.data.image_index import Gallery, Item
 from skerry.learner.data.images import Size
 from skerry.learner.device import parallel, placement
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks import fused, interface
-from skerry.learner.tasks.interface import Format, Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks import fused
+from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
 from . import export as diffusion_export
 from .latents import Encoded, Latents
 from .objective import Denoising, Noised, Process
@@ -91,7 +92,7 @@ class Diffusion(Kind):
     def _part(self, part: range | None) -> _Rows:
         items = self._all.items
         indexes = range(len(items if part is None else part))
-        return _Rows(self, [items[interface.shuffled(len(items), part, it)] for it in indexes])
+        return _Rows(self, [items[rows.shuffled(len(items), part, it)] for it in indexes])
 
     def training_rows(self) -> _Rows:
         return self._part(self.split(len(self._all.items))[0])

@@ -11,10 +11,8 @@ from torch import Tensor
 from skerry.common.config.recipe import Recipe
 from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
-from skerry.learner.artifacts.card import model_card
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained, model_card
 from skerry.learner.device import spill
-from skerry.learner.tasks.interface import Format
 from . import models
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.base import Base
 from skerry.learner.device import placement, sizing, spill
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks

@@ -9,17 +9,17 @@ import torch
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, prefetch
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained
 from skerry.learner.client.inputs import Source
 from skerry.learner.data import chat_template
 from skerry.learner.data.row_cache import Corpus, TextCutter
 from skerry.learner.data.tokenized import Dataset, Encoder
 from skerry.learner.device import parallel, placement
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks.interface import Format, Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
 from . import export as language_export
 from . import loading, models
 from .head_loss import CHUNK_TOKENS

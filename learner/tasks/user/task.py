@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from skerry.common.errors import SkerryError, first_line
-from skerry.learner.artifacts.trained import Trained
+from skerry.learner.artifacts.trained import Format, Trained
 from skerry.learner.client.inputs import Source
+from skerry.learner.core import rows
 from skerry.learner.device import placement
-from skerry.learner.device.gauge import Gauge
+from skerry.learner.device.memory import Gauge
 from skerry.learner.device.precision import autocast, compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks import interface
-from skerry.learner.tasks.interface import Format, Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
 from .base_class import Task
 
 _TRAINED_FILE = "skerry-trained.safetensors"
@@ -48,7 +48,7 @@ class _Rows:
         return len(self.rows if self.part is None else self.part)
 
     def example(self, index: int, seed: int | None) -> Drawn:
-        row = self.rows[interface.shuffled(len(self.rows), self.part, index)]
+        row = self.rows[rows.shuffled(len(self.rows), self.part, index)]
         return Drawn(row, index if seed is None else seed, seed is None)
 
 
