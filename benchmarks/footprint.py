@@ -19,8 +19,8 @@ import yaml
 from harness import LEARNER, call, torchrun
 
 from skerry.cli.local import results
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
-from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.learner.artifacts.trained import Format
 from skerry.learner.client.inputs import Source
@@ -38,7 +38,7 @@ def measure(case, recipe, *overrides):
     import peft  # noqa: F401
 
     inputs = Language(
-        Source(Run.new("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
+        Source(new_run("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
     )
     _ = inputs.encoder, transformers.LlamaForCausalLM
     if "RANK" in os.environ:

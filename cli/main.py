@@ -155,10 +155,10 @@ def check(
     trust_remote_code: Trust = False,
 ) -> None:
     """Show the data as training will see it: targets, lengths, dropped rows. Loads no weights."""
+    from skerry.common.config.pinning import new_run
     from skerry.common.config.recipe_file import load_recipe
-    from skerry.common.config.run import Run
 
-    planned = Run.new("fleet", load_recipe(recipe, overrides or ()), with_model=False)
+    planned = new_run("fleet", load_recipe(recipe, overrides or ()), with_model=False)
     from skerry.learner.client.inputs import Source
     from .local.check import check
 
@@ -175,8 +175,8 @@ def prefetch(
     trust_remote_code: Trust = False,
 ) -> None:
     """Fill this machine's caches with the model and the data, so that it needs no internet."""
+    from skerry.common.config.pinning import new_run
     from skerry.common.config.recipe_file import load_recipe
-    from skerry.common.config.run import Run
     from skerry.common.protocol.join import load_join
     from skerry.learner.client import bootstrap
     from skerry.learner.client.inputs import Source
@@ -185,7 +185,7 @@ def prefetch(
     if recipe:
         loaded = load_recipe(recipe, overrides or ())
         # Cached latents go by the content of the model that made them.
-        planned = Run.new("fleet", loaded, with_model=loaded.task == "diffusion")
+        planned = new_run("fleet", loaded, with_model=loaded.task == "diffusion")
         prefetch(Source(planned, None, None, trust_remote_code))
         return
     where = load_join(join)

@@ -11,9 +11,9 @@ from importlib import metadata, resources
 from pathlib import Path
 
 from skerry.common.config import media
+from skerry.common.config.pinning import local_inputs, relative_names
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import write_recipe
-from skerry.common.config.run import local_inputs, relative_names
 from skerry.common.errors import SkerryError
 
 _PACKAGES = "common", "syncer", "learner", "cli", "deploy"

@@ -5,7 +5,7 @@ import re
 import typing
 
 from skerry.common.config import recipe
-from skerry.common.config.recipe_file import keys
+from skerry.common.config.recipe import keys
 
 INTRODUCTION = """\
 # The recipe

@@ -13,11 +13,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from skerry.common.config.recipe import Codec, Recipe
+from skerry.common.config.pinning import new_run
+from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import amend, load_recipe
-from skerry.common.config.run import Run
 from skerry.common.errors import first_line
 from skerry.common.process import exits, hardware
+from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.layout import BLOCK
 from .client.inputs import Source
@@ -50,7 +51,7 @@ class Checks:
         self._recipe, self._ranks, self._gauge, self._device = recipe, ranks, gauge, gauge.device
 
     def _job(self, *overrides: str) -> Job:
-        run = Run.new("baseline", amend(self._recipe, Path("recipe"), overrides))
+        run = new_run("baseline", amend(self._recipe, Path("recipe"), overrides))
         return Job(Source(run), self._ranks, self._gauge)
 
     def device(self) -> str:

@@ -19,11 +19,10 @@ from google.protobuf.message import DecodeError
 from sim.audit import bits
 from sim.world import World
 
-from skerry.common.config.recipe import Codec
 from skerry.common.errors import MalformedError, SkerryError
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol import slabs
-from skerry.common.tensors import codec
+from skerry.common.tensors import Codec, codec
 from skerry.common.tensors.codec import Payload
 from skerry.syncer.storage import recovery
 

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from skerry.common.config.recipe import Codec
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
-from skerry.common.config.run import Run
-from skerry.common.tensors import layout
+from skerry.common.tensors import Codec, layout
 from skerry.common.tensors.codec import Payload
 from skerry.learner.client.inputs import Source
 from skerry.learner.core.plan import Apply, Fetched, Plan, Snapshot
@@ -38,7 +37,7 @@ class Recording(Solo):
 
 
 def load(recipe, *overrides, gauge=None):
-    run = Run.new("baseline", load_recipe(recipe, overrides))
+    run = new_run("baseline", load_recipe(recipe, overrides))
     return job.Job(Source(run, None, None, False), Ranks(), gauge or Gauge(torch.device("cpu")))
 
 

@@ -75,7 +75,7 @@ def test_a_20_mib_tensor_crosses_every_way_at_half_a_byte_a_parameter(cluster, t
         """Between two rounds, once the broadcast has been applied."""
         cluster.await_rounds(1)
         step = cluster.status()["global_step"]
-        wait_for(lambda: first.fleet._link.replica._fragments[0].version >= step)
+        wait_for(lambda: first.fleet._link._replica._fragments[0].version >= step)
         return step, dict(relay.bytes)
 
     first.step_seconds = 0.15

@@ -16,8 +16,8 @@ from skerry.cli.launch.quote import Quote
 from skerry.cli.local import results
 from skerry.cli.local.samples import write_shapes
 from skerry.cli.plan import summary
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
-from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.deploy.pricing.gpus import parse_machines
@@ -55,7 +55,7 @@ def write_recipe(folder, make, rows=24, **sections):
 
 
 def kind_for(recipe, *overrides):
-    return kind_of(Source(Run.new("fleet", load_recipe(recipe, overrides))))
+    return kind_of(Source(new_run("fleet", load_recipe(recipe, overrides))))
 
 
 @pytest.mark.parametrize(

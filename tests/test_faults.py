@@ -36,7 +36,7 @@ def test_work_done_in_an_outage_is_merged_once_and_the_learner_is_soon_back(clus
     learner, join = toy("a", model=model), cluster.join.read_bytes()
     for steps_in_outage in (20, 1000):
         cluster.await_rounds(6)
-        seen = sum(it.version for it in learner.fleet._link.replica._fragments)
+        seen = sum(it.version for it in learner.fleet._link._replica._fragments)
         cluster.syncer.kill()
         assert cluster.status()["global_step"] >= seen
         goal = learner.steps + steps_in_outage
@@ -87,7 +87,7 @@ def test_a_session_on_which_nothing_arrives_is_opened_again(cluster, toy, proxy,
     learner = toy("a", syncer=relay.address)
     cluster.await_rounds(2)
     relay.flow(False)
-    wait_for(lambda: learner.fleet._link.replica.connection is None)
+    wait_for(lambda: learner.fleet._link._replica.connection is None)
     relay.flow(True)
     cluster.await_rounds(8)
     assert len(cluster.events("join")) == 1
@@ -254,12 +254,12 @@ def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, mon
     cluster.start(sync=FAST)
     learner = toy("a")
     cluster.await_rounds(2)
-    connection = learner.fleet._link.replica.connection
+    connection = learner.fleet._link._replica.connection
     pauses = [10.5 * wire.PING_MS / 1000]
     learner.before_step = lambda: pauses and time.sleep(pauses.pop())
     wait_for(lambda: not pauses)
     cluster.await_rounds(8)
-    assert learner.fleet._link.replica.connection == connection
+    assert learner.fleet._link._replica.connection == connection
 
 
 FORKING = """

@@ -10,6 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from skerry.common.config.optimizer import ADAMW
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
 from skerry.learner.device import process_group, sizing
@@ -189,16 +190,16 @@ def test_the_search_finds_the_largest_size_in_few_tries(largest, limit):
 
 def test_sharding_and_the_anchors_place_go_by_memory():
     gb, billion = 10**9, 10**9
-    lora_7b = Footprint(40 * 10**6, 14 * gb, 80 * gb, ranks=8)
-    lora_70b = Footprint(200 * 10**6, 140 * gb, 80 * gb, ranks=8)
-    full_7b, on_two = (Footprint(7 * billion, 0, 80 * gb, ranks) for ranks in (8, 2))
+    lora_7b = Footprint(40 * 10**6, 14 * gb, 80 * gb, 8, ADAMW)
+    lora_70b = Footprint(200 * 10**6, 140 * gb, 80 * gb, 8, ADAMW)
+    full_7b, on_two = (Footprint(7 * billion, 0, 80 * gb, ranks, ADAMW) for ranks in (8, 2))
     assert [sizing.should_shard("auto", it) for it in (lora_7b, lora_70b, full_7b)] == [
         False,
         True,
         True,
     ]
     assert sizing.should_shard("fsdp", lora_7b) and not sizing.should_shard("ddp", full_7b)
-    assert not sizing.should_shard("fsdp", Footprint(1, 0, 1, ranks=1))
+    assert not sizing.should_shard("fsdp", Footprint(1, 0, 1, 1, ADAMW))
     assert [sizing.should_offload_anchor("auto", it, True) for it in (full_7b, on_two)] == [
         False,
         True,

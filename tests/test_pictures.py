@@ -9,8 +9,8 @@ import pytest
 import tiny_pipelines
 from PIL import Image
 
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
-from skerry.common.config.run import Run
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import Source
 from skerry.learner.data import images
@@ -33,7 +33,7 @@ def folder(tmp_path):
 def read(path, **data):
     """Each row's caption, and the channel that is brightest in it."""
     recipe = Recipe(task="diffusion", model={"name": "m"}, data={"path": str(path), **data})
-    source = Source(Run.new("fleet", recipe))
+    source = Source(new_run("fleet", recipe))
     files = list(zip(source.pinned("data"), source.files("data"), strict=True))
     items = Gallery(files, recipe.data).items
     return [(it.text(), int(images.load(it, BUCKETS)[1].mean((1, 2)).argmax())) for it in items]

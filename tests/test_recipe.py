@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
-from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 
@@ -68,30 +68,30 @@ def test_a_mistake_is_named(load, text, message):
 
 def test_a_missing_file_is_named(load):
     with pytest.raises(SkerryError, match=r"train\.jsonl: No such file"):
-        Run.new("fleet", load())
+        new_run("fleet", load())
 
 
 def test_a_resume_may_move_the_data_and_may_not_change_it(load, tmp_path):
     for name, text in (("train.jsonl", "a"), ("moved.jsonl", "a"), ("other.jsonl", "b")):
         (tmp_path / name).write_text(text)
-    run = Run.new("fleet", load())
-    run.require_fit(Run.new("fleet", load(MINIMAL, "data.path=moved.jsonl", "train.epochs=3")))
+    run = new_run("fleet", load())
+    run.require_fit(new_run("fleet", load(MINIMAL, "data.path=moved.jsonl", "train.epochs=3")))
     with pytest.raises(SkerryError, match=r"content of data\.path"):
-        run.require_fit(Run.new("fleet", load(MINIMAL, "data.path=other.jsonl")))
+        run.require_fit(new_run("fleet", load(MINIMAL, "data.path=other.jsonl")))
     with pytest.raises(SkerryError, match=r"tuning\.rank was 16, and is now 8"):
-        run.require_fit(Run.new("fleet", load(MINIMAL, "tuning.rank=8")))
+        run.require_fit(new_run("fleet", load(MINIMAL, "tuning.rank=8")))
 
 
 def test_a_run_in_format_1_keeps_its_defaults_and_its_terms(load, tmp_path):
     (tmp_path / "train.jsonl").write_text("a")
     then = load(MINIMAL, "data.packing=false", "train.gradient_checkpointing=false")
-    (directory := RunDir(tmp_path)).write(dataclasses.replace(Run.new("fleet", then), format=1))
-    resumed = directory.continuation(Run.new("fleet", load()))
+    (directory := RunDir(tmp_path)).write(dataclasses.replace(new_run("fleet", then), format=1))
+    resumed = directory.continuation(new_run("fleet", load()))
     assert resumed == directory.read() and resumed.terms == directory.read().terms
-    asked = directory.continuation(Run.new("fleet", load(MINIMAL, "data.packing=true")))
+    asked = directory.continuation(new_run("fleet", load(MINIMAL, "data.packing=true")))
     assert asked.recipe.data.packing is True
-    directory.write(Run.new("fleet", then))
-    assert directory.continuation(Run.new("fleet", load())).recipe.data.packing == "auto"
+    directory.write(new_run("fleet", then))
+    assert directory.continuation(new_run("fleet", load())).recipe.data.packing == "auto"
 
 
 def test_the_examples_load():

@@ -19,8 +19,8 @@ import yaml
 import zstandard
 from harness import SKERRY, call, refusal
 
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
-from skerry.common.config.run import Run
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import base
 from skerry.learner.client.inputs import Source
@@ -37,7 +37,7 @@ def inputs(tmp_path, model):
         recipe = {"model": {"name": str(model)}, "data": {"path": str(path), **data}}
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
         return Language(
-            Source(Run.new("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
+            Source(new_run("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
         )
 
     return make

@@ -57,7 +57,7 @@ def test_a_push_counts_only_when_every_slab_has_arrived(cluster, toy):
     cluster.await_rounds(1)
     first.leave()
     link = loading_link(cluster)
-    connection = wait_for(lambda: link.replica.connection)
+    connection = wait_for(lambda: link._replica.connection)
     payload = Payload.exact(np.zeros_like(published(cluster)[0]))
     push = Push(0, 1, cluster.status()["global_step"], "fp32", 1, 1, 0, False)
 
@@ -69,7 +69,7 @@ def test_a_push_counts_only_when_every_slab_has_arrived(cluster, toy):
     send(5, 0, 0, 1), send(2, 3, 1)
     assert cluster.state_of("early")["unmerged_steps"] == 0
     send(4)
-    wait_for(lambda: link.replica._directive.received == (1,))
+    wait_for(lambda: link._replica._directive.received == (1,))
     with pytest.raises(grpc.RpcError, match="at most 32 lanes"):
         next(link._channel.stub.Fetch(pb.FetchRequest(connection=connection, lanes=33)))
 
@@ -81,7 +81,7 @@ def test_a_joiner_downloads_while_it_loads_and_only_what_it_lacks(cluster, toy, 
     wait_for(lambda: first.steps)
     first.leave()
     link, before = loading_link(cluster), cluster.status()["bytes"]
-    fragment = link.replica._fragments[0]
+    fragment = link._replica._fragments[0]
     wait_for(lambda: fragment.newest == 1)
     assert cluster.state_of("early")["state"] == "joining"
     link.loaded([holds], lambda size: np.empty(size, np.uint8))

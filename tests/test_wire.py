@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import zstandard
 
-from skerry.common.config.recipe import Codec
 from skerry.common.errors import MalformedError
 from skerry.common.protocol import messages, slabs, wire
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol.messages import Clock, Directive, Dismissal, Lease, Next, Report
-from skerry.common.tensors import codec
+from skerry.common.tensors import Codec, codec
 
 
 @pytest.mark.parametrize(

@@ -37,15 +37,11 @@ def create(join, parameters):
 def learn(join, description, pushes, name, step_seconds, holds=True):
     link = Link(join, description, description.spec, name, [holds] * len(pushes))
     link.loaded([holds] * len(pushes), lambda size: np.empty(size, np.uint8))
-    while not link.failure:
-        with link.changed:
-            link.replica.stepped(1, step_seconds, None)
-            plan = link.replica.boundary(time.monotonic())
-            for snapshot in plan.snapshots:
-                link.replica.encoded(snapshot, pushes[snapshot.fragment])
-            link.changed.notify_all()
+    while True:
+        link.stepped(1, step_seconds, None, True, (0, None))
+        for snapshot in link.next_plan(False, None, None)[0].snapshots:
+            link.encoded(snapshot, pushes[snapshot.fragment])
         time.sleep(step_seconds)
-    raise link.failure
 
 
 def time_transfers(direction, seen):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from skerry.common.config.recipe import Codec
 from skerry.common.errors import SkerryError
+from skerry.common.tensors import Codec
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skerry.common import documents
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import amend
-from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from . import report
@@ -36,7 +36,7 @@ class Comparison:
         if sweep.recipe.task == "custom" or sweep.recipe.train.max_rounds:
             raise SkerryError("compare needs a built-in task, and a budget in epochs or tokens.")
         self._sweep, self._bench = sweep, bench
-        self._run = Run.new("fleet", sweep.recipe)
+        self._run = new_run("fleet", sweep.recipe)
         self._own = _read_results(bench.out)
         if earlier and not (earlier / RESULTS).is_file():
             raise SkerryError(f"--baseline-from: {earlier} has no {RESULTS}.")

@@ -15,9 +15,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from skerry.cli.watch import admin
 from skerry.cli.watch.admin import Status
 from skerry.cli.watch.status import render
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import write_recipe
-from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
@@ -54,7 +54,7 @@ class Supervisor:
 
     def run(self, observe: Callable[[Status], None] = lambda _: None) -> None:
         """Return when the run is finished. However it ends, no process is left."""
-        run = Run.new("fleet", self._recipe)
+        run = new_run("fleet", self._recipe)
         with self._directory.locked():
             daemon.resume(run, self._directory)
         self._directory.logs.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from skerry.common import documents
+from skerry.common.config.pinning import new_run, with_data_of
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
@@ -83,11 +84,11 @@ def score(target: Path, how: Scoring) -> "Score":
     elif (target / RUN_FILE).exists():
         run = documents.parse(Run, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
     elif given:
-        run = Run.new("baseline", given)
+        run = new_run("baseline", given)
     else:
         raise SkerryError(f"{target} is not Skerry's, so name its held-out rows with --recipe.")
     if given or how.overrides:
-        run = run.scoring_on(given or amend(run.recipe, target, how.overrides))
+        run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
     revision = trained.spec.model_revision if trained else None
     kind = kind_of(Source(run, None, revision, how.trust_remote_code))
     if (rows := kind.held_out_rows()) is None:

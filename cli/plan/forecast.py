@@ -71,7 +71,7 @@ class Forecast:
 
 
 def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bool = True) -> int:
-    sizes = Footprint(size.trainable, size.frozen_bytes, 0, ranks)
+    sizes = Footprint(size.trainable, size.frozen_bytes, 0, ranks, recipe.optimizer)
     sharded = recipe.train.shard != "ddp" and recipe.tuning.method != "qlora"
     with_anchor = with_anchor and recipe.train.anchor != "cpu"
     return int(sizes.state_bytes(sharded) + with_anchor * sizes.anchor_bytes(sharded))

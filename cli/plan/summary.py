@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
-from skerry.common.config.run import Run
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import Source
 from skerry.learner.device.sizing import CAP, ModelSize
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def _kind(recipe: Recipe, trust: bool, with_data: bool) -> "Kind":
     from skerry.learner.tasks.registry import kind_of
 
-    run = Run.new("fleet", recipe if with_data else recipe.model_copy(update={"data": None}), False)
+    run = new_run("fleet", recipe if with_data else recipe.model_copy(update={"data": None}), False)
     return kind_of(Source(dataclasses.replace(run, recipe=recipe), None, None, trust))
 
 

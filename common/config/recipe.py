@@ -2,6 +2,8 @@
 
 import codecs
 import re
+import typing
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,10 +15,11 @@ from pydantic import (
     JsonValue,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
+from skerry.common.tensors import Codec
 from skerry.common.tensors.layout import MAX_FRAGMENTS
-
-Codec = Literal["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
+from .optimizer import ADAMW, InnerOptimizer
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -329,6 +332,10 @@ class Recipe(Section):
         return self
 
     @property
+    def optimizer(self) -> InnerOptimizer:
+        return ADAMW
+
+    @property
     def peak_lr(self) -> float:
         if self.train.lr is not None:
             return self.train.lr
@@ -351,3 +358,14 @@ class Recipe(Section):
         if not rows or (train.epochs is None and (train.max_tokens or train.max_rounds)):
             return None
         return max(1, round(rows * (train.epochs or 1)))
+
+
+def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every option under its dotted name."""
+    for name, info in section.model_fields.items():
+        kinds = typing.get_args(info.annotation) or (info.annotation,)
+        inner = [k for k in kinds if isinstance(k, type) and issubclass(k, Section)]
+        if inner:
+            yield from keys(inner[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name, info

@@ -4,19 +4,17 @@ import difflib
 import glob
 import os
 import re
-import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
 from .locations import is_hub_id
-from .recipe import Recipe, Section
+from .recipe import Recipe, keys
 
 MAX_RECIPE_BYTES = 1 << 20
 _TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
@@ -35,17 +33,6 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
-
-
-def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every option under its dotted name."""
-    for name, info in section.model_fields.items():
-        kinds = typing.get_args(info.annotation) or (info.annotation,)
-        inner = [k for k in kinds if isinstance(k, type) and issubclass(k, Section)]
-        if inner:
-            yield from keys(inner[0], f"{prefix}{name}.")
-        else:
-            yield prefix + name, info
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:

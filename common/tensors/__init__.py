@@ -1,1 +1,5 @@
 """The layout of fragments, the codecs and their CPU kernels. Imports only `errors`."""
+
+from typing import Literal
+
+Codec = Literal["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]

@@ -18,9 +18,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from skerry.common.config.recipe import Codec
 from skerry.common.errors import MalformedError
-from . import kernels, thread_pool
+from . import Codec, kernels, thread_pool
 from .kernels import Bytes, Floats
 from .layout import BLOCK, padded
 

@@ -12,7 +12,7 @@ import transformers
 
 from skerry.common import documents
 from skerry.common.config.locations import cache_folder
-from skerry.common.config.run import MODEL_FILES
+from skerry.common.config.pinning import MODEL_FILES
 from skerry.common.errors import SkerryError, first_line
 
 

@@ -15,8 +15,9 @@ from filelock import FileLock
 
 from skerry.common import documents
 from skerry.common.config.locations import cache_folder
+from skerry.common.config.pinning import file_digest
 from skerry.common.config.recipe import Sync
-from skerry.common.config.run import Description, File, Run, Spec, file_digest
+from skerry.common.config.run import Description, File, Run, Spec
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import messages, wire
 from skerry.common.protocol import skerry_pb2 as pb

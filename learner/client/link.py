@@ -3,6 +3,8 @@
 They compress, send, receive and reconnect, and meet the training thread only in the replica.
 """
 
+import contextlib
+import dataclasses
 import logging
 import random
 import secrets
@@ -32,7 +34,8 @@ from skerry.common.protocol.messages import (
 )
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Bytes
-from skerry.learner.core.replica import Replica
+from skerry.learner.core.plan import Fetched, Plan, Snapshot
+from skerry.learner.core.replica import Replica, Usage
 from . import transfers
 from .transfers import Channels, on_disk
 
@@ -58,11 +61,11 @@ class Link:
         name = name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
         recipe, self._sizes = description.run.recipe, spec.layout.sizes
         hello = Hello(name, secrets.token_hex(8), description.terms)
-        self.replica = Replica(hello, recipe, holds or [True] * len(self._sizes), spec.rows > 0)
-        self.changed = threading.Condition()
+        self._replica = Replica(hello, recipe, holds or [True] * len(self._sizes), spec.rows > 0)
+        self._changed = threading.Condition()
         """Guards the replica, and is notified when it changes."""
-        self.failure: SkerryError | None = None
-        self.has_left = False
+        self._failure: SkerryError | None = None
+        self._has_left = False
         self._join, self._sync = join, recipe.sync
         self._allocate: Callable[[int], Bytes] = on_disk
         self._channel = Channels(join, self._sync.channels)
@@ -74,26 +77,66 @@ class Link:
         for thread in self._threads:
             thread.start()
 
-    def loaded(self, holds: Sequence[bool], allocate: Callable[[int], Bytes]) -> None:
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Replica]:
+        with self._changed:
+            yield self._replica
+            self._changed.notify_all()
+
+    def loaded(
+        self, holds: Sequence[bool], allocate: Callable[[int], Bytes], steps_ahead: int = 1
+    ) -> None:
         """The model is in place. From now on broadcasts arrive in memory from `allocate`."""
-        with self.changed:
-            self.replica.loaded(holds)
-            self._allocate = allocate
-            self.changed.notify_all()
+        with self._changing() as replica:
+            replica.loaded(holds)
+            replica.steps_ahead, self._allocate = steps_ahead, allocate
+
+    def stepped(
+        self, tokens: int, seconds: float, loss: float | None, as_planned: bool, usage: Usage
+    ) -> None:
+        with self._changed:
+            self._replica.usage = usage
+            self._replica.stepped(tokens, seconds, loss, as_planned)
+
+    def next_plan(
+        self, wait: bool, leave_by: float | None, is_delivered: Callable[[Payload], bool] | None
+    ) -> tuple[Plan, list[Fetched]]:
+        """While the learner leaves, a plan is `finished` once there is no more to hand in."""
+        with self._changing() as replica:
+            self._changed.wait_for(
+                lambda: not wait or replica.has_news or self._has_left or self._failure,
+                HEARTBEAT_SECONDS,
+            )
+            if self._failure:
+                raise self._failure
+            if leave_by is not None:
+                replica.leave()
+            plan = replica.boundary(now := time.monotonic(), is_delivered)
+            if leave_by is not None:
+                is_done = self._has_left or now > leave_by or replica.incarnation == 0
+                plan = dataclasses.replace(plan, finished=is_done)
+            return plan, replica.unapplied()
+
+    def encoded(self, snapshot: Snapshot, payload: Payload) -> None:
+        with self._changing() as replica:
+            replica.encoded(snapshot, payload)
+
+    def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
+        with self._changing() as replica:
+            replica.evaluated(global_step, loss, seconds)
 
     def abandon(self) -> None:
         """The model did not load. Free this learner's place now, and not when its lease ends."""
-        with self.changed:
-            self.replica.leave()
-            self.changed.notify_all()
-            self.changed.wait_for(lambda: self.has_left or self._closed.is_set(), 2.0)
+        with self._changed:
+            self._replica.leave()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._has_left or self._closed.is_set(), 2.0)
         self.close()
 
     def close(self) -> None:
-        with self.changed:
+        with self._changing():
             self._closed.set()
             self._channel.close()
-            self.changed.notify_all()
         for thread in self._threads:
             thread.join(timeout=5)
 
@@ -109,13 +152,12 @@ class Link:
                 self._fail(RetryableError(f"The link to the syncer broke: {error!r}"))
 
     def _fail(self, error: SkerryError) -> None:
-        with self.changed:
-            self.failure = self.failure or error
-            self.changed.notify_all()
+        with self._changing():
+            self._failure = self._failure or error
 
     def _keep_session(self) -> None:
         delay = _BACKOFF_SECONDS[0]
-        while not self.has_left:
+        while not self._has_left:
             try:
                 self._session()
                 delay = _BACKOFF_SECONDS[0]
@@ -123,17 +165,16 @@ class Link:
                 problem = self._channel.explain(error)
                 if not isinstance(problem, RetryableError):
                     raise problem from None
-                if self.replica.connection is not None and not self._closed.is_set():
+                if self._replica.connection is not None and not self._closed.is_set():
                     log.warning("%s Training goes on.", problem)
                     delay = _BACKOFF_SECONDS[0]
-            with self.changed:
-                self.replica.disconnected()
+            with self._changing() as replica:
+                replica.disconnected()
                 # A new channel ends the old one's transfers, and has no backoff of its own.
                 self._channel.close()
-                self.changed.notify_all()
             self._closed.wait(delay * random.uniform(0.5, 1.0))
             delay = min(2 * delay, _BACKOFF_SECONDS[1])
-            with self.changed:
+            with self._changed:
                 if self._closed.is_set():
                     return
                 self._channel = Channels(self._join, self._sync.channels)
@@ -141,7 +182,7 @@ class Link:
     def _watch(self) -> None:
         """Ends a session on which nothing arrives, whatever gRPC makes of its connection."""
         while not self._closed.wait(1.0):
-            with self.changed:
+            with self._changed:
                 if time.monotonic() - self._channel.heard_at > _SILENT_SECONDS:
                     self._channel.heard_at = time.monotonic()
                     self._channel.close()
@@ -150,9 +191,8 @@ class Link:
         channel, over = self._channel, threading.Event()
         try:
             for envelope in channel.stub.Session(self._outgoing(over)):
-                with self.changed:
+                with self._changing():
                     self._receive(wire.unwrap(envelope))
-                    self.changed.notify_all()
         finally:
             over.set()
 
@@ -161,11 +201,11 @@ class Link:
         match message:
             case Welcome():
                 log.info("Connected to the syncer at %s.", self._join.address)
-                self.replica.welcome(message)
+                self._replica.welcome(message)
             case Directive():
-                self.replica.direct(message, self._channel.heard_at)
+                self._replica.direct(message, self._channel.heard_at)
             case Dismissal(Next.DONE):
-                self.has_left = True
+                self._has_left = True
             case Dismissal(Next.RECONNECT, reason):
                 log.warning("The syncer ended the connection: %s.", reason)
             case Dismissal(after, reason):
@@ -174,17 +214,17 @@ class Link:
 
     def _outgoing(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
         """Reports: on each change, and as a heartbeat. gRPC runs this in a thread of its own."""
-        replica, sent = self.replica, None
+        replica, sent = self._replica, None
 
         def has_news() -> bool:
             return over.is_set() or (replica.connection is not None and replica.report() != sent)
 
-        with self.changed:
+        with self._changed:
             hello = replica.hello()
         yield wire.wrap(pb.LearnerMessage, hello)
         while True:
-            with self.changed:
-                self.changed.wait_for(has_news, HEARTBEAT_SECONDS)
+            with self._changed:
+                self._changed.wait_for(has_news, HEARTBEAT_SECONDS)
                 if over.is_set():
                     return
                 sent = None if replica.connection is None else replica.report()
@@ -197,8 +237,8 @@ class Link:
         self, next_job: Callable[[], _Job | None], work: Callable[[Channels, _Job], None]
     ) -> None:
         while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self._closed.is_set() or next_job())
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed.is_set() or next_job())
                 job, channel = next_job(), self._channel
             if self._closed.is_set() or job is None:
                 return
@@ -209,16 +249,16 @@ class Link:
                 self._closed.wait(_BACKOFF_SECONDS[0])
 
     def _keep_uploading(self) -> None:
-        self._serve(self.replica.next_upload, self._upload)
+        self._serve(self._replica.next_upload, self._upload)
 
     def _keep_fetching(self) -> None:
-        self._serve(self.replica.next_fetch, self._fetch)
+        self._serve(self._replica.next_fetch, self._fetch)
 
     def _upload(self, channels: Channels, job: tuple[int, Push, Payload]) -> None:
         connection, push, payload = job
         transfers.upload(channels, connection, push, payload)
-        with self.changed:
-            self.replica.uploaded(connection, push)
+        with self._changed:
+            self._replica.uploaded(connection, push)
 
     def _fetch(self, channels: Channels, request: FetchRequest) -> None:
         def allocate(update: Update, size: int) -> Bytes:
@@ -226,6 +266,5 @@ class Link:
 
         size = self._sizes[request.fragment]
         update, values = transfers.fetch(channels, request, size, self._sync.down_codec, allocate)
-        with self.changed:
-            self.replica.fetched(request, update, values)
-            self.changed.notify_all()
+        with self._changing() as replica:
+            replica.fetched(request, update, values)

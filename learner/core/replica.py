@@ -31,6 +31,9 @@ _INBOX_UPDATES = 8
 _INBOX_UPDATES_WHILE_LOADING = 32
 _SMOOTHING = 0.3
 
+Usage = tuple[int, float | None]
+"""Peak memory and GPU use."""
+
 
 @dataclass
 class _Open:
@@ -74,8 +77,7 @@ class Replica:
         self.connection: int | None = None
         self.steps_ahead = 1
         """For how many steps after its own a plan names the likely rows."""
-        self.usage: tuple[int, float | None] = 0, None
-        """Peak memory and GPU use."""
+        self.usage: Usage = 0, None
         self.has_news = False
         """Something has arrived since the last boundary."""
         self._begin(0)

@@ -75,7 +75,9 @@ class Sharded(Replicated):
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # Embeddings stay with the root, so that tied weights are in one group.
         for unit in units:
-            settle(model, unit, device, dtype)
+            if any(parameter.is_meta for parameter in unit.parameters()):
+                _initialize(model, root, unit)
+            settle(unit, device, dtype)
             sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
             sharded.set_custom_all_gather(_Collective(_ALL_GATHER, self))
             sharded.set_custom_reduce_scatter(_Collective(_REDUCE_SCATTER, self))
@@ -169,6 +171,20 @@ class Sharded(Replicated):
                 yield from filter(
                     None, state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")])
                 )
+
+
+def _initialize(model: Any, root: Any, unit: nn.Module) -> None:
+    """Gives random weights to one part of a transformers model that was built without any."""
+    fresh = [
+        it for it in unit.modules() if any(t.is_meta for t in (*it.parameters(), *it.buffers()))
+    ]
+    for module in fresh:
+        if any(it.is_meta for it in (*module.parameters(False), *module.buffers(False))):
+            module.to_empty(device="cpu", recurse=False)
+    for module in reversed(fresh):
+        root._init_weights(module)
+    if unit is root:
+        model.tie_weights()
 
 
 def _post_backward(group: Any, *arguments: Any) -> None:

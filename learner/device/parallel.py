@@ -162,10 +162,8 @@ def _grouped(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]
     yield group
 
 
-def settle(model: Any, unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def settle(unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Move a part to the device: what trains in float32, and what is frozen in `dtype`."""
-    if any(parameter.is_meta for parameter in unit.parameters()):
-        _initialize(model, unit)
     for parameter in unit.parameters():
         is_quantized = type(parameter) is not nn.Parameter
         if not is_quantized and parameter.is_floating_point():
@@ -174,24 +172,6 @@ def settle(model: Any, unit: nn.Module, device: torch.device, dtype: torch.dtype
     for module in unit.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
-
-
-def _initialize(model: Any, unit: nn.Module) -> None:
-    """Give random weights to a part of a model that was built without any."""
-    from skerry.learner.tasks.language import models  # Only a language model is built so.
-
-    fresh = [
-        module
-        for module in unit.modules()
-        if any(it.is_meta for it in (*module.parameters(), *module.buffers()))
-    ]
-    for module in fresh:
-        if any(it.is_meta for it in (*module.parameters(False), *module.buffers(False))):
-            module.to_empty(device="cpu", recurse=False)
-    for module in reversed(fresh):
-        models.language_model(model)._init_weights(module)
-    if unit is models.language_model(model):
-        model.tie_weights()
 
 
 def reshard(model: nn.Module) -> None:

@@ -84,8 +84,8 @@ def require_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> No
         )
 
 
-def footprint(root: nn.Module, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -> Footprint:
-    parameters = list(root.parameters())
+def footprint(recipe: Recipe, root: nn.Module, ranks: Ranks, gauge: Gauge) -> Footprint:
+    parameters, dtype = list(root.parameters()), compute_dtype(recipe, gauge.device)
     frozen = (p for p in parameters if not p.requires_grad)
     return Footprint(
         trainable=sum(p.numel() for p in parameters if p.requires_grad),
@@ -94,12 +94,13 @@ def footprint(root: nn.Module, dtype: torch.dtype, ranks: Ranks, gauge: Gauge) -
         ),
         capacity=int(min(ranks.each(gauge.capacity()))),
         ranks=ranks.size,
+        optimizer=recipe.optimizer,
     )
 
 
 def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, gauge: Gauge) -> Placed:
     """For a model whose layers are in the lists among its children."""
-    sizes = footprint(model, compute_dtype(recipe, gauge.device), ranks, gauge)
+    sizes = footprint(recipe, model, ranks, gauge)
     lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
     layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]
     is_quantized = getattr(model, "is_loaded_in_4bit", False)
@@ -125,7 +126,7 @@ def distribute(
             defers = sizing.can_defer_reduction(sizes)
             strategy: Replicated = Sharded(model, units, ranks, device, dtype, defers)
         else:
-            parallel.settle(model, units[-1], device, dtype)
+            parallel.settle(units[-1], device, dtype)
             # A user's model may add to a gradient several times, as reentrant checkpointing does.
             strategy = Replicated(model, ranks, overlaps=not recipe.task_class)
     except RuntimeError as error:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from skerry.common.config.optimizer import InnerOptimizer
+
 CAP = 0.8
 """The share of a device that a step may fill. The rest absorbs fragmentation."""
 
@@ -36,10 +38,12 @@ class Footprint:
     capacity: int
     """Of one rank's device."""
     ranks: int
+    optimizer: InnerOptimizer
 
     def state_bytes(self, sharded: bool) -> float:
-        """Frozen weights, and in float32 the trainable ones, their gradients and two moments."""
-        return (self.frozen_bytes + 16 * self.trainable) / (self.ranks if sharded else 1)
+        """Frozen weights, and in float32 the trainable ones, with gradients and optimizer."""
+        trainable_bytes = (8 + self.optimizer.state_bytes) * self.trainable
+        return (self.frozen_bytes + trainable_bytes) / (self.ranks if sharded else 1)
 
     def anchor_bytes(self, sharded: bool) -> float:
         return 4 * self.trainable / (self.ranks if sharded else 1)

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from skerry.common.config.run import Description
 from skerry.common.errors import EXIT_RETRYABLE, SkerryError
 from skerry.common.protocol.join import load_join
-from skerry.common.protocol.messages import HEARTBEAT_SECONDS, check_name
+from skerry.common.protocol.messages import check_name
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
 from skerry.learner.core.plan import Fetched, Plan
@@ -57,8 +57,8 @@ class Fleet:
         if ranks.rank == 0:
             where = applicant.join, applicant.description, spec, applicant.name
             self._link = self._link or Link(*where, holds)
-            self._link.loaded(holds, self._weights.conveyor.allocate)
-            self._link.replica.steps_ahead = STEPS_AHEAD if self._sampler else 1
+            ahead = STEPS_AHEAD if self._sampler else 1
+            self._link.loaded(holds, self._weights.conveyor.allocate, ahead)
         self._notice = Notice(applicant.signals)
         try:
             self._await_step(self._is_told_to_leave())
@@ -111,11 +111,11 @@ class Fleet:
         as_planned = self._sampler is None or self._sampler.trained_as_planned()
         total, notices = self._ranks.total([int(tokens), self._notice.deadline is not None])
         if self._link:
-            seconds, usage = time.monotonic() - self._step_began, self._meter.read()
-            with self._link.changed:
-                self._link.replica.usage = usage
-                value = None if loss is None else float(loss)
-                self._link.replica.stepped(int(total), seconds, value, as_planned)
+            seconds, loss = (
+                time.monotonic() - self._step_began,
+                loss if loss is None else float(loss),
+            )
+            self._link.stepped(int(total), seconds, loss, as_planned, self._meter.read())
         self._await_step(notices > 0)
         if self.finished:
             self.close()
@@ -175,12 +175,9 @@ class Fleet:
         payloads = self._weights.carry_out(plan)
         if plan.restart and self._optimizer:
             self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
-        if self._link and payloads:
-            with self._link.changed:
-                for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
-                    assert payload is not None
-                    self._link.replica.encoded(snapshot, payload)
-                self._link.changed.notify_all()
+        for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
+            if self._link and payload:
+                self._link.encoded(snapshot, payload)
         self._plan = dataclasses.replace(plan, applies=())
         if self._sampler:
             self._sampler.plan = self._plan
@@ -195,30 +192,11 @@ class Fleet:
         seconds = time.monotonic() - began
         self._step_began += seconds
         if self._link:
-            with self._link.changed:
-                self._link.replica.evaluated(global_step, loss, seconds)
-                self._link.changed.notify_all()
+            self._link.evaluated(global_step, loss, seconds)
 
     def _decide(self, wait: bool) -> tuple[Plan, list[Fetched]]:
-        """On rank 0. While it leaves, a plan is `finished` once there is no more to hand in."""
-        assert self._link is not None
-        link, replica = self._link, self._link.replica
-        with link.changed:
-            if wait and not link.failure and not link.has_left:
-                link.changed.wait_for(
-                    lambda: replica.has_news or link.has_left or link.failure, HEARTBEAT_SECONDS
-                )
-            if link.failure:
-                raise link.failure
-            now = time.monotonic()
-            if self._leave_by is not None:
-                replica.leave()
-            plan = replica.boundary(now, self._weights.relay.has_delivered)
-            link.changed.notify_all()
-            if self._leave_by is not None:
-                is_done = link.has_left or now > self._leave_by or replica.incarnation == 0
-                plan = dataclasses.replace(plan, finished=is_done)
-            return plan, replica.unapplied()
+        assert self._link is not None, "only rank 0 decides"
+        return self._link.next_plan(wait, self._leave_by, self._weights.relay.has_delivered)
 
     def _close(self) -> None:
         self._is_open = False
@@ -226,6 +204,14 @@ class Fleet:
             self._link.close()
         self._weights.relay.close()
         self._notice.close()
+
+
+class PlannedFleet(Fleet):
+    """For the built-in loop, which takes its rows and rate from the plan. It is not public."""
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
 
 def connect(

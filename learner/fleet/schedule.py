@@ -9,9 +9,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from skerry.common.config.recipe import Recipe
 from skerry.learner.core.plan import Plan
 
-COLD_STEPS = 8
-"""AdamW's first steps move every weight by the full rate, so a late joiner ramps up."""
-
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
     """That of synchronous training."""
@@ -30,11 +27,12 @@ class Schedule:
 
     def next(self, plan: Plan, is_cold: bool) -> float:
         """The rate for a step. `is_cold` says that the optimizer has no state yet."""
-        # One that begins with the run, or during its warm-up, needs no other.
+        cold_steps = self._recipe.optimizer.cold_steps
+        # A learner that starts with the run, or during its warm-up, needs no ramp of its own.
         if is_cold and plan.is_late and plan.progress > self._recipe.train.warmup:
-            self._ramp_steps_left = COLD_STEPS
+            self._ramp_steps_left = cold_steps
         self._ramp_steps_left = max(0, self._ramp_steps_left - 1)
-        ramp = 1 - self._ramp_steps_left / COLD_STEPS
+        ramp = 1 - self._ramp_steps_left / cold_steps
         return learning_rate(self._recipe, plan.progress) * plan.lr_scale * ramp
 
 

@@ -24,7 +24,7 @@ class Solo:
         return self._progress(0.0) >= 1
 
     @property
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         rows = self._span(self.rows)
         progress = min(1.0, self._progress(0.5))
         return Plan(rows=(rows,), likely_next_rows=(self._span(rows[1]),), progress=progress)

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from skerry.common import documents
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import BaselineResult, RunDir
@@ -21,7 +22,7 @@ from skerry.learner.client.link import Link
 from skerry.learner.device import process_group, spill
 from skerry.learner.device.memory import Gauge
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.fleet.connect import Fleet
+from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.joining import Applicant
 from skerry.learner.tasks.registry import kind_of
 from skerry.learner.weights import fragments
@@ -52,7 +53,7 @@ class Job:
         self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
         self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
 
-    def train(self, fleet: Fleet | Solo, slowdown: float = 1.0) -> None:
+    def train(self, fleet: PlannedFleet | Solo, slowdown: float = 1.0) -> None:
         feed = Feed(self.dataset, self.recipe.train.seed, self.ranks)
         loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
         for reason, count in feed.dropped.items():
@@ -99,7 +100,7 @@ def join_fleet(
             signals=(signal.SIGTERM, signal.SIGINT),
             link=link,
         )
-        with Fleet(job.objective.model, job.optimizer, applicant, ranks) as fleet:
+        with PlannedFleet(job.objective.model, job.optimizer, applicant, ranks) as fleet:
             job.train(fleet, slowdown)
     log.info("The run is finished.")
 
@@ -111,7 +112,7 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
     ):
 
         def claim() -> Run:
-            new = Run.new("baseline", recipe)
+            new = new_run("baseline", recipe)
             stack.enter_context(directory.locked())
             if directory.run_file.exists() and directory.read().kind != "baseline":
                 directory.continuation(new)

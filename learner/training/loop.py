@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +15,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import RowOrder, Spans
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.fleet.connect import Fleet
+from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.schedule import Schedule
 from skerry.learner.tasks.interface import Rows
 from .baseline import Solo
@@ -50,17 +51,14 @@ log = logging.getLogger(__name__)
 _LOG_SECONDS = 10.0
 
 
-def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.AdamW:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
+    parameters, train = [it for it in model.parameters() if it.requires_grad], recipe.train
     groups = [
-        {
-            "params": [p for p in parameters if p.ndim > 1],
-            "weight_decay": recipe.train.weight_decay,
-        },
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [it for it in parameters if it.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [it for it in parameters if it.ndim <= 1], "weight_decay": 0.0},
     ]
-    used = [group for group in groups if group["params"]]
-    return torch.optim.AdamW(used, lr=recipe.peak_lr, betas=recipe.train.betas, fused=True)
+    make: Callable[..., torch.optim.Optimizer] = getattr(torch.optim, recipe.optimizer.torch_class)
+    return make([it for it in groups if it["params"]], recipe.peak_lr, train.betas, fused=True)
 
 
 def train(
@@ -68,12 +66,12 @@ def train(
     feed: Feed,
     gradients: Gradients,
     optimizer: torch.optim.Optimizer,
-    fleet: Fleet | Solo,
+    fleet: PlannedFleet | Solo,
     slowdown: float,
 ) -> None:
     rates, logged_at, steps = Schedule(recipe), -math.inf, 0
     while not fleet.finished:
-        plan, began = fleet._plan, time.monotonic()
+        plan, began = fleet.plan, time.monotonic()
         rate = rates.next(plan, is_cold=not optimizer.state)
         for group in optimizer.param_groups:
             group["lr"] = rate

@@ -9,6 +9,7 @@ from skerry.common.errors import SkerryError
 from skerry.learner.device import sizing
 from skerry.learner.device.memory import is_out_of_memory
 from skerry.learner.tasks.interface import MicroBatch, Prepared
+from .loop import make_optimizer
 from .passes import DOES_NOT_FIT, Passes
 
 _HOST_TOKENS, _HOST_BYTES = 4096, 7 << 28
@@ -33,28 +34,30 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
             MicroBatch(tokens=tokens) if counts_sequences else MicroBatch(train.micro_batch_size)
         )
         wanted = min(most, train.micro_batch_size)
-        if len(choices) > 1 and _rows_that_fit(passes, prepared, wanted, False) < wanted:
+        if len(choices) > 1 and _rows_that_fit(recipe, passes, prepared, wanted, False) < wanted:
             return MicroBatch(given.rows, given.tokens, checkpointed=True)
         return MicroBatch(given.rows, given.tokens, choices[0])
     for checkpointed in choices:
-        rows = _rows_that_fit(passes, prepared, most, checkpointed)
+        rows = _rows_that_fit(recipe, passes, prepared, most, checkpointed)
         if rows == most or rows * length >= _BUSY_TOKENS:
             break
     tokens = max(1, rows) * length
     if not passes.gauge.can_probe:
         tokens = min(tokens, _HOST_TOKENS, _HOST_BYTES * length // max(1, prepared.row_bytes))
-    elif not rows and not _Probe(passes, length, most).runs(1, checkpointed):
+    elif not rows and not _Probe(recipe, passes, length, most).runs(1, checkpointed):
         raise SkerryError(DOES_NOT_FIT)
     return MicroBatch(tokens=tokens, checkpointed=checkpointed)
 
 
-def _rows_that_fit(passes: Passes, prepared: Prepared, most: int, checkpointed: bool) -> int:
+def _rows_that_fit(
+    recipe: Recipe, passes: Passes, prepared: Prepared, most: int, checkpointed: bool
+) -> int:
     """How many of the longest rows one pass can take, with a margin."""
     gauge, placed = passes.gauge, prepared.placed
     cap = sizing.CAP * min(passes.ranks.each(gauge.capacity())) - placed.anchor_bytes
     if not gauge.can_probe:
         return max(0, min(most, int((cap - placed.state_bytes) // max(1, prepared.row_bytes))))
-    probe = _Probe(passes, prepared.longest, most)
+    probe = _Probe(recipe, passes, prepared.longest, most)
 
     def fits(rows: int) -> bool:
         return probe.runs(rows, checkpointed) and not passes.ranks.total([probe.peak > cap])[0]
@@ -63,8 +66,8 @@ def _rows_that_fit(passes: Passes, prepared: Prepared, most: int, checkpointed: 
 
 
 class _Probe:
-    def __init__(self, passes: Passes, length: int, most: int) -> None:
-        self._passes, self._length, self._most = passes, length, most
+    def __init__(self, recipe: Recipe, passes: Passes, length: int, most: int) -> None:
+        self._recipe, self._passes, self._length, self._most = recipe, passes, length, most
         self.peak = 0
 
     def runs(self, rows: int, checkpointed: bool) -> bool:
@@ -83,10 +86,9 @@ class _Probe:
     def _two_steps(self, limit: MicroBatch, rows: int) -> bool:
         """The optimizer's state exists only from the second step on."""
         passes, length = self._passes, self._length
-        # With no rate and no gradient it moves nothing, and takes the real one's memory.
-        optimizer = torch.optim.AdamW(
-            passes.strategy.parameters, lr=0.0, weight_decay=0.0, fused=True
-        )
+        optimizer = make_optimizer(self._recipe, passes.objective.model)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0  # It then moves nothing, and takes the real one's memory.
         # With a second pass, gradients are held while activations peak.
         examples = [passes.objective.filler(length)] * min(self._most, 2 * rows)
         for _ in range(2):

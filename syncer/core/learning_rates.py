@@ -2,7 +2,7 @@
 
 `train.lr` means the rate of synchronous training at the fleet's total batch. Early on, learners
 agree, and the mean of their steps is that training's step. Later their gradients are mostly noise.
-AdamW gives each learner a step of full length all the same, and the mean of those is shorter. So
+The optimizer gives each a step of full length all the same, and the mean of those is shorter. So
 the inner rate is raised as the run goes on, and more for a larger fleet. From random weights the
 best rate is close to an unstable one, which a learner's smaller batch reaches sooner, so there the
 inner rate starts lower.
@@ -37,5 +37,5 @@ def inner_scale(recipe: Recipe, learners: float, interval: float, progress: floa
         first /= math.cbrt(size)
     if recipe.train.schedule == "constant":
         return first  # With no decay, a rise would take the rate far over its peak.
-    last = math.pow(size, 2 / 3)
+    last = math.pow(size, recipe.optimizer.noise_exponent)
     return first + (last - first) * progress

@@ -35,7 +35,7 @@ def objection(
     elif recipe.task == "custom":
         limit = UNKNOWN_OPTIMIZER_RMS
     else:
-        limit = GROWTH * recipe.peak_lr * max(1, steps)  # AdamW moves a weight about lr a step.
+        limit = GROWTH * recipe.peak_lr * recipe.optimizer.step_size * max(1, steps)
     if rms > max(limit, HARMLESS_RMS):
         return f"its root mean square is {rms:.3g}, over the limit of {limit:.3g}"
     return None

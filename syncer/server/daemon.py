@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
@@ -43,7 +44,7 @@ class Options:
 
 def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
-    run = Run.new("fleet", recipe)
+    run = new_run("fleet", recipe)
     _allow_many_connections()
     with directory.locked():
         run, exists = resume(run, directory)

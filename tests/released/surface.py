@@ -16,7 +16,7 @@ import typer
 
 from skerry import learner
 from skerry.cli.main import app
-from skerry.common.config.recipe_file import keys
+from skerry.common.config.recipe import keys
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.learner.core.rows import RowOrder
 from skerry.learner.data.images import Buckets

@@ -139,7 +139,7 @@ class Diffusion(Kind):
             model = what.load_into(pipeline.tune(model, self.recipe)) if what else model
         device = placement.local_device()
         dtype = compute_dtype(self.recipe, device)
-        parallel.settle(model, model.requires_grad_(False), device, dtype)
+        parallel.settle(model.requires_grad_(False), device, dtype)
         objective = Denoising(model, Process(pipeline), device, dtype, largest)
         return objective, MicroBatch(rows=32, tokens=_SCORED_TOKENS)
 

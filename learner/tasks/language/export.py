@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import Format, Trained, model_card
 from skerry.learner.device import spill
 from . import models
-
-if TYPE_CHECKING:
-    from .task import Language
 
 _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
 _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
@@ -45,11 +42,12 @@ def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
     return trained.load_into(models.tune(untuned or base_model(recipe, base), recipe, base))
 
 
-def export(inputs: "Language", trained: Trained, folder: Path, form: Format) -> list[str]:
+def export(base: Base, trained: Trained, folder: Path, form: Format) -> list[str]:
     recipe, dtype = trained.run.recipe, getattr(torch, form.dtype)
     is_adapter = recipe.tuning.method != "full" and not form.merge
-    model = trained_model(trained, inputs.base)
-    expected = _logits(model, inputs)
+    model, tokenizer = trained_model(trained, base), base.tokenizer()
+    ids = torch.tensor([tokenizer(_PROBE_TEXT)["input_ids"][:16]])
+    expected = _logits(model, ids)
     if recipe.tuning.method != "full" and form.merge:
         model = _merged(model)
     reload_check.convert(model, dtype, everything=not is_adapter)
@@ -57,25 +55,27 @@ def export(inputs: "Language", trained: Trained, folder: Path, form: Format) -> 
         model.save_pretrained(folder, save_embedding_layers=False)
     else:
         model.save_pretrained(folder, max_shard_size=form.max_shard_size)
-    _write_companions(trained, inputs, folder, is_adapter, model.config)
+    tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    if model.config.get_text_config() is not model.config:
+        for file in (it for pattern in _SIDE_FILES for it in base.folder(False).glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    (folder / "README.md").write_text(model_card(trained, is_adapter), encoding="utf-8")
     del model
 
-    found = _logits(load_export(folder, recipe, inputs.base), inputs)
+    found = _logits(load_export(folder, recipe, base), ids)
     findings = [reload_check.require_same(expected, found, form.dtype, "its logits")]
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
         quantized = models.load_4_bit(
-            models.portable(recipe), inputs.base, torch.float32, torch.device("cpu")
+            models.portable(recipe), base, torch.float32, torch.device("cpu")
         )
-        gap = reload_check.gap(
-            expected, _logits(trained_model(trained, inputs.base, quantized), inputs)
-        )
+        gap = reload_check.gap(expected, _logits(trained_model(trained, base, quantized), ids))
         findings.append(f"On the 4-bit base that it was trained on, they differ by {gap:.3%}.")
     return findings
 
 
 @torch.no_grad()
-def _logits(model: Any, inputs: "Language") -> Tensor:
-    ids = torch.tensor([inputs.tokenizer(_PROBE_TEXT)["input_ids"][:16]])
+def _logits(model: Any, ids: Tensor) -> Tensor:
     logits: Tensor = models.language_model(model.eval())(input_ids=ids, use_cache=False).logits
     return logits
 
@@ -94,16 +94,3 @@ def _merged(model: Any) -> Any:
         for config in (model.config, inner.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
     return model
-
-
-def _write_companions(
-    trained: Trained, inputs: "Language", folder: Path, is_adapter: bool, config: Any
-) -> None:
-    tokenizer = inputs.tokenizer
-    tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
-    tokenizer.save_pretrained(folder)
-    if config.get_text_config() is not config:
-        source = inputs.base.folder(weights=False)
-        for file in (it for pattern in _SIDE_FILES for it in source.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    (folder / "README.md").write_text(model_card(trained, is_adapter), encoding="utf-8")

@@ -43,7 +43,7 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
             model = models.load(recipe, base, "auto")
     model = models.tune(model, recipe, base)
 
-    sizes = placement.footprint(models.language_model(model), dtype, ranks, gauge)
+    sizes = placement.footprint(recipe, models.language_model(model), ranks, gauge)
     shards = not is_quantized and sizing.should_shard(train.shard, sizes)
     if is_random and ranks.size > 1 and not shards:
         model = models.tune(models.from_config(recipe, base), recipe, base)

@@ -132,13 +132,13 @@ class Language(Kind):
             model = language_export.base_model(self.recipe, self.base)
         device = placement.local_device()
         dtype = compute_dtype(self.recipe, device)
-        parallel.settle(model, models.language_model(model.requires_grad_(False)), device, dtype)
+        parallel.settle(models.language_model(model.requires_grad_(False)), device, dtype)
         objective, limit = CausalLM(model, device, dtype), MicroBatch(tokens=_SCORED_TOKENS)
         objective.choose_fast_paths(parallel.Replicated(model, Ranks()), "auto", _SCORED_TOKENS)
         return objective, limit
 
     def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
-        return language_export.export(self, trained, folder, form)
+        return language_export.export(self.base, trained, folder, form)
 
     def size(self) -> ModelSize:
         recipe, base = models.portable(self.recipe), self.base
