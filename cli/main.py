@@ -59,10 +59,10 @@ def run(
     """Run a syncer and its learners on this machine, until the run is finished."""
     from skerry.common.config.recipe_file import load_recipe
     from skerry.common.config.run_dir import RunDir
-    from .local.fleet import Supervisor
+    from .local.fleet import LocalFleet
 
     loaded = load_recipe(recipe, overrides or ())
-    Supervisor(loaded, RunDir(run_dir), learners, nproc, trust_remote_code).run()
+    LocalFleet(loaded, RunDir(run_dir), learners, nproc, trust_remote_code).run()
 
 
 @app.command()

@@ -7,10 +7,9 @@ when it is told to stop.
 import argparse
 import contextlib
 import logging
-import os
+import math
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,9 +19,10 @@ from skerry.common import documents
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
 from skerry.common.process import exits
+from skerry.common.process.hardware import SKERRY
+from skerry.common.process.supervisor import Supervisor
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import load_join
-from .process import Process
 
 log = logging.getLogger("skerry.head")
 
@@ -30,15 +30,19 @@ _POLL_SECONDS = 1.0
 _GOODBYE_SECONDS = 90.0
 _LONGEST_RETRY_SECONDS = 600.0
 _PRESENT = "joining", "training", "idle", "leaving"
-_SKERRY = sys.executable, "-m", "skerry.cli"
 
 
 class Head:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, supervisor: Supervisor) -> None:
         self._args, self._directory = args, RunDir(args.run_dir)
-        command = [*_SKERRY, "syncer", str(args.recipe), f"--run-dir={args.run_dir}"]
+        command = [*SKERRY, "syncer", str(args.recipe), f"--run-dir={args.run_dir}"]
         flags = ((name, getattr(args, name)) for name in ("listen", "advertise", "http"))
-        self.syncer = Process(command + [f"--{name}={value}" for name, value in flags if value])
+        command += [f"--{name}={value}" for name, value in flags if value]
+        self._syncer = supervisor.add("syncer", command)
+        command = [*SKERRY, "export", str(args.run_dir), f"--out={args.output}"]
+        command += ["--merge"] * args.merge + ["--trust-remote-code"] * args.trust_remote_code
+        self._cache = self._directory.path / "export-cache"
+        self._exporter = supervisor.add("export", command, SKERRY_CACHE=str(self._cache))
 
     def run(self) -> None:
         while True:
@@ -64,10 +68,10 @@ class Head:
 
     def _status(self) -> dict[str, Any] | None:
         """It starts the syncer if that is not running."""
-        if (code := self.syncer.poll()) is not None:
+        if (code := self._syncer.poll()) is not None:
             if code == EXIT_MISCONFIGURED and not self._has_weights():
                 raise SkerryError("The syncer cannot start.")
-            self.syncer.start()
+            self._syncer.start()
         with contextlib.suppress(SkerryError):
             return channel.status_at(load_join(self._directory.admin_file))
         return None
@@ -85,26 +89,20 @@ class Head:
         return False
 
     def _export(self) -> None:
-        args, problem, delay = self._args, self._directory.export_problem, 2.0
-        command = [*_SKERRY, "export", str(args.run_dir), f"--out={args.output}"]
-        command += ["--merge"] * args.merge + ["--trust-remote-code"] * args.trust_remote_code
-        scratch = self._directory.path / "export-cache"
+        problem, delay = self._directory.export_problem, 2.0
         while True:
-            environment = os.environ | {"SKERRY_CACHE": str(scratch)}
-            result = subprocess.run(command, env=environment, stderr=subprocess.PIPE, check=False)
-            errors = result.stderr.decode(errors="replace").strip()
-            print(errors, file=sys.stderr, flush=True)
+            self._exporter.start()
+            code = self._exporter.poll(math.inf)
             # A failed upload leaves a copy of the model there, and many would fill the disk.
-            shutil.rmtree(scratch, ignore_errors=True)
-            if not result.returncode:
+            shutil.rmtree(self._cache, ignore_errors=True)
+            if not code:
                 problem.unlink(missing_ok=True)
                 return
-            cause = errors.rpartition("\n")[2].partition(" The export is in")[0]
+            cause = exits.recorded_failure(self._exporter.failure_file)[1]
+            cause = cause.partition(" The export is in")[0] or f"It ended with code {code}."
             with contextlib.suppress(OSError):
-                problem.write_text(
-                    f"The export keeps failing, so the head stays up with the model in "
-                    f"{args.run_dir}. {cause.removeprefix('error: ') or 'It was killed.'}"
-                )
+                where = f"the head stays up with the model in {self._directory.path}"
+                problem.write_text(f"The export keeps failing, so {where}. {cause}")
             self._status()
             time.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
@@ -132,9 +130,8 @@ def main() -> None:
     if args.credentials and not own.exists():
         args.run_dir.mkdir(parents=True, exist_ok=True)
         documents.replace_file(own, args.credentials.read_bytes(), mode=0o600)
-    head = Head(args)
-    with contextlib.closing(head.syncer):
-        head.run()
+    with Supervisor() as supervisor:
+        Head(args, supervisor).run()
 
 
 if __name__ == "__main__":

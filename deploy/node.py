@@ -10,20 +10,19 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RetryableError, SkerryError
+from skerry.common.errors import EXIT_RETRYABLE, RetryableError, SkerryError
 from skerry.common.process import exits, hardware
+from skerry.common.process.supervisor import Child, Supervisor, stop
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join, load_join
-from .process import Process
 
 log = logging.getLogger("skerry.node")
 
 _POLL_SECONDS = 10.0
-_FAILURES_IN_A_ROW = 5
+_RETRIES = 4
 _HEALTHY_SECONDS = 900.0
 
 
@@ -39,40 +38,36 @@ def fit(wanted: int, nodes: int, present: int) -> int:
 
 
 class Node:
-    def __init__(self, args: argparse.Namespace, failure_file: Path) -> None:
-        self._args, self._failure_file = args, failure_file
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
         self._gpus = [] if args.cpu else hardware.visible_gpus()
         self._ranks = args.ranks if args.cpu else fit(args.ranks, args.nodes, len(self._gpus))
         self._heard_at = time.monotonic()
 
-    def run(self) -> None:
-        args, failures = self._args, 0
+    def run(self, supervisor: Supervisor) -> None:
+        args, healthy_stretches = self._args, 0
         flags = [f"--join={args.join}"] * bool(args.join)
         flags += ["--trust-remote-code"] * args.trust_remote_code
-        prefetch = [sys.executable, "-m", "skerry.cli", "prefetch", *flags]
-        learner = [*self._torchrun(), "-m", "skerry.learner", f"--name={args.name}", *flags]
-        learner += ["--require-gpu"] * (not args.cpu)
+        prefetch = supervisor.add(args.name, [*hardware.SKERRY, "prefetch", *flags])
+        flags += [f"--name={args.name}", *["--require-gpu"] * (not args.cpu)]
+        learner = supervisor.add(args.name, [*self._torchrun(), *flags])
         while join := self._await_syncer():
-            began = time.monotonic()
+            began, failed = time.monotonic(), prefetch
             # A download inside torchrun would count against the other nodes' time-outs.
             if self._succeeds(prefetch, join):
                 hardware.await_free(self._gpus)
-                if self._succeeds(learner, join):
+                if self._succeeds(failed := learner, join):
                     break
-            code, message = exits.recorded_failure(self._failure_file)
-            failures = 1 if time.monotonic() - began > _HEALTHY_SECONDS else failures + 1
-            if code == EXIT_MISCONFIGURED or failures >= _FAILURES_IN_A_ROW:
-                raise SkerryError(f"{args.name} cannot train. {message}")
-            time.sleep(2 * failures)
+            healthy_stretches += time.monotonic() - began > _HEALTHY_SECONDS
+            time.sleep(2 * supervisor.count_failure(failed, healthy_stretches))
         log.info("The run is finished.")
 
     def _torchrun(self) -> list[str]:
-        args = self._args
-        command = hardware.torchrun(self._ranks)
-        if args.nodes == 1:
-            return [*command, *hardware.LOCAL_RENDEZVOUS]
-        command += [f"--nnodes={args.nodes}", f"--node-rank={os.environ[args.node_rank_from]}"]
-        return [*command, f"--master-addr={args.first_node}", f"--master-port={args.port}"]
+        if (args := self._args).nodes == 1:
+            return hardware.torchrun(self._ranks)
+        flags = [f"--nnodes={args.nodes}", f"--node-rank={os.environ[args.node_rank_from]}"]
+        flags += [f"--master-addr={args.first_node}", f"--master-port={args.port}"]
+        return hardware.torchrun(self._ranks, rendezvous=flags)
 
     def _ask(self) -> tuple[Join, bool] | None:
         """Where the syncer is, and whether the run is finished. None if it does not answer."""
@@ -92,15 +87,13 @@ class Node:
             time.sleep(1.0)
         return None if answer[1] else answer[0]
 
-    def _succeeds(self, command: list[str], join: Join) -> bool:
-        self._failure_file.unlink(missing_ok=True)
-        environment = {exits.FAILURE_VARIABLE: str(self._failure_file)}
-        with contextlib.closing(Process(command, environment)) as process:
-            process.start()
-            while (code := process.poll(_POLL_SECONDS)) is None:
-                if (answer := self._ask()) and answer[0] != join:
-                    log.info("The syncer has moved to %s.", answer[0].address)
-                    return False
+    def _succeeds(self, child: Child, join: Join) -> bool:
+        child.start()
+        while (code := child.poll(_POLL_SECONDS)) is None:
+            if (answer := self._ask()) and answer[0] != join:
+                log.info("The syncer has moved to %s.", answer[0].address)
+                stop([child])
+                return False
         return code == 0
 
 
@@ -124,8 +117,8 @@ def main() -> None:
     args.ranks = args.ranks or max(1, len(hardware.visible_gpus()))
     exits.log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_RETRYABLE))
-    with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
-        Node(args, Path(scratch) / "failure").run()
+    with Supervisor(retries=_RETRIES, counts_kills=True) as supervisor:
+        Node(args).run(supervisor)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,17 @@ import os
 import signal
 import sys
 
+import pytest
 from harness import is_gone, wait_for
 
-from skerry.cli.local.child import complete
-from skerry.deploy.process import Process
+from skerry.common.errors import SkerryError
+from skerry.common.process.supervisor import Supervisor, complete, stop
 
 PARENT = """
 import sys, time
-from skerry.deploy.process import Process
-Process([sys.executable, "-c", "import time; print('up', flush=True); time.sleep(600)"]).start()
+from skerry.common.process.supervisor import Supervisor
+command = [sys.executable, "-c", "import time; print('up', flush=True); time.sleep(600)"]
+(supervisor := Supervisor()).add("sleeper", command).start()
 time.sleep(600)
 """
 
@@ -30,6 +32,31 @@ def test_starting_a_child_runs_no_fork_handler(tmp_path):
     """gRPC has one that can block for a minute."""
     forks = []
     os.register_at_fork(before=lambda: forks.append(True))
-    assert complete("echo", ["echo", "$HOME"], {}, tmp_path) == "$HOME\n"
-    (process := Process(["sh", "-c", "exit 3"])).start()
-    assert process.poll(30) == 3 and not forks
+    assert complete("echo", ["echo", "$HOME"], tmp_path) == "$HOME\n"
+    with Supervisor() as supervisor:
+        (child := supervisor.add("exit", ["sh", "-c", "exit 3"])).start()
+        assert child.poll(30) == 3 and not forks
+
+
+@pytest.mark.parametrize("counts_kills", [False, True])
+def test_retries_run_out_only_while_nothing_progresses(counts_kills):
+    with Supervisor(retries=2, counts_kills=counts_kills) as supervisor:
+        crashing, killed = (supervisor.add("a", ["sh", "-c", it]) for it in ("exit 1", "kill $$"))
+        for child in (crashing, killed):
+            child.start(), child.poll(30)
+        assert [supervisor.count_failure(crashing, it) for it in (0, 0, 1)] == [1, 2, 1]
+        assert supervisor.count_failure(killed, 1) == 1 + counts_kills
+        with pytest.raises(SkerryError, match="a keeps failing"):
+            for _ in range(2):
+                supervisor.count_failure(crashing, 1)
+
+
+def test_a_worker_may_finish_after_its_parent_has_stopped(tmp_path):
+    script = (
+        'cd "$0"; (touch up; while kill -0 $$; do sleep 0.1; done; sleep 0.3; touch done) & wait'
+    )
+    with Supervisor(tmp_path) as supervisor:
+        (child := supervisor.add("a", ["sh", "-c", script, str(tmp_path)])).start()
+        wait_for((tmp_path / "up").exists)
+        stop([child])
+        assert (tmp_path / "done").exists()

@@ -4,19 +4,18 @@ import hashlib
 import json
 import math
 import shutil
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from skerry.cli.local.child import complete, torchrun
-from skerry.cli.local.fleet import Supervisor
+from skerry.cli.local.fleet import LocalFleet
 from skerry.cli.watch import admin
 from skerry.cli.watch.admin import Status
 from skerry.common.config.recipe_file import write_recipe
 from skerry.common.config.run import Run, as_in_format_1
 from skerry.common.config.run_dir import RunDir
 from skerry.common.process import hardware
+from skerry.common.process.supervisor import complete
 from skerry.common.tensors import thread_pool
 from .arms import Arm
 
@@ -91,7 +90,7 @@ class Bench:
             self._train_baseline(trial, directory)
         seconds, status = time.monotonic() - began, admin.status_of(directory)
         # In children, so that this process never holds a GPU that the next trial needs.
-        skerry, export = [sys.executable, "-m", "skerry.cli"], str(directory.path / "export")
+        skerry, export = hardware.SKERRY, str(directory.path / "export")
         self._complete(
             "export", [*skerry, "export", str(directory.path), "--out", export], directory
         )
@@ -117,11 +116,11 @@ class Bench:
             shutil.rmtree(self.out / "runs" / f"{trial.name}-{trial.key}", ignore_errors=True)
 
     def _train_fleet(self, trial: Trial, arm: Arm, directory: RunDir) -> None:
-        supervisor = Supervisor(
+        fleet = LocalFleet(
             trial.run.recipe, directory, trial.learners, self.nproc, self.trust_remote_code
         )
-        supervisor.slowdowns = [max(arm.speeds) / speed for speed in arm.speeds]
-        supervisor.run(_Killer(supervisor, arm.kill_every))
+        fleet.slowdowns = [max(arm.speeds) / speed for speed in arm.speeds]
+        fleet.run(_Killer(fleet, arm.kill_every))
 
     def _train_baseline(self, trial: Trial, directory: RunDir) -> None:
         """On the GPUs that the fleet would take."""
@@ -129,21 +128,19 @@ class Bench:
         ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
         (share,) = hardware.share_out(gpus, thread_pool.usable(), 1, ranks)
         write_recipe(trial.run.recipe, recipe := directory.path / "recipe.yaml")
-        command = [*torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
-        self._complete(BASELINE, command, directory, share)
+        command = [*hardware.torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
+        self._complete(BASELINE, command, directory, **share)
 
-    def _complete(
-        self, name: str, command: list[str], directory: RunDir, share: dict[str, str] | None = None
-    ) -> str:
+    def _complete(self, name: str, command: list[str], directory: RunDir, **share: str) -> str:
         command = command + ["--trust-remote-code"] * self.trust_remote_code
-        return complete(name, command, share or {}, directory.logs)
+        return complete(name, command, directory.logs, math.inf, **share)
 
 
 @dataclass
 class _Killer:
     """Kills the learners in turn."""
 
-    supervisor: Supervisor
+    fleet: LocalFleet
     every: int
     kills: int = 0
     last_step: int | None = None
@@ -154,7 +151,7 @@ class _Killer:
             self.every
             and status["global_step"] >= self.last_step + self.every * status["fragments"]
         ):
-            victim = self.supervisor.learners[self.kills % len(self.supervisor.learners)]
+            victim = self.fleet.learners[self.kills % len(self.fleet.learners)]
             if any(
                 it["name"] == victim.name and it["state"] == "training" for it in status["learners"]
             ):

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skerry.cli.local import samples
-from skerry.cli.local.child import complete
 from skerry.cli.plan import summary
 from skerry.cli.watch import admin
 from skerry.cli.watch.admin import Status
@@ -24,6 +22,7 @@ from skerry.common.config.recipe_file import amend, write_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
+from skerry.common.process.supervisor import complete
 from skerry.deploy.pricing.gpus import parse_machines
 from skerry.deploy.schedulers import ENGINES, interface
 from .aliases import ALIASES, show_size
@@ -137,9 +136,9 @@ class Smoke:
             "eval": [folder / "export"],
         }
         for name, arguments in commands.items():
-            command = [sys.executable, "-m", "skerry.cli", name, *map(str, arguments)]
+            command = [*hardware.SKERRY, name, *map(str, arguments)]
             command += ["--trust-remote-code"] * self.wishes.trust
-            complete(name, command, environment, directory.logs, deadline)
+            complete(name, command, directory.logs, deadline, **environment)
         return admin.status_of(directory)
 
     def _launched(self, recipe: Recipe, folder: Path, label: str, deadline: float) -> Status | None:

@@ -12,7 +12,7 @@ from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from . import results, samples
-from .fleet import Supervisor
+from .fleet import LocalFleet
 
 _ROW_CHARACTERS = 300
 _RECIPE = {
@@ -32,8 +32,8 @@ def run_demo(folder: Path | None) -> None:
     _write_model(folder / "model", _write_rows(folder))
     (folder / "recipe.yaml").write_text(yaml.safe_dump(_RECIPE, sort_keys=False))
     directory = RunDir(folder)
-    supervisor = Supervisor(load_recipe(folder / "recipe.yaml"), directory, learners=2, nproc=1)
-    supervisor.run(_Preemption(supervisor))
+    fleet = LocalFleet(load_recipe(folder / "recipe.yaml"), directory, learners=2, nproc=1)
+    fleet.run(_Preemption(fleet))
     results.export_run(directory, folder / "export")
     before = results.score(folder / "export", results.Scoring(before_training=True))
     after = results.score(folder / "export", results.Scoring())
@@ -43,8 +43,8 @@ def run_demo(folder: Path | None) -> None:
 class _Preemption:
     """Kills the second learner halfway, and says when it is back."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, fleet: LocalFleet) -> None:
+        self._supervisor = fleet
         self._killed_at: float | None = None
         self._is_back = False
 

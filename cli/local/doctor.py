@@ -1,6 +1,5 @@
 """`skerry doctor`: runs on each local GPU, or else the CPU, what a learner will run there."""
 
-import contextlib
 import json
 import platform
 import sys
@@ -16,9 +15,9 @@ from typing import Literal
 from skerry.cli.watch import admin
 from skerry.common.config.run_dir import RunDir
 from skerry.common.process import hardware
+from skerry.common.process.supervisor import Child, Supervisor
 from skerry.common.tensors import thread_pool
 from . import samples
-from .child import Child
 
 # Together they stay under five minutes, whatever hangs.
 _ALONE_SECONDS, _FLEET_SECONDS, _RANKS_SECONDS = 80, 120, 70
@@ -66,12 +65,13 @@ class Doctor:
 
     def run(self) -> None:
         """The cards are checked side by side."""
-        checks = "-m", "skerry.learner.checks", str(self._recipe)
+        module, recipe = "skerry.learner.checks", str(self._recipe)
+        checks = "-m", module, recipe
         alone = {name: [sys.executable, *checks, self._out(name), *_ALONE] for name in self._cards}
         for name, child in self._children("checks", alone, _ALONE_SECONDS).items():
             self._read(name, child, _ALONE)
         sound = [it.device for it in self.rows if (it.check, it.result) == ("device", "passed")]
-        run = sys.executable, "-m", "skerry.cli", "run", str(self._recipe), "--learners=2"
+        run = *hardware.SKERRY, "run", recipe, "--learners=2"
         fleets = {name: [*run, f"--run-dir={self._folder / name}"] for name in sound}
         for name, child in self._children("fleet", fleets, _FLEET_SECONDS).items():
             self._judge_fleet(name, child)
@@ -79,8 +79,8 @@ class Doctor:
             for check in _RANKS:
                 self._add(Row("all", check, "skipped", "it needs two GPUs or more, all sound"))
             return
-        torchrun = *hardware.torchrun(len(self._gpus) or 2), *hardware.LOCAL_RENDEZVOUS
-        together = {"all": [*torchrun, *checks, self._out("all"), *_RANKS]}
+        torchrun = hardware.torchrun(len(self._gpus) or 2, module)
+        together = {"all": [*torchrun, recipe, self._out("all"), *_RANKS]}
         self._read("all", self._children("ranks", together, _RANKS_SECONDS)["all"], _RANKS)
 
     def _out(self, device: str) -> str:
@@ -92,7 +92,7 @@ class Doctor:
         """All have ended, or were killed when the time was up."""
         children, deadline = {}, time.monotonic() + seconds
         threads = max(1, thread_pool.usable() // (2 * len(self._cards)))
-        with contextlib.ExitStack() as stack:
+        with Supervisor(self._folder) as supervisor:
             for name, command in commands.items():
                 environment = {
                     "CUDA_VISIBLE_DEVICES": self._cards.get(name, ",".join(self._gpus)),
@@ -100,9 +100,8 @@ class Doctor:
                     "HF_HUB_OFFLINE": "1",
                     "SKERRY_CACHE": str(self._folder / "cache"),
                 }
-                child = Child(f"{kind} {name}", command, environment, self._folder, self._folder)
-                children[name] = child
-                stack.callback(child.kill)
+                children[name] = child = supervisor.add(f"{kind} {name}", command, **environment)
+                supervisor.callback(child.kill)
                 child.start()
             while time.monotonic() < deadline and None in [it.poll() for it in children.values()]:
                 time.sleep(0.1)
@@ -137,7 +136,7 @@ class Doctor:
         if passed:
             self._add(Row(device, check, "passed", detail or ""))
             return
-        log = child.log.read_text(errors="replace").strip()[-4000:]
+        log = child.log.read_text(errors="replace").strip()[-4000:] if child.log else ""
         errors = [line for line in log.splitlines() if "error:" in line.lower()]
         cause = errors[-1] if errors else f"It crashed or hung, and ended with code {child.poll()}."
         self._add(

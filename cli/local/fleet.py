@@ -4,10 +4,8 @@ import contextlib
 import re
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -21,16 +19,15 @@ from skerry.common.config.recipe_file import write_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
+from skerry.common.process.supervisor import STOP_SECONDS, Child, Supervisor, stop
 from skerry.common.tensors import thread_pool
 from skerry.syncer.server import daemon
-from .child import Child, torchrun
 
 _POLL_SECONDS = 0.5
-_LEAVE_SECONDS = 25.0
 _EXIT_SECONDS = 10.0
 
 
-class Supervisor:
+class LocalFleet:
     def __init__(
         self, recipe: Recipe, directory: RunDir, learners: int, nproc: int, trust: bool = False
     ) -> None:
@@ -62,11 +59,11 @@ class Supervisor:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                     stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
-            syncer = self._syncer(scratch)
-            stack.callback(self._stop, syncer)
+            supervisor = stack.enter_context(Supervisor(self._directory.logs))
+            syncer = self._syncer(supervisor)
+            stack.callback(lambda: stop(self.learners, STOP_SECONDS * (syncer.poll() is None)))
             syncer.start()
-            self._supervise(syncer, scratch, observe)
+            self._supervise(supervisor, syncer, observe)
         if self._signal is not None:
             self._console.print("Stopped. The same command resumes the run.")
             sys.exit(128 + self._signal)
@@ -78,7 +75,9 @@ class Supervisor:
                 learner.kill()
         self._signal = number
 
-    def _supervise(self, syncer: Child, scratch: Path, observe: Callable[[Status], None]) -> None:
+    def _supervise(
+        self, supervisor: Supervisor, syncer: Child, observe: Callable[[Status], None]
+    ) -> None:
         columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
         global_step, tenths = 0, -1
         with Progress(*columns, console=self._console, transient=True) as bar:
@@ -91,61 +90,39 @@ class Supervisor:
                         tenths = int(10 * status["progress"])
                         self._console.print(line)
                     if status["state"] == "finished":
-                        self._await_learners(_EXIT_SECONDS)
+                        deadline = time.monotonic() + _EXIT_SECONDS
+                        for learner in self.learners:
+                            learner.poll(deadline - time.monotonic())
                         return
-                    self._tend_learners(scratch, global_step)
+                    self.learners = self.learners or self._start_learners(supervisor)
                     observe(status)
-                if syncer.poll() is not None:
-                    self._restart(syncer, global_step)
+                for child in (syncer, *(self.learners if status else ())):
+                    if (code := child.poll()) is not None:
+                        supervisor.count_failure(child, global_step)
+                        self._console.print(f"{child.name} ended with code {code}. Restarting it.")
+                        child.start()
                 time.sleep(_POLL_SECONDS)
             self._console.print(
                 "Stopping: the learners hand in their work. Ctrl-C again kills them."
             )
 
-    def _tend_learners(self, scratch: Path, global_step: int) -> None:
-        if not self.learners:
-            log = (self._directory.logs / "syncer.log").read_text(errors="replace")
-            self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
-            self.learners = [self._learner(index, scratch) for index in range(len(self._shares))]
-            for learner in self.learners:
-                learner.start()
-        for learner in self.learners:
-            if learner.poll() is not None:
-                self._restart(learner, global_step)
-
-    def _restart(self, child: Child, global_step: int) -> None:
-        child.check_restartable(global_step)
-        self._console.print(f"{child.name} ended with code {child.poll()}. Starting it again.")
-        child.start()
-
-    def _await_learners(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for learner in self.learners:
-            learner.wait(deadline)
-
-    def _stop(self, syncer: Child) -> None:
-        for learner in self.learners:
-            learner.terminate()
-        self._await_learners(_LEAVE_SECONDS if syncer.poll() is None else 0.0)
-        syncer.terminate()
-        syncer.wait(time.monotonic() + _EXIT_SECONDS)
-        for child in (*self.learners, syncer):
-            child.kill()
-
-    def _syncer(self, scratch: Path) -> Child:
+    def _syncer(self, supervisor: Supervisor) -> Child:
         # A restart must not see edits to the recipe's file.
-        recipe = scratch / "recipe.yaml"
-        write_recipe(self._recipe, recipe)
-        command = [sys.executable, "-m", "skerry.cli", "syncer", str(recipe)]
-        command += [f"--run-dir={self._directory.path}", f"--wait-for={len(self._shares)}"]
-        return Child("syncer", command, {}, self._directory.logs, scratch)
+        write_recipe(self._recipe, recipe := supervisor.scratch / "recipe.yaml")
+        flags = f"--run-dir={self._directory.path}", f"--wait-for={len(self._shares)}"
+        return supervisor.add("syncer", [*hardware.SKERRY, "syncer", str(recipe), *flags])
 
-    def _learner(self, index: int, scratch: Path) -> Child:
-        name = f"learner-{index}"
-        command = [*torchrun(self._nproc), f"--join={self._directory.join_file}", f"--name={name}"]
-        command += ["--trust-remote-code"] * self._trust
-        command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
-        return Child(name, command, self._shares[index], self._directory.logs, scratch)
+    def _start_learners(self, supervisor: Supervisor) -> list[Child]:
+        log, learners = (self._directory.logs / "syncer.log").read_text(errors="replace"), []
+        self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
+        for index, environment in enumerate(self._shares):
+            name, command = f"learner-{index}", hardware.torchrun(self._nproc)
+            command += [f"--join={self._directory.join_file}", f"--name={name}"]
+            command += ["--trust-remote-code"] * self._trust
+            command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
+            learners.append(supervisor.add(name, command, **environment))
+            learners[-1].start()
+        return learners
 
 
 def _one_line(status: Status) -> str:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 
 from skerry.common.errors import SkerryError
 
@@ -18,9 +19,15 @@ SHARERS_VARIABLE = "SKERRY_LEARNERS_PER_GPU"
 """Learners that start together on one card would each take what is free for its own."""
 
 
-def torchrun(ranks: int) -> list[str]:
-    """The start of a command for that many ranks on this machine."""
-    return [sys.executable, "-m", "skerry.learner.torchrun", f"--nproc-per-node={ranks}"]
+SKERRY = sys.executable, "-m", "skerry.cli"
+
+
+def torchrun(
+    ranks: int, module: str = "skerry.learner", rendezvous: Sequence[str] = LOCAL_RENDEZVOUS
+) -> list[str]:
+    """The command for that many ranks on this machine, without the module's own flags."""
+    launcher = sys.executable, "-m", "skerry.learner.torchrun", f"--nproc-per-node={ranks}"
+    return [*launcher, *rendezvous, "-m", module]
 
 
 def tune_allocators() -> None:
