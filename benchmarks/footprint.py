@@ -22,12 +22,12 @@ from skerry.cli.local import results
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
-from skerry.learner.artifacts.trained import Format
-from skerry.learner.client.inputs import Source
-from skerry.learner.device.memory import Gauge
+from skerry.learner.artifacts.trained import ExportOptions
+from skerry.learner.client.inputs import RunInputs
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import loading
-from skerry.learner.tasks.language.task import Language
+from skerry.learner.tasks.language.task import LanguageTask
 
 
 def anonymous_mb():
@@ -37,8 +37,8 @@ def anonymous_mb():
 def measure(case, recipe, *overrides):
     import peft  # noqa: F401
 
-    inputs = Language(
-        Source(new_run("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
+    inputs = LanguageTask(
+        RunInputs(new_run("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
     )
     _ = inputs.encoder, transformers.LlamaForCausalLM
     if "RANK" in os.environ:
@@ -57,10 +57,12 @@ def measure(case, recipe, *overrides):
             rows[index]
         rows.longest_length()
     elif case == "load":
-        loading.place(inputs.recipe, inputs.base, Ranks(), Gauge(torch.device("cpu")))
+        loading.place(inputs.recipe, inputs.base, Ranks(), DeviceMemory(torch.device("cpu")))
     else:
         run = Path(recipe).with_name("run")
-        results.export_run(RunDir(run), run.with_name("out"), Format(True, max_shard_size="100MB"))
+        results.export_run(
+            RunDir(run), run.with_name("out"), ExportOptions(True, max_shard_size="100MB")
+        )
     print(f"peak {max(samples) - samples[0]:.0f}\n", end="")
 
 

@@ -30,9 +30,9 @@ from harness import Cluster
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.tensors import thread_pool
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core.rows import RowOrder
-from skerry.learner.tasks.language.task import Language
+from skerry.learner.tasks.language.task import LanguageTask
 
 WORKER = Path(__file__).with_name("trainer_worker.py")
 SHAPES = {  # Width, the MLP's width, layers, heads, key heads, and words.
@@ -127,7 +127,7 @@ def compare(folder, model, rows, method, args):
     with Cluster(folder) as cluster:
         cluster.write_recipe(**sections)
         recipe = load_recipe(cluster.recipe)
-        data = Language(Source(new_run("baseline", recipe, False))).training_rows()
+        data = LanguageTask(RunInputs(new_run("baseline", recipe, False))).training_rows()
         order = RowOrder(len(data), recipe.train.seed).indexes(((0, len(data)),))
         encoded = [{"input_ids": data[it].input_ids, "labels": data[it].labels} for it in order]
         job = {"model": str(model), "method": method, "lr": recipe.peak_lr, "batch": BATCH}

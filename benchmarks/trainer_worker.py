@@ -27,9 +27,9 @@ def skerry(*flags, in_fleet=False):
 
     exits.collect_rarely(), hardware.tune_allocators()  # As the command does, before torch.
     from skerry.learner.fleet.connect import Fleet
-    from skerry.learner.training.baseline import Solo
+    from skerry.learner.training.baseline import Baseline
 
-    kind = Fleet if in_fleet else Solo
+    kind = Fleet if in_fleet else Baseline
     step = kind.step
 
     def noted(self, tokens, loss=None):

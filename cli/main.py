@@ -139,11 +139,15 @@ def export(
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
     RunDir(directory).read()
-    from skerry.learner.artifacts.trained import Format
+    from skerry.learner.artifacts.trained import ExportOptions
     from .local.results import export_run
 
-    form = Format(merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ()))
-    export_run(RunDir(directory), out, form, "best" if best else "latest" if step is None else step)
+    options = ExportOptions(
+        merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ())
+    )
+    export_run(
+        RunDir(directory), out, options, "best" if best else "latest" if step is None else step
+    )
 
 
 @app.command()
@@ -159,10 +163,10 @@ def check(
     from skerry.common.config.recipe_file import load_recipe
 
     planned = new_run("fleet", load_recipe(recipe, overrides or ()), with_model=False)
-    from skerry.learner.client.inputs import Source
+    from skerry.learner.client.inputs import RunInputs
     from .local.check import check
 
-    check(Source(planned, None, None, trust_remote_code), examples, as_json)
+    check(RunInputs(planned, None, None, trust_remote_code), examples, as_json)
 
 
 @app.command()
@@ -179,19 +183,19 @@ def prefetch(
     from skerry.common.config.recipe_file import load_recipe
     from skerry.common.protocol.join import load_join
     from skerry.learner.client import bootstrap
-    from skerry.learner.client.inputs import Source
+    from skerry.learner.client.inputs import RunInputs
     from .local.check import prefetch
 
     if recipe:
         loaded = load_recipe(recipe, overrides or ())
         # Cached latents go by the content of the model that made them.
         planned = new_run("fleet", loaded, with_model=loaded.task == "diffusion")
-        prefetch(Source(planned, None, None, trust_remote_code))
+        prefetch(RunInputs(planned, None, None, trust_remote_code))
         return
     where = load_join(join)
     found = bootstrap.describe(where)
     prefetch(
-        Source(
+        RunInputs(
             found.run, where, found.spec.model_revision if found.spec else None, trust_remote_code
         )
     )
@@ -249,10 +253,12 @@ def compare(
     from skerry.common.config.recipe_file import load_recipe
     from .compare.arms import choose
     from .compare.sweep import Comparison, Sweep
-    from .compare.trial import Bench
+    from .compare.trial import TrialRunner
 
     sweep = Sweep(load_recipe(recipe, overrides or ()), choose(arms), seeds, learners, try_lr or ())
-    comparison = Comparison(sweep, Bench(out, nproc, trust_remote_code, keep_runs), baseline_from)
+    comparison = Comparison(
+        sweep, TrialRunner(out, nproc, trust_remote_code, keep_runs), baseline_from
+    )
     comparison.describe() if dry_run else comparison.run()
 
 

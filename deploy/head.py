@@ -27,7 +27,7 @@ from skerry.common.protocol.join import load_join
 log = logging.getLogger("skerry.head")
 
 _POLL_SECONDS = 1.0
-_GOODBYE_SECONDS = 90.0
+_LEAVE_SECONDS = 90.0
 _LONGEST_RETRY_SECONDS = 600.0
 _PRESENT = "joining", "training", "idle", "leaving"
 
@@ -50,7 +50,7 @@ class Head:
             if not self._has_weights():
                 raise SkerryError("No learner has joined in time. There is nothing to export.")
             self._export()
-            deadline = time.monotonic() + _GOODBYE_SECONDS
+            deadline = time.monotonic() + _LEAVE_SECONDS
             while (status := self._status()) and time.monotonic() < deadline:
                 if status["state"] != "finished" or not status["connections"]:
                     break
@@ -59,7 +59,7 @@ class Head:
             if (
                 not status
                 or status["state"] == "finished"
-                or not (is_finished or _is_manned(status))
+                or not (is_finished or _has_learners(status))
             ):
                 return
 
@@ -82,7 +82,7 @@ class Head:
         while time.monotonic() - seen_at < 3600 * self._args.give_up_hours:
             if (status := self._status()) and status["state"] == "finished":
                 return True
-            if status and (status["paused"] or _is_manned(status)):
+            if status and (status["paused"] or _has_learners(status)):
                 seen_at = time.monotonic()
             time.sleep(_POLL_SECONDS)
         log.warning("No learner for %g hours. Giving up.", self._args.give_up_hours)
@@ -108,7 +108,7 @@ class Head:
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
 
-def _is_manned(status: dict[str, Any]) -> bool:
+def _has_learners(status: dict[str, Any]) -> bool:
     return any(learner["state"] in _PRESENT for learner in status["learners"])
 
 

@@ -55,7 +55,7 @@ class Node:
             began, failed = time.monotonic(), prefetch
             # A download inside torchrun would count against the other nodes' time-outs.
             if self._succeeds(prefetch, join):
-                hardware.await_free(self._gpus)
+                hardware.wait_until_free(self._gpus)
                 if self._succeeds(failed := learner, join):
                     break
             healthy_stretches += time.monotonic() - began > _HEALTHY_SECONDS

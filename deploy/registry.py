@@ -9,7 +9,7 @@ from typing import Literal
 from skerry.common import documents
 from skerry.common.errors import SkerryError
 
-Engine = Literal["skypilot", "slurm", "kubernetes"]
+SchedulerName = Literal["skypilot", "slurm", "kubernetes"]
 _FILE = "launch.json"
 
 
@@ -24,7 +24,7 @@ class Launched:
 
     name: str
     id: str
-    engine: Engine
+    engine: SchedulerName
     output: str
     time: float
     learners: tuple[str, ...]

@@ -21,16 +21,16 @@ from skerry.common.process import exits, hardware
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.layout import BLOCK
-from .client.inputs import Source
+from .client.inputs import RunInputs
 from .core.plan import Apply
 from .device import placement, process_group, sizing
-from .device.memory import Gauge
+from .device.memory import DeviceMemory
 from .device.precision import compute_dtype
 from .device.ranks import Ranks
 from .tasks.interface import MicroBatch
 from .tasks.language import models
 from .tasks.language.objective import CausalLM
-from .tasks.language.task import Language
+from .tasks.language.task import LanguageTask
 from .training.job import Job
 from .weights import fragments
 from .weights.anchors import Anchor, HostAnchor
@@ -47,12 +47,12 @@ def _require(condition: bool, problem: str) -> None:
 class Checks:
     """Each returns what it found, in words."""
 
-    def __init__(self, recipe: Recipe, ranks: Ranks, gauge: Gauge) -> None:
-        self._recipe, self._ranks, self._gauge, self._device = recipe, ranks, gauge, gauge.device
+    def __init__(self, recipe: Recipe, ranks: Ranks, memory: DeviceMemory) -> None:
+        self._recipe, self._ranks, self._memory, self._device = recipe, ranks, memory, memory.device
 
     def _job(self, *overrides: str) -> Job:
         run = new_run("baseline", amend(self._recipe, Path("recipe"), overrides))
-        return Job(Source(run), self._ranks, self._gauge)
+        return Job(RunInputs(run), self._ranks, self._memory)
 
     def device(self) -> str:
         dtype, name = compute_dtype(self._recipe, self._device), "the CPU"
@@ -62,7 +62,7 @@ class Checks:
         ones = torch.ones(64, 64, dtype=dtype, device=self._device)
         _require(bool((ones @ ones == 64).all()), "A product of matrices came out wrong.")
         kind = str(dtype).removeprefix("torch.")
-        return f"{name}, {self._gauge.capacity() / 1e9:.0f} GB to use, passes in {kind}"
+        return f"{name}, {self._memory.capacity() / 1e9:.0f} GB to use, passes in {kind}"
 
     def codecs(self) -> str:
         """A snapshot and an update, with the anchor on the device and on the host."""
@@ -74,7 +74,7 @@ class Checks:
             own = start.to(device, copy=True)
             anchor = kind([(own, 0)], len(own), device, home)
             own += change.to(device)
-            push = anchor.snapshot([(own, 0)], codec)
+            push = anchor.encode_delta([(own, 0)], codec)
             push.wait(push.values)
             update = Payload(codec, push.values, push.data.copy())
             anchor.apply([(own, 0)], Apply(0, update, False, push, True))
@@ -105,11 +105,11 @@ class Checks:
         """Between a step's gradient and a stock model's on the CPU, as a share of its norm."""
         job = self._job(*overrides, "train.max_grad_norm=null")
         fast, rows = job.objective, [job.dataset.example(index, None) for index in range(16)]
-        assert isinstance(fast, CausalLM) and isinstance(job.kind, Language)
+        assert isinstance(fast, CausalLM) and isinstance(job.task, LanguageTask)
         _require(fast.packs and fast.transform is not None, "The model fell back to a slow path.")
         for _ in range(2):  # Sharded ranks vote in their first step, and not in their second.
             job.gradients.compute(rows[self._ranks.rank :: self._ranks.size])
-        base = job.kind.base
+        base = job.task.base
         stock = models.tune(models.load(job.recipe, base, torch.float32), job.recipe, base)
         for row in rows:
             ids, labels = torch.tensor([row.input_ids]), torch.tensor([row.labels])
@@ -123,18 +123,18 @@ class Checks:
 
     def memory(self) -> str:
         """On a GPU it keeps to a gigabyte, so that the probe and an overflow are both quick."""
-        gauge = self._gauge
-        if not gauge.can_probe:
+        memory = self._memory
+        if not memory.can_probe:
             return f"a CPU is not probed: by an estimate, a pass takes {self._job().passes.limit}"
         total = torch.cuda.mem_get_info(self._device)[1]
         os.environ[hardware.SHARERS_VARIABLE] = str(max(2, total // _PROBED_BYTES))
-        gauge.release()
-        gauge.keep_to_share()
+        memory.release()
+        memory.keep_to_share()
         job = self._job("train.batch_size=100000")
         limit, length = job.passes.limit, job.longest
         rows = [job.objective.filler(length)] * ((limit.tokens or 0) // length)
         job.gradients.compute(rows)
-        share = gauge.peak() / gauge.capacity()
+        share = memory.peak() / memory.capacity()
         _require(share <= sizing.CAP + 0.05, f"A probed pass took {share:.0%} of the memory.")
         job.passes.limit = too_much = MicroBatch(rows=3 * len(rows))
         job.gradients.compute(3 * rows)
@@ -154,8 +154,8 @@ def main(recipe: str, out: str, *names: str) -> None:
     exits.log_to_stderr()
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         placement.require_gpu()
-    with process_group.joined(silence_seconds=30) as (ranks, gauge):
-        checks = Checks(load_recipe(Path(recipe)), ranks, gauge)
+    with process_group.joined(silence_seconds=30) as (ranks, memory):
+        checks = Checks(load_recipe(Path(recipe)), ranks, memory)
         for name in names:
             try:
                 passed, detail = True, getattr(checks, name.replace("-", "_"))()

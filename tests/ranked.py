@@ -17,18 +17,18 @@ from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.tensors import Codec, layout
 from skerry.common.tensors.codec import Payload
-from skerry.learner.client.inputs import Source
-from skerry.learner.core.plan import Apply, Fetched, Plan, Snapshot
+from skerry.learner.client.inputs import RunInputs
+from skerry.learner.core.plan import Apply, Encode, Fetched, Plan
 from skerry.learner.device import parallel
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import models
 from skerry.learner.training import job
-from skerry.learner.training.baseline import Solo
+from skerry.learner.training.baseline import Baseline
 from skerry.learner.weights import fragments, relay
 
 
-class Recording(Solo):
+class Recording(Baseline):
     losses = ()
 
     def step(self, tokens, loss=None):
@@ -36,9 +36,11 @@ class Recording(Solo):
         super().step(tokens, loss)
 
 
-def load(recipe, *overrides, gauge=None):
+def load(recipe, *overrides, memory=None):
     run = new_run("baseline", load_recipe(recipe, overrides))
-    return job.Job(Source(run, None, None, False), Ranks(), gauge or Gauge(torch.device("cpu")))
+    return job.Job(
+        RunInputs(run, None, None, False), Ranks(), memory or DeviceMemory(torch.device("cpu"))
+    )
 
 
 def whole_weights(model):
@@ -80,10 +82,10 @@ def train(recipe, *overrides, fault=None):
         leave_weights_unused(loaded.objective.model, loaded.ranks.rank)
     elif fault and loaded.ranks.rank == loaded.ranks.size - 1:
         run_out_of_memory(loaded.objective.model, *fault)
-    solo = Recording(loaded.recipe, len(loaded.dataset), loaded.ranks)
-    loaded.train(solo)
+    baseline = Recording(loaded.recipe, len(loaded.dataset), loaded.ranks)
+    loaded.train(baseline)
     return {
-        "losses": solo.losses,
+        "losses": baseline.losses,
         "weights": whole_weights(loaded.objective.model),
         "local_values": sum(
             len(fragments._local(it)) for it in loaded.objective.model.parameters()
@@ -137,7 +139,7 @@ def rounds_match_those_of_one_rank(shards):
     for name in typing.get_args(Codec):
         for parameter in (it for model in models_ for it in model.parameters()):
             parameter.data.mul_(1.25)
-        plan = Plan(snapshots=tuple(Snapshot(fragment, name) for fragment in range(3)))
+        plan = Plan(encodes=tuple(Encode(fragment, name) for fragment in range(3)))
         pushes = whole.carry_out(plan)
         # Training goes on while the other rank's part has not come.
         with held_up(ours.relay, ranks):

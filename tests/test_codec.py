@@ -13,7 +13,7 @@ from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from skerry.learner.weights import anchors, device_codec
 from skerry.learner.weights.anchors import Anchor, HostAnchor
-from skerry.learner.weights.device_codec import Conveyor, CudaConveyor
+from skerry.learner.weights.device_codec import CudaCopier, HostCopier
 
 CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
 CPU = torch.device("cpu")
@@ -109,7 +109,7 @@ def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
         for whole in (False, True, False):
             for weights, _ in segments:
                 weights += torch.randn(len(weights)).to(place)
-            own = anchor.snapshot(segments, name)
+            own = anchor.encode_delta(segments, name)
             own.wait(own.values)
             anchor.apply(
                 segments,
@@ -124,8 +124,8 @@ def test_both_anchors_take_a_round_to_the_same_bits(name, device, monkeypatch):
 
 def test_a_gpu_rank_that_holds_nothing_of_a_fragment_waits_for_nothing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    monkeypatch.setattr(CudaConveyor, "allocate", Conveyor.allocate)
-    payload = CudaConveyor(torch.device("cuda", 0)).to_host("int4", 0, [])
+    monkeypatch.setattr(CudaCopier, "allocate", HostCopier.allocate)
+    payload = CudaCopier(torch.device("cuda", 0)).to_host("int4", 0, [])
     payload.wait(payload.values)
     assert payload.data.size == 0
 

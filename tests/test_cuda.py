@@ -8,10 +8,10 @@ import yaml
 from harness import SKERRY, call
 
 from skerry.common.tensors import codec, layout
-from skerry.learner.core.plan import Apply, Plan, Snapshot
+from skerry.learner.core.plan import Apply, Encode, Plan
 from skerry.learner.data.tokenized import IGNORED, Example
 from skerry.learner.device import sizing
-from skerry.learner.device.memory import CudaGauge
+from skerry.learner.device.memory import CudaMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import attention, collate
 from skerry.learner.weights import fragments
@@ -22,22 +22,24 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 @pytest.fixture
 def load(tmp_path, model):
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(tiny.sections(tmp_path, model)))
-    gauge = CudaGauge(torch.device("cuda", 0))
-    return lambda *flags, gauge=gauge: ranked.load(tmp_path / "recipe.yaml", *flags, gauge=gauge)
+    memory = CudaMemory(torch.device("cuda", 0))
+    return lambda *flags, memory=memory: ranked.load(
+        tmp_path / "recipe.yaml", *flags, memory=memory
+    )
 
 
 def test_the_probe_stays_under_the_cap(load):
-    class Small(CudaGauge):
+    class Small(CudaMemory):
         def capacity(self):
             return 300 << 20
 
-    gauge = Small(torch.device("cuda", 0))
-    job = load("train.batch_size=20000", gauge=gauge)
+    memory = Small(torch.device("cuda", 0))
+    job = load("train.batch_size=20000", memory=memory)
     length = job.dataset.longest_length()
     size = job.passes.limit.tokens // length
     job.gradients.compute([job.objective.filler(length)] * size)
     assert 1 < size < 20000
-    assert 0.5 * gauge.capacity() < gauge.peak() <= sizing.CAP * gauge.capacity()
+    assert 0.5 * memory.capacity() < memory.peak() <= sizing.CAP * memory.capacity()
 
 
 def test_a_real_out_of_memory_error_shrinks_the_step(load):
@@ -99,7 +101,7 @@ def test_an_offloaded_anchor_is_pinned_and_gives_the_same_bits():
         held = fragments.Weights(model, cut, Ranks(), offload)
         assert held.anchors[0].values.is_pinned() == offload
         model.weight.data.mul_(1.5)
-        (push,) = held.carry_out(Plan(snapshots=(Snapshot(0, "int4"),)))
+        (push,) = held.carry_out(Plan(encodes=(Encode(0, "int4"),)))
         push.wait(push.values)  # The side stream is still copying it to the host.
         held.carry_out(Plan((Apply(0, push, False, push, True),)))
         results.append(

@@ -151,7 +151,7 @@ def test_the_next_job_waits_until_no_process_holds_its_card(tmp_path, monkeypatc
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    hardware.await_free(["0"])
+    hardware.wait_until_free(["0"])
     assert (tmp_path / "asked").read_text() == "\n" * 3
 
 

@@ -21,11 +21,11 @@ from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.deploy.pricing.gpus import parse_machines
-from skerry.learner.artifacts.trained import Format
-from skerry.learner.client.inputs import Source
+from skerry.learner.artifacts.trained import ExportOptions
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.images import Size
 from skerry.learner.tasks.diffusion import objective, tracing
-from skerry.learner.tasks.registry import kind_of
+from skerry.learner.tasks.registry import task_for
 from skerry.learner.training import job
 
 CPU = torch.device("cpu")
@@ -54,36 +54,36 @@ def write_recipe(folder, make, rows=24, **sections):
     return folder / "recipe.yaml"
 
 
-def kind_for(recipe, *overrides):
-    return kind_of(Source(new_run("fleet", load_recipe(recipe, overrides))))
+def task_from(recipe, *overrides):
+    return task_for(RunInputs(new_run("fleet", load_recipe(recipe, overrides))))
 
 
 @pytest.mark.parametrize(
     "make", [pipelines.sd, *long(pipelines.sdxl, pipelines.flux), pipelines.wan]
 )
 def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_path, make):
-    kind = kind_for(write_recipe(tmp_path, make))
-    kind.prefetch()
+    task = task_from(write_recipe(tmp_path, make))
+    task.prefetch()
     cluster.start("--wait-for=2")
     for learner in [cluster.learner(name) for name in "ab"]:
         learner.succeeds()
     status = cluster.status()
     assert status["rows"]["merged"] == 40 and all(it["merged_steps"] for it in status["learners"])
     assert status["held_out"]["loss"] != status["held_out"]["base_loss"]
-    assert status["trainable_params"] == summary.model_size(kind.recipe, False).trainable
+    assert status["trainable_params"] == summary.model_size(task.recipe, False).trainable
 
     samples = ("red",) if make in (pipelines.sd, pipelines.wan) else ()
-    results.export_run(cluster.directory, tmp_path / "lora", Format(samples=samples))
-    results.export_run(cluster.directory, f"file://{tmp_path}/whole", Format(merge=True))
+    results.export_run(cluster.directory, tmp_path / "lora", ExportOptions(samples=samples))
+    results.export_run(cluster.directory, f"file://{tmp_path}/whole", ExportOptions(merge=True))
     assert (tmp_path / "lora/samples.png").exists() == bool(samples)
-    row = kind.held_out_rows().example(0, None).encoded
+    row = task.held_out_rows().example(0, None).encoded
 
     def output(model):
         with torch.no_grad():
             return objective.predict(model.eval(), [row], row.sample, torch.tensor([400.0]))
 
-    ours = output(kind.for_scoring(results.load_trained(cluster.directory))[0].model)
-    name, stock = kind.pipeline.denoiser_name, diffusers.DiffusionPipeline.from_pretrained
+    ours = output(task.for_scoring(results.load_trained(cluster.directory))[0].model)
+    name, stock = task.pipeline.denoiser_name, diffusers.DiffusionPipeline.from_pretrained
     adapted = stock(tmp_path / "base")
     assert (output(getattr(adapted, name)) - ours).abs().max() > 1e-2
     adapted.load_lora_weights(tmp_path / "lora", weight_name="pytorch_lora_weights.safetensors")
@@ -95,7 +95,7 @@ def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_
 
 @pytest.mark.parametrize("make", FAMILIES)
 def test_tracing_finds_what_each_pipelines_authors_wrote(tmp_path, make):
-    kind = kind_for(write_recipe(tmp_path, make, rows=6))
+    task = task_from(write_recipe(tmp_path, make, rows=6))
     stock = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "base")
     size = Size(48, 32, 5 if make is pipelines.wan else None)
     pixels = torch.rand(3, *[5] * bool(size.frames), 32, 48)
@@ -109,7 +109,7 @@ def test_tracing_finds_what_each_pipelines_authors_wrote(tmp_path, make):
         expected = (latent - (config.shift_factor or 0)) * config.scaling_factor
     if make is pipelines.flux:
         expected = stock._pack_latents(expected, 1, 4, 16, 24)
-    tracer = tracing.Tracer(kind.pipeline, CPU, torch.float32)
+    tracer = tracing.Tracer(task.pipeline, CPU, torch.float32)
     torch.testing.assert_close(tracer.encode(pixels, size), expected, atol=1e-5, rtol=1e-4)
     condition = tracer.condition("red", size)
     assert condition["timestep"]["scale"] == (1e-3 if make is pipelines.flux else 1)
@@ -122,7 +122,7 @@ def test_tracing_finds_what_each_pipelines_authors_wrote(tmp_path, make):
 @pytest.mark.parametrize("target", ["epsilon", "v_prediction", "flow"])
 def test_the_schedulers_own_step_undoes_each_objective(tmp_path, target):
     make = pipelines.flux if target == "flow" else lambda: pipelines.sd(target)
-    pipeline = kind_for(write_recipe(tmp_path, make, rows=6)).pipeline
+    pipeline = task_from(write_recipe(tmp_path, make, rows=6)).pipeline
     clean, noise = torch.randn(2, 1, 4, 8, 8)
     noisy, timestep, wanted = objective.Process(pipeline).mix(clean, noise, 0.4)
     if target == "flow":
@@ -166,13 +166,13 @@ def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path
     loaded = ranked.load(path, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
     layers = [it for it in loaded.objective.model.modules() if hasattr(it, "lora_A")]
     assert {type(it.base_layer.weight).__name__ for it in layers} == {"Params4bit"}
-    before, solo = loaded.held_out_loss(4), ranked.Recording(loaded.recipe, 8, loaded.ranks)
-    loaded.train(solo)
+    before, baseline = loaded.held_out_loss(4), ranked.Recording(loaded.recipe, 8, loaded.ranks)
+    loaded.train(baseline)
     assert loaded.held_out_loss(4) < before
 
     (run := RunDir(tmp_path / "run")).path.mkdir()
-    run.write(loaded.kind.source.run)
-    job._save_baseline(run, loaded, solo)
+    run.write(loaded.task.inputs.run)
+    job._save_baseline(run, loaded, baseline)
     results.export_run(run, tmp_path / "out")
     scores = [
         results.score(tmp_path / "out", results.Scoring(before_training=it)) for it in (False, True)
@@ -214,24 +214,24 @@ def test_flux_fits_24_gb_with_qlora_alone(tmp_path):
 )
 def test_an_unsupported_pipeline_is_refused_by_its_component(tmp_path, make, fault):
     with pytest.raises(SkerryError, match=fault):
-        kind_for(write_recipe(tmp_path, make, rows=6)).prefetch()
+        task_from(write_recipe(tmp_path, make, rows=6)).prefetch()
 
 
 def test_an_index_cannot_make_a_learner_import_code(tmp_path):
     recipe, index = write_recipe(tmp_path, pipelines.sd, rows=6), tmp_path / "base/model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"text_encoder": ["this", "s"]}))
     with pytest.raises(SkerryError, match="--trust-remote-code"):
-        kind_for(recipe).prefetch()
+        task_from(recipe).prefetch()
     assert "this" not in sys.modules
 
 
 def test_latents_are_encoded_once(tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, pipelines.sd, rows=6)
-    kind_for(recipe).prefetch()
+    task_from(recipe).prefetch()
     monkeypatch.setattr(tracing.Tracer, "__init__", None)
-    kind = kind_for(recipe, "train.seed=5")
-    kind.prefetch()
-    first, again = (it.held_out_rows().example(1, None) for it in (kind, kind_for(recipe)))
+    task = task_from(recipe, "train.seed=5")
+    task.prefetch()
+    first, again = (it.held_out_rows().example(1, None) for it in (task, task_from(recipe)))
     assert (first.seed, first.level) == (again.seed, again.level)
 
 

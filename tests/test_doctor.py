@@ -9,7 +9,7 @@ from harness import SKERRY, call
 from skerry.cli.local import doctor
 from skerry.common.config.recipe import Recipe
 from skerry.learner import checks
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import device_codec
 
@@ -36,4 +36,4 @@ def test_a_codec_that_is_off_by_a_bit_is_caught(monkeypatch):
     monkeypatch.setattr(device_codec, "decode", lambda *it: decode(*it) * (1 + 2**-20))
     recipe = Recipe(model={"name": "m"}, data={"path": "d"})
     with pytest.raises(ValueError, match="gives other bits"):
-        checks.Checks(recipe, Ranks(), Gauge(torch.device("cpu"))).codecs()
+        checks.Checks(recipe, Ranks(), DeviceMemory(torch.device("cpu"))).codecs()

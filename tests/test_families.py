@@ -19,7 +19,7 @@ from skerry.cli.local import results
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.learner.artifacts.trained import Format
+from skerry.learner.artifacts.trained import ExportOptions
 from skerry.learner.tasks.language import export, models
 from skerry.learner.training import job
 
@@ -126,7 +126,7 @@ def test_a_family_trains_and_exports(trained, tmp_path, family, method):
     run, expected = trained(FAMILIES[family], tuning={"method": method})
     base = stock(tmp_path / "base")
     assert (logits(base) - expected).abs().max() > 0.01
-    results.export_run(run, tmp_path / "whole", Format(merge=True))
+    results.export_run(run, tmp_path / "whole", ExportOptions(merge=True))
     whole = stock(tmp_path / "whole")
     torch.testing.assert_close(logits(whole), expected, atol=1e-4, rtol=0)
 
@@ -156,7 +156,7 @@ def test_tied_weights_that_were_trained_apart_stay_apart(trained, tmp_path, tuni
     results.export_run(run, tmp_path / "out")
     adapted = peft.PeftModel.from_pretrained(stock(tmp_path / "base"), tmp_path / "out")
     torch.testing.assert_close(logits(adapted), expected, atol=1e-4, rtol=0)
-    results.export_run(run, tmp_path / "out", Format(merge=True))
+    results.export_run(run, tmp_path / "out", ExportOptions(merge=True))
     assert not json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
     assert not (tmp_path / "out/adapter_config.json").exists()
     torch.testing.assert_close(logits(stock(tmp_path / "out")), expected, atol=1e-4, rtol=0)
@@ -166,9 +166,11 @@ def test_a_low_precision_base_is_merged_in_float32_and_the_gap_is_printed(
     trained, tmp_path, capsys
 ):
     run, expected = trained(lambda: FAMILIES["qwen3"]().bfloat16())
-    results.export_run(run, tmp_path / "exact", Format(merge=True))
+    results.export_run(run, tmp_path / "exact", ExportOptions(merge=True))
     torch.testing.assert_close(logits(stock(tmp_path / "exact")), expected, atol=1e-4, rtol=0)
-    results.export_run(run, tmp_path / "half", Format(True, "bfloat16", max_shard_size="20KB"))
+    results.export_run(
+        run, tmp_path / "half", ExportOptions(True, "bfloat16", max_shard_size="20KB")
+    )
     assert "in bfloat16, its logits differ by" in capsys.readouterr().out
     assert len(list((tmp_path / "half").glob("model-*.safetensors"))) > 2
     rounded = {name: it.bfloat16() for name, it in stock(tmp_path / "exact").state_dict().items()}
@@ -181,7 +183,7 @@ def test_qlora_merges_into_the_unquantized_base(trained, tmp_path, capsys, monke
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     wide = causal(hf.LlamaConfig(**SMALL | {"hidden_size": 64, "intermediate_size": 128}))
     run, _ = trained(wide, tuning={"method": "qlora", "targets": ["q_proj"]})
-    results.export_run(run, tmp_path / "out", Format(merge=True))
+    results.export_run(run, tmp_path / "out", ExportOptions(merge=True))
     assert "On the 4-bit base" in capsys.readouterr().out
     before, after = (
         safetensors.torch.load_file(tmp_path / it / "model.safetensors") for it in ("base", "out")
@@ -193,7 +195,7 @@ def test_an_export_that_does_not_reload_is_not_written(trained, tmp_path, monkey
     run, _ = trained(FAMILIES["llama"])
     monkeypatch.setattr(export, "_merged", lambda model: model.unload())
     with pytest.raises(SkerryError, match="does not reload as it was trained"):
-        results.export_run(run, tmp_path / "out", Format(merge=True))
+        results.export_run(run, tmp_path / "out", ExportOptions(merge=True))
     assert not list((tmp_path / "out").iterdir())
 
 

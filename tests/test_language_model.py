@@ -14,9 +14,9 @@ from harness import LEARNER, SKERRY, call, is_gone, refusal, wait_for
 from skerry.cli.local import results
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
-from skerry.learner.artifacts.trained import Format
-from skerry.learner.client.inputs import Source
-from skerry.learner.tasks.language.task import Language
+from skerry.learner.artifacts.trained import ExportOptions
+from skerry.learner.client.inputs import RunInputs
+from skerry.learner.tasks.language.task import LanguageTask
 
 IDS = torch.arange(20)[None]
 
@@ -30,7 +30,7 @@ def test_run_export_and_eval(cluster, model, tmp_path):
     assert "800 (of 800, 0 repeated)" in call(*run_command(cluster, "--learners=2"))
     run, adapter, whole = cluster.directory.path, tmp_path / "adapter", tmp_path / "whole"
     call(*SKERRY, "export", run, "--out", adapter)
-    results.export_run(cluster.directory, whole, Format(merge=True))
+    results.export_run(cluster.directory, whole, ExportOptions(merge=True))
 
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     merged = transformers.AutoModelForCausalLM.from_pretrained(whole)
@@ -42,7 +42,7 @@ def test_run_export_and_eval(cluster, model, tmp_path):
         assert results.score(target, results.Scoring()).loss == pytest.approx(loss, rel=1e-4)
     assert loss < 0.7 * results.score(run, results.Scoring(before_training=True)).loss
     with pytest.raises(SkerryError, match="not an earlier export"):
-        results.export_run(cluster.directory, model, Format(merge=True))
+        results.export_run(cluster.directory, model, ExportOptions(merge=True))
 
 
 def test_run_restarts_what_dies_and_ctrl_c_leaves_a_resumable_run(cluster, model, tmp_path):
@@ -153,8 +153,8 @@ def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
     (folder / "own.py").write_text(f"open({str(proof)!r}, 'w').close()")
     cluster.start(**tiny.sections(tmp_path, folder))
     with pytest.raises(SkerryError, match="pass --trust-remote-code"):
-        Language(
-            Source(cluster.directory.read(), None, None, trust_remote_code=False)
+        LanguageTask(
+            RunInputs(cluster.directory.read(), None, None, trust_remote_code=False)
         ).base.config()
     assert not proof.exists()
     assert "not a recipe key" in refusal(
@@ -164,11 +164,14 @@ def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
 
 def test_learners_get_their_own_gpus_or_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    shares = hardware.share_out(list("01234"), cores=16, learners=3, nproc=2)
+    shares = hardware.divide_hardware(list("01234"), cores=16, learners=3, nproc=2)
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["0,1", "2,3", "0,1"]
-    assert hardware.share_out([], cores=16, learners=2, nproc=2) == [{"OMP_NUM_THREADS": "4"}] * 2
+    assert (
+        hardware.divide_hardware([], cores=16, learners=2, nproc=2)
+        == [{"OMP_NUM_THREADS": "4"}] * 2
+    )
     with pytest.raises(SkerryError, match="needs 2 GPUs"):
-        hardware.share_out(["0"], cores=16, learners=1, nproc=2)
+        hardware.divide_hardware(["0"], cores=16, learners=1, nproc=2)
 
 
 def test_a_sharded_learner_beside_a_whole_one_and_the_best_snapshot(cluster, model, tmp_path):

@@ -14,7 +14,7 @@ from skerry.common.config.optimizer import ADAMW
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
 from skerry.learner.device import process_group, sizing
-from skerry.learner.device.memory import CudaGauge, Gauge, is_out_of_memory
+from skerry.learner.device.memory import CudaMemory, DeviceMemory, is_out_of_memory
 from skerry.learner.device.sizing import Footprint
 from skerry.learner.tasks.interface import MicroBatch, Prepared
 from skerry.learner.tasks.language import models
@@ -23,7 +23,7 @@ from skerry.learner.training import passes, probe
 CPU = torch.device("cpu")
 
 
-class Scripted(Gauge):
+class Scripted(DeviceMemory):
     """A device of which each token of a pass takes 10 bytes, or 2 with checkpointing."""
 
     can_probe = True
@@ -58,11 +58,11 @@ def load(tmp_path, model):
 
     def load(size, *flags):
         """The device gets its size only now, so the job has not fitted itself to it."""
-        gauge = Scripted(CPU)
-        gauge.can_probe = False
-        job = ranked.load(tmp_path / "recipe.yaml", *flags, gauge=gauge)
-        gauge.can_probe, gauge.size = True, size
-        gauge.watch(job.objective.model)
+        memory = Scripted(CPU)
+        memory.can_probe = False
+        job = ranked.load(tmp_path / "recipe.yaml", *flags, memory=memory)
+        memory.can_probe, memory.size = True, size
+        memory.watch(job.objective.model)
         return job
 
     return load
@@ -112,12 +112,12 @@ def test_a_spike_lowers_the_limit_for_a_while_and_a_lasting_shortage_is_seldom_t
     job, limits = load(500), []
     job.passes.limit = roomy = MicroBatch(tokens=80)
     rows = [job.objective.filler(8)] * 8
-    for _ in range(3 * passes.CALM_STEPS):
+    for _ in range(3 * passes.STABLE_STEPS):
         job.gradients.compute(rows)
         limits.append(job.passes.limit)
     assert set(limits) == {roomy, MicroBatch(tokens=44)}
     assert [step + 1 for step, it in enumerate(limits) if it == roomy] == [32, 96]
-    job.passes.gauge.size = 1000
+    job.passes.memory.size = 1000
     job.gradients.compute(rows)
     assert job.passes.limit == roomy
 
@@ -134,7 +134,7 @@ def test_a_long_row_turns_checkpointing_on_and_scoring_shrinks_too(load):
 def test_thrashing_shrinks_the_micro_batch(load):
     job = load(10**6, "train.micro_batch_size=4")
     for _ in range(3):
-        job.passes.gauge.retried += 1
+        job.passes.memory.retried += 1
         job.gradients.compute([job.objective.filler(8)] * 4)
     assert job.passes.limit == MicroBatch(rows=4, tokens=22)
 
@@ -160,13 +160,13 @@ def test_each_librarys_words_for_no_memory(text):
 
 
 def test_learners_on_one_card_each_keep_to_their_share(monkeypatch):
-    shares = hardware.share_out(["0", "1"], cores=4, learners=3, nproc=1)
+    shares = hardware.divide_hardware(["0", "1"], cores=4, learners=3, nproc=1)
     assert [it[hardware.SHARERS_VARIABLE] for it in shares] == ["2", "1", "2"]
     monkeypatch.setenv(hardware.SHARERS_VARIABLE, "2")
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2)
     for free, expected in ((20, 12), (5, 7)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 24))
-        assert CudaGauge(torch.device("cuda", 0)).capacity() == expected
+        assert CudaMemory(torch.device("cuda", 0)).capacity() == expected
 
 
 def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch):

@@ -12,9 +12,9 @@ from PIL import Image
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import images
-from skerry.learner.data.image_index import Gallery, Item
+from skerry.learner.data.image_index import ImageIndex, ImageRow
 from skerry.learner.data.images import Buckets, Size
 
 CAPTIONS = {"café.PNG": "a red, round thing", "more/b.jpeg": "blue"}
@@ -33,9 +33,9 @@ def folder(tmp_path):
 def read(path, **data):
     """Each row's caption, and the channel that is brightest in it."""
     recipe = Recipe(task="diffusion", model={"name": "m"}, data={"path": str(path), **data})
-    source = Source(new_run("fleet", recipe))
-    files = list(zip(source.pinned("data"), source.files("data"), strict=True))
-    items = Gallery(files, recipe.data).items
+    inputs = RunInputs(new_run("fleet", recipe))
+    files = list(zip(inputs.pinned("data"), inputs.files("data"), strict=True))
+    items = ImageIndex(files, recipe.data).items
     return [(it.text(), int(images.load(it, BUCKETS)[1].mean((1, 2)).argmax())) for it in items]
 
 
@@ -97,7 +97,7 @@ def test_a_folder_with_splits_gives_its_training_pictures(folder):
 
 
 def load(path, buckets=BUCKETS):
-    return images.load(Item(str(path), "", path, ""), buckets)
+    return images.load(ImageRow(str(path), "", path, ""), buckets)
 
 
 def test_pictures_look_as_a_viewer_shows_them(tmp_path):

@@ -23,9 +23,9 @@ from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import base
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import readers
-from skerry.learner.tasks.language.task import Language
+from skerry.learner.tasks.language.task import LanguageTask
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -36,8 +36,8 @@ def inputs(tmp_path, model):
     def make(path, **data):
         recipe = {"model": {"name": str(model)}, "data": {"path": str(path), **data}}
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return Language(
-            Source(new_run("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
+        return LanguageTask(
+            RunInputs(new_run("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
         )
 
     return make
@@ -48,8 +48,8 @@ def read(inputs, tmp_path):
     def read(path, content=None, **data):
         if content is not None:
             (tmp_path / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        corpus = inputs(path, **data).all_rows().corpus
-        return [corpus[index] for index in range(len(corpus))]
+        cache = inputs(path, **data).all_rows().cache
+        return [cache[index] for index in range(len(cache))]
 
     return read
 
@@ -112,7 +112,7 @@ def test_a_folder_with_splits_does_not_train_on_its_test_rows(inputs, read, tmp_
     saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
     saved.save_to_disk(tmp_path / "saved")
     assert read("saved") == read("saved/train") == ROWS[:3]
-    assert inputs("saved", eval_split="test").held_out_rows().corpus[0] == ROWS[3]
+    assert inputs("saved", eval_split="test").held_out_rows().cache[0] == ROWS[3]
     with pytest.raises(SkerryError, match="no files of the split 'dev'"):
         read("saved", split="dev")
 

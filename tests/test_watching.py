@@ -144,7 +144,7 @@ def test_a_long_history_is_thinned_and_a_damaged_line_is_passed_over(tmp_path):
     with path.open("a") as file:
         file.write('in", "time": 50000, "name": "a"}\n')
     history.update()
-    assert [stint.name for stint in history.stints] == ["a"]
+    assert [lifespan.name for lifespan in history.lifespans] == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def learn(join, description, pushes, name, step_seconds, holds=True):
     link.loaded([holds] * len(pushes), lambda size: np.empty(size, np.uint8))
     while True:
         link.stepped(1, step_seconds, None, True, (0, None))
-        for snapshot in link.next_plan(False, None, None)[0].snapshots:
-            link.encoded(snapshot, pushes[snapshot.fragment])
+        for encode in link.next_plan(False, None, None)[0].encodes:
+            link.encoded(encode, pushes[encode.fragment])
         time.sleep(step_seconds)
 
 

@@ -52,7 +52,7 @@ def skerry(model, job):
 
     def step():
         fleet.step(tokens=1)
-        return [snapshot.fragment for snapshot in fleet._plan.snapshots]
+        return [encode.fragment for encode in fleet._plan.encodes]
 
     return step
 

@@ -14,7 +14,7 @@ from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from . import report
 from .arms import Arm
-from .trial import BASELINE, Bench, Result, Trial
+from .trial import BASELINE, Result, Trial, TrialRunner
 
 RESULTS = "results.jsonl"
 
@@ -31,13 +31,13 @@ class Sweep:
 
 
 class Comparison:
-    def __init__(self, sweep: Sweep, bench: Bench, earlier: Path | None = None) -> None:
+    def __init__(self, sweep: Sweep, runner: TrialRunner, earlier: Path | None = None) -> None:
         """`earlier` is another comparison's folder, whose baselines are reused where they fit."""
         if sweep.recipe.task == "custom" or sweep.recipe.train.max_rounds:
             raise SkerryError("compare needs a built-in task, and a budget in epochs or tokens.")
-        self._sweep, self._bench = sweep, bench
+        self._sweep, self._runner = sweep, runner
         self._run = new_run("fleet", sweep.recipe)
-        self._own = _read_results(bench.out)
+        self._own = _read_results(runner.out)
         if earlier and not (earlier / RESULTS).is_file():
             raise SkerryError(f"--baseline-from: {earlier} has no {RESULTS}.")
         reused = [it for it in _read_results(earlier) if it.arm == BASELINE] if earlier else []
@@ -87,13 +87,13 @@ class Comparison:
 
     def run(self) -> None:
         self._require_held_out_rows()
-        with RunDir(self._bench.out).locked():
+        with RunDir(self._runner.out).locked():
             tuning = [self._result(trial) for trial in self._tuning_trials()]
             results = []
             for trial in self._trials(_best(tuning).lr):
                 results.append(self._result(trial))
-                text = report.write(self._bench.out, results, tuning)
-        print(f"\n{text}\nThe report and the plot are in {self._bench.out}")
+                text = report.write(self._runner.out, results, tuning)
+        print(f"\n{text}\nThe report and the plot are in {self._runner.out}")
 
     def _require_held_out_rows(self) -> None:
         data = self._sweep.recipe.data
@@ -104,13 +104,13 @@ class Comparison:
         if trial.key not in self._known:
             train = trial.run.recipe.train
             print(f"== {trial.name}, seed {train.seed}, lr {train.lr:g}", flush=True)
-            self._known[trial.key] = self._bench.measure(trial)
+            self._known[trial.key] = self._runner.measure(trial)
         result = dataclasses.replace(self._known[trial.key], arm=trial.name)
         if not any((it.key, it.arm) == (result.key, result.arm) for it in self._own):
             self._own.append(result)
             lines = b"".join(documents.dump(it) + b"\n" for it in self._own)
-            documents.replace_file(self._bench.out / RESULTS, lines)
-        self._bench.clear(trial)
+            documents.replace_file(self._runner.out / RESULTS, lines)
+        self._runner.clear(trial)
         return result
 
 

@@ -71,7 +71,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Bench:
+class TrialRunner:
     """Where and how trials run."""
 
     out: Path
@@ -82,7 +82,7 @@ class Bench:
     def measure(self, trial: Trial) -> Result:
         directory = RunDir(self.out / "runs" / f"{trial.name}-{trial.key}")
         directory.logs.mkdir(parents=True, exist_ok=True)
-        hardware.await_free(hardware.visible_gpus())
+        hardware.wait_until_free(hardware.visible_gpus())
         recipe, began = trial.run.recipe, time.monotonic()
         if trial.arm:
             self._train_fleet(trial, trial.arm, directory)
@@ -126,7 +126,7 @@ class Bench:
         """On the GPUs that the fleet would take."""
         gpus = hardware.visible_gpus()
         ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
-        (share,) = hardware.share_out(gpus, thread_pool.usable(), 1, ranks)
+        (share,) = hardware.divide_hardware(gpus, thread_pool.usable(), 1, ranks)
         write_recipe(trial.run.recipe, recipe := directory.path / "recipe.yaml")
         command = [*hardware.torchrun(ranks), f"--recipe={recipe}", f"--run-dir={directory.path}"]
         self._complete(BASELINE, command, directory, **share)

@@ -26,7 +26,7 @@ Gpus = Annotated[
     list[str] | None,
     _text("One learner's machines. Repeat it for each.", "[CLOUD:][NODESx]COUNTxTYPE[@REGION]"),
 ]
-Scheduler = Annotated[On, typer.Option(help="What schedules the machines.")]
+OnOption = Annotated[On, typer.Option(help="What schedules the machines.")]
 Image = Annotated[str | None, _text("The learners' container image, or their cloud image.")]
 Sbatch = Annotated[list[str] | None, _text("Slurm: added to every job.", "OPTION")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")]
@@ -39,7 +39,7 @@ def launch(
         str | None, _text("For the model: a bucket URL, hf://OWNER/NAME, or under Slurm a folder.")
     ] = None,
     gpu: Gpus = None,
-    on: Scheduler = On.skypilot,
+    on: OnOption = On.skypilot,
     name: Annotated[str | None, _text("Default: the recipe's log.name, or its file's.")] = None,
     budget: Annotated[
         float | None, _text("In place of --gpu, rent the most compute.", "DOLLARS_PER_HOUR")
@@ -87,10 +87,10 @@ def launch(
     if dry_run:  # The Hub's client reads this as it is imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     from skerry.common.config.recipe_file import load_recipe
-    from .launcher import Launcher, Wishes
+    from .launcher import Launcher, LaunchFlags
 
     loaded = load_recipe(recipe, overrides or ())
-    wishes = Wishes(
+    flags = LaunchFlags(
         name=name or loaded.log.name or recipe.stem,
         on=on.value,
         output=output,
@@ -113,7 +113,7 @@ def launch(
         head_sbatch=head_sbatch or (),
         trust=trust_remote_code,
     )
-    launcher = Launcher(loaded, wishes, is_dry=dry_run)
+    launcher = Launcher(loaded, flags, is_dry=dry_run)
     if out:
         launcher.write(out)
     else:
@@ -129,14 +129,14 @@ def logs(
     """Print the log of a launched run's head, or of one learner."""
     from skerry.common.errors import SkerryError
     from skerry.deploy import registry
-    from skerry.deploy.schedulers import ENGINES
+    from skerry.deploy.schedulers import SCHEDULERS
     from skerry.deploy.schedulers.interface import HEAD
 
     run = registry.require(name)
     job = HEAD if learner is None else "learner-" + learner.removeprefix("learner-")
     if job not in (HEAD, *run.learners):
         raise SkerryError(f"{run.name} has no {job}. It has: {', '.join(run.learners)}.")
-    ENGINES[run.engine].logs(run, job, follow)
+    SCHEDULERS[run.engine].logs(run, job, follow)
 
 
 @app.command()
@@ -146,10 +146,10 @@ def down(
 ) -> None:
     """End a launched run's machines and jobs, and forget it."""
     from skerry.deploy import registry
-    from skerry.deploy.schedulers import ENGINES, interface
+    from skerry.deploy.schedulers import SCHEDULERS, interface
 
     run = registry.require(name)
-    interface.down(ENGINES[run.engine], run, force)
+    interface.down(SCHEDULERS[run.engine], run, force)
     print(f"{run.name} is down." + f" Its files stay in {run.run_dir}" * bool(run.run_dir))
 
 
@@ -165,7 +165,7 @@ def smoke(
     max_size: Annotated[str, _text("Larger models are skipped.", "PARAMETERS")] = "10B",
     minutes: Annotated[float, typer.Option(min=0.01, help="For each model, at most.")] = 60.0,
     gpu: Gpus = None,
-    on: Scheduler = On.skypilot,
+    on: OnOption = On.skypilot,
     output: Annotated[str | None, _text("With --gpu: the exports go under this.")] = None,
     image: Image = None,
     sbatch: Sbatch = None,
@@ -179,10 +179,10 @@ def smoke(
     if not models:
         print(table())
         return
-    from .launcher import Wishes
+    from .launcher import LaunchFlags
     from .smoke import Smoke
 
-    wishes = Wishes(
+    flags = LaunchFlags(
         "smoke",
         on.value,
         output,
@@ -191,4 +191,4 @@ def smoke(
         sbatch=sbatch or (),
         trust=trust_remote_code,
     )
-    Smoke(out, parse_size(max_size), minutes, wishes, overrides or ()).run(models, yes)
+    Smoke(out, parse_size(max_size), minutes, flags, overrides or ()).run(models, yes)

@@ -17,7 +17,7 @@ from skerry.common.protocol.join import JOIN_VARIABLE
 from skerry.deploy.pricing.gpus import Machines, parse_machines
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import Request, new_id
-from skerry.deploy.schedulers import ENGINES, interface
+from skerry.deploy.schedulers import SCHEDULERS, interface
 from .quote import Quote
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _ONLY_WITH = {
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LaunchFlags:
     """The command's flags, as typed."""
 
     name: str
@@ -81,21 +81,21 @@ def confirm(yes: bool) -> None:
 
 
 class Launcher:
-    def __init__(self, recipe: Recipe, wishes: Wishes, is_dry: bool = False) -> None:
-        wishes.check()
+    def __init__(self, recipe: Recipe, flags: LaunchFlags, is_dry: bool = False) -> None:
+        flags.check()
         if recipe.task == "custom":
             raise SkerryError("With task: custom, start `skerry syncer` and then your own script.")
-        self._recipe, self._wishes, self._is_dry = recipe, wishes, is_dry
-        self._engine = ENGINES[wishes.on]
-        learners = [parse_machines(it) for it in wishes.gpus]
-        learners = [it.spread(wishes.gpus_per_node or it.count) for it in learners]
-        self._engine.check(self._request(learners, None))
-        self._quote = self._size_up()
-        if wishes.budget is not None:
+        self._recipe, self._flags, self._is_dry = recipe, flags, is_dry
+        self._scheduler = SCHEDULERS[flags.on]
+        learners = [parse_machines(it) for it in flags.gpus]
+        learners = [it.spread(flags.gpus_per_node or it.count) for it in learners]
+        self._scheduler.check(self._request(learners, None))
+        self._quote = self._estimate()
+        if flags.budget is not None:
             assert self._quote is not None
-            if is_dry and not wishes.prices:
+            if is_dry and not flags.prices:
                 raise SkerryError("A dry run contacts nothing, so its --budget needs --prices.")
-            learners = self._quote.best_fleet(wishes.budget, wishes.prices, wishes.max_learners)
+            learners = self._quote.best_fleet(flags.budget, flags.prices, flags.max_learners)
         quorum = recipe.sync.quorum
         if not (1 if quorum == "all" else quorum) <= len(learners) <= recipe.sync.max_learners:
             raise SkerryError(
@@ -104,13 +104,13 @@ class Launcher:
         self.request = self._request(learners, self._quote)
         print(self._quote.describe(learners) if self._quote else "The head has a default size.")
 
-    def _size_up(self) -> Quote | None:
+    def _estimate(self) -> Quote | None:
         """A dry run does with what this machine has cached."""
-        wishes, recipe = self._wishes, self._recipe
+        flags, recipe = self._flags, self._recipe
         try:
-            size = summary.model_size(recipe, wishes.trust)
+            size = summary.model_size(recipe, flags.trust)
         except SkerryError as error:
-            if not self._is_dry or wishes.budget is not None:
+            if not self._is_dry or flags.budget is not None:
                 raise
             log.warning("%s", error)
             return None
@@ -119,41 +119,41 @@ class Launcher:
         )
         # Remote data may be large, and readable only from the head.
         is_local = all(Path(it).is_absolute() for it in places)
-        rows = summary.count_rows(recipe, wishes.trust) if is_local and not self._is_dry else None
-        return Quote(recipe, size, rows, wishes.egress_price if wishes.on == "skypilot" else None)
+        rows = summary.count_rows(recipe, flags.trust) if is_local and not self._is_dry else None
+        return Quote(recipe, size, rows, flags.egress_price if flags.on == "skypilot" else None)
 
     def _request(self, learners: Sequence[Machines], quote: Quote | None) -> Request:
-        wishes, recipe, run_dir = self._wishes, self._recipe, None
-        if wishes.on == "slurm":
-            folder = Path("runs") / re.sub(r"^\.|/", "_", wishes.name)
-            run_dir = (wishes.run_dir or folder).expanduser().absolute()
-        if not (output := wishes.output or (run_dir and str(run_dir / "export"))):
+        flags, recipe, run_dir = self._flags, self._recipe, None
+        if flags.on == "slurm":
+            folder = Path("runs") / re.sub(r"^\.|/", "_", flags.name)
+            run_dir = (flags.run_dir or folder).expanduser().absolute()
+        if not (output := flags.output or (run_dir and str(run_dir / "export"))):
             raise SkerryError("Give --output: a bucket URL or hf://OWNER/NAME for the model.")
-        named = recipe.log.model_copy(update={"name": recipe.log.name or wishes.name})
+        named = recipe.log.model_copy(update={"name": recipe.log.name or flags.name})
         head_memory, head_disk, disk = (
-            quote.sizes(learners, wishes.merge) if quote else (16, 100, 256)
+            quote.sizes(learners, flags.merge) if quote else (16, 100, 256)
         )
         return Request(
-            name=wishes.name,
-            id=new_id(wishes.name),
+            name=flags.name,
+            id=new_id(flags.name),
             recipe=recipe.model_copy(update={"log": named}),
             learners=tuple(learners),
             output=output if "://" in output else str(Path(output).expanduser().absolute()),
-            merge=wishes.merge,
-            trust_remote_code=wishes.trust,
-            give_up_hours=wishes.give_up_hours,
+            merge=flags.merge,
+            trust_remote_code=flags.trust,
+            give_up_hours=flags.give_up_hours,
             head_memory_gb=head_memory,
             head_disk_gb=head_disk,
             learner_disk_gb=disk,
             secrets=self._secrets(),
-            head=wishes.head and wishes.head.replace("@", "/"),
-            image=wishes.image,
-            head_image=wishes.head_image,
-            namespace=wishes.namespace,
-            node_selector=dict(it.split("=", 1) for it in wishes.node_selector),
+            head=flags.head and flags.head.replace("@", "/"),
+            image=flags.image,
+            head_image=flags.head_image,
+            namespace=flags.namespace,
+            node_selector=dict(it.split("=", 1) for it in flags.node_selector),
             run_dir=run_dir,
-            sbatch=tuple(wishes.sbatch),
-            head_sbatch=tuple(wishes.head_sbatch),
+            sbatch=tuple(flags.sbatch),
+            head_sbatch=tuple(flags.head_sbatch),
         )
 
     def _secrets(self) -> dict[str, str]:
@@ -162,7 +162,7 @@ class Launcher:
         found = {"HF_TOKEN": huggingface_hub.get_token()}
         if self._recipe.log.wandb_project:
             found["WANDB_API_KEY"] = os.environ.get("WANDB_API_KEY")
-        for name in self._wishes.secrets:
+        for name in self._flags.secrets:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name == JOIN_VARIABLE:
                 raise SkerryError("--secret takes the name of a variable, and not its value.")
             if not os.environ.get(name):
@@ -174,16 +174,16 @@ class Launcher:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise SkerryError(f"{out} is not empty. Name a new folder with --out.")
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._engine.write(self.request, out.absolute())
+        self._scheduler.write(self.request, out.absolute())
         print(f"Wrote {', '.join(sorted(it.name for it in out.iterdir()))} to {out}")
 
     def launch(self, yes: bool) -> Launched:
         from skerry.learner.artifacts.destinations import require_usable
 
         request = self.request
-        confirm(yes or self._wishes.budget is None)
+        confirm(yes or self._flags.budget is None)
         require_usable(request.output)
-        run = interface.launch(self._engine, request)
+        run = interface.launch(self._scheduler, request)
         name = shlex.quote(request.name)
         print(f"Launched. The model will go to {request.output}")
         print(f"  skerry status {name} --watch\n  skerry logs {name}\n  skerry down {name}")

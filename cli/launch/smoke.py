@@ -24,9 +24,9 @@ from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
 from skerry.common.process.supervisor import complete
 from skerry.deploy.pricing.gpus import parse_machines
-from skerry.deploy.schedulers import ENGINES, interface
+from skerry.deploy.schedulers import SCHEDULERS, interface
 from .aliases import ALIASES, show_size
-from .launcher import Launcher, Wishes, confirm
+from .launcher import Launcher, LaunchFlags, confirm
 
 _STEPS = 12
 _POLL_SECONDS = 3.0
@@ -53,16 +53,16 @@ class Smoke:
     out: Path
     max_size: float
     minutes: float
-    wishes: Wishes
+    flags: LaunchFlags
     overrides: Sequence[str]
 
     def run(self, models: Sequence[str], yes: bool) -> None:
-        if self.wishes.gpus:
-            print(f"Each model will run on {', '.join(self.wishes.gpus)}.")
-            confirm(yes or self.wishes.on != "skypilot")
+        if self.flags.gpus:
+            print(f"Each model will run on {', '.join(self.flags.gpus)}.")
+            confirm(yes or self.flags.on != "skypilot")
         self.out.mkdir(parents=True, exist_ok=True)
         outcomes: list[Outcome] = []
-        sized = map(self._size_up, dict.fromkeys(models))
+        sized = map(self._estimate, dict.fromkeys(models))
         for outcome in sorted(sized, key=lambda it: it.parameters or 0):
             outcomes.append(outcome if outcome.result else self._try(outcome))
             print(f"{outcome.model}: {outcomes[-1].result}. {outcomes[-1].reason}", flush=True)
@@ -71,7 +71,7 @@ class Smoke:
             raise SkerryError(f"Failed: {', '.join(failed)}. See {self.out / 'report.md'}")
 
     def _recipe(self, model: str, folder: Path) -> Recipe:
-        ranks = [it.nodes * it.count for it in map(parse_machines, self.wishes.gpus)]
+        ranks = [it.nodes * it.count for it in map(parse_machines, self.flags.gpus)]
         ranks = ranks or [self._local_ranks()] * 2
         batch = max(2, *ranks)
         name = ALIASES.get(model.lower(), (model,))[0]
@@ -84,7 +84,7 @@ class Smoke:
     def _local_ranks() -> int:
         return max(1, len(hardware.visible_gpus()) // 2)
 
-    def _size_up(self, model: str) -> Outcome:
+    def _estimate(self, model: str) -> Outcome:
         """An outcome with no result yet, if the model is to be tried."""
         try:
             if model.lower() in ALIASES:
@@ -92,7 +92,7 @@ class Smoke:
             else:
                 with tempfile.TemporaryDirectory(dir=self.out) as folder:
                     recipe = self._recipe(model, Path(folder).absolute())
-                size = summary.model_size(recipe, self.wishes.trust).parameters
+                size = summary.model_size(recipe, self.flags.trust).parameters
         except SkerryError as error:
             return Outcome(model, None, "failed", str(error))
         if size > self.max_size:
@@ -107,7 +107,7 @@ class Smoke:
             folder = Path(name).absolute()
             try:
                 recipe, deadline = self._recipe(outcome.model, folder), began + 60 * self.minutes
-                train = self._launched if self.wishes.gpus else self._local
+                train = self._launched if self.flags.gpus else self._local
                 outcome = _judged(outcome, train(recipe, folder, label, deadline))
             except SkerryError as error:
                 logs = self.out / "logs" / label
@@ -137,20 +137,20 @@ class Smoke:
         }
         for name, arguments in commands.items():
             command = [*hardware.SKERRY, name, *map(str, arguments)]
-            command += ["--trust-remote-code"] * self.wishes.trust
+            command += ["--trust-remote-code"] * self.flags.trust
             complete(name, command, directory.logs, deadline, **environment)
         return admin.status_of(directory)
 
     def _launched(self, recipe: Recipe, folder: Path, label: str, deadline: float) -> Status | None:
         """Returns the last status that it saw: the head does not stay long."""
-        given, is_slurm = self.wishes, self.wishes.on == "slurm"
-        wishes = dataclasses.replace(
+        given, is_slurm = self.flags, self.flags.on == "slurm"
+        flags = dataclasses.replace(
             given,
             name=f"smoke-{label}-{os.getpid()}",
             output=given.output and f"{given.output.rstrip('/')}{_joint(given.output)}{label}",
             run_dir=folder / "run" if is_slurm else None,
         )
-        launcher, scheduler, status = Launcher(recipe, wishes), ENGINES[given.on], None
+        launcher, scheduler, status = Launcher(recipe, flags), SCHEDULERS[given.on], None
         run = launcher.launch(yes=True)
         try:
             while (exported := scheduler.outcome(run)) is None:

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.text import Text
 
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.tokenized import IGNORED, Dataset, Example
-from skerry.learner.tasks.language.task import Language
-from skerry.learner.tasks.registry import kind_of
+from skerry.learner.tasks.language.task import LanguageTask
+from skerry.learner.tasks.registry import task_for
 
 _PLACES_SHOWN = 3
 
@@ -29,7 +29,7 @@ def survey(dataset: Dataset, examples: int) -> dict[str, Any]:
         if not isinstance(found, Example):
             dropped[found] += 1
             if dropped[found] <= _PLACES_SHOWN:
-                places.setdefault(found, []).append(dataset.corpus.where(index))
+                places.setdefault(found, []).append(dataset.cache.where(index))
             continue
         lengths[found.full_length] += 1
         tokens, targets = tokens + found.tokens, targets + found.targets
@@ -58,12 +58,12 @@ def _quantile(counts: Counter[int], share: float) -> int:
     return next((v for v, n in zip(values, running, strict=True) if n >= share * counts.total()), 0)
 
 
-def check(source: Source, examples: int, as_json: bool) -> None:
-    kind = kind_of(source)
-    if isinstance(kind, Language):
-        _check_text(kind, examples, as_json)
+def check(inputs: RunInputs, examples: int, as_json: bool) -> None:
+    task = task_for(inputs)
+    if isinstance(task, LanguageTask):
+        _check_text(task, examples, as_json)
         return
-    report = kind.survey(examples)
+    report = task.survey(examples)
     lines = ["{file}, {size}: {caption}".format(**it) for it in report["examples"]]
     lines += [
         "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out".format(**report)
@@ -72,19 +72,19 @@ def check(source: Source, examples: int, as_json: bool) -> None:
     print(json.dumps(report) if as_json else _printable("\n".join(lines + report.get("notes", []))))
 
 
-def _check_text(inputs: Language, examples: int, as_json: bool) -> None:
-    report, held_out = survey(inputs.all_rows(), examples), inputs.held_out_rows()
-    report["training_rows"] = len(inputs.training_rows())
+def _check_text(task: LanguageTask, examples: int, as_json: bool) -> None:
+    report, held_out = survey(task.all_rows(), examples), task.held_out_rows()
+    report["training_rows"] = len(task.training_rows())
     report["held_out_rows"] = len(held_out) if held_out else 0
-    if held_out and held_out.corpus is not inputs.all_rows().corpus:
+    if held_out and held_out.cache is not task.all_rows().cache:
         survey(held_out, 0)
-    report["notes"] = inputs.notes()
-    if inputs.template_to_export() and inputs.data.chat_template == "auto":
+    report["notes"] = task.notes()
+    if task.template_to_export() and task.data.chat_template == "auto":
         report["notes"].append("The model has no chat template, so `plain` is used, and exported.")
     if as_json:
         print(json.dumps(report))
     else:
-        _show(report, inputs.tokenizer)
+        _show(report, task.tokenizer)
     if not report["usable"]:
         raise SkerryError(f"Every row is dropped: {', '.join(report['dropped'])}.")
 
@@ -119,9 +119,9 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
-def prefetch(source: Source) -> None:
-    kind = kind_of(source)
-    if folder := kind.prefetch():
+def prefetch(inputs: RunInputs) -> None:
+    task = task_for(inputs)
+    if folder := task.prefetch():
         print(f"The model is in {folder}")
-    training, held_out = kind.training_rows(), kind.held_out_rows()
+    training, held_out = task.training_rows(), task.held_out_rows()
     print(f"{len(training):,} training rows and {len(held_out or ()):,} held-out rows are cached.")

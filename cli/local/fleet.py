@@ -40,7 +40,7 @@ class LocalFleet:
             )
         self._recipe, self._directory = recipe, directory
         self._nproc, self._trust = nproc, trust
-        self._shares = hardware.share_out(
+        self._environments = hardware.divide_hardware(
             hardware.visible_gpus(), thread_pool.usable(), learners, nproc
         )
         self._console = Console(highlight=False, markup=False)
@@ -109,13 +109,13 @@ class LocalFleet:
     def _syncer(self, supervisor: Supervisor) -> Child:
         # A restart must not see edits to the recipe's file.
         write_recipe(self._recipe, recipe := supervisor.scratch / "recipe.yaml")
-        flags = f"--run-dir={self._directory.path}", f"--wait-for={len(self._shares)}"
+        flags = f"--run-dir={self._directory.path}", f"--wait-for={len(self._environments)}"
         return supervisor.add("syncer", [*hardware.SKERRY, "syncer", str(recipe), *flags])
 
     def _start_learners(self, supervisor: Supervisor) -> list[Child]:
         log, learners = (self._directory.logs / "syncer.log").read_text(errors="replace"), []
         self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
-        for index, environment in enumerate(self._shares):
+        for index, environment in enumerate(self._environments):
             name, command = f"learner-{index}", hardware.torchrun(self._nproc)
             command += [f"--join={self._directory.join_file}", f"--name={name}"]
             command += ["--trust-remote-code"] * self._trust

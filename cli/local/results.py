@@ -13,10 +13,10 @@ from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 
 if TYPE_CHECKING:
-    from skerry.learner.artifacts.trained import Format, Trained
+    from skerry.learner.artifacts.trained import Trained
     from skerry.learner.training.held_out import Score
 
 log = logging.getLogger(__name__)
@@ -59,13 +59,16 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
 
 
 def export_run(
-    directory: RunDir, out: str | Path, form: "Format | None" = None, moment: Moment = "latest"
+    directory: RunDir,
+    out: str | Path,
+    options: "ExportOptions | None" = None,
+    moment: Moment = "latest",
 ) -> None:
-    from skerry.learner.artifacts.trained import Format
+    from skerry.learner.artifacts.trained import ExportOptions
     from skerry.learner.tasks.export import export
 
     trained = load_trained(directory, moment)
-    findings = export(trained, str(out), form or Format())
+    findings = export(trained, str(out), options or ExportOptions())
     print(f"Exported step {trained.step} to {out}", *findings, sep="\n")
 
 
@@ -73,7 +76,7 @@ def score(target: Path, how: Scoring) -> "Score":
     if not target.is_dir():
         raise SkerryError(f"{target} is neither a run directory nor an exported model.")
     from skerry.learner.artifacts.destinations import RUN_FILE
-    from skerry.learner.tasks.registry import kind_of
+    from skerry.learner.tasks.registry import task_for
     from skerry.learner.training import held_out
     from skerry.learner.training.passes import Passes
 
@@ -90,9 +93,9 @@ def score(target: Path, how: Scoring) -> "Score":
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
     revision = trained.spec.model_revision if trained else None
-    kind = kind_of(Source(run, None, revision, how.trust_remote_code))
-    if (rows := kind.held_out_rows()) is None:
+    task = task_for(RunInputs(run, None, revision, how.trust_remote_code))
+    if (rows := task.held_out_rows()) is None:
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
     what = dataclasses.replace(trained, run=run) if trained else target
-    passes = Passes.alone(*kind.for_scoring(None if how.before_training else what))
+    passes = Passes.alone(*task.for_scoring(None if how.before_training else what))
     return held_out.score(passes, rows, how.max_rows or len(rows))

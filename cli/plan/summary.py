@@ -10,30 +10,30 @@ from rich.filesize import decimal
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.device.sizing import CAP, ModelSize
 from .forecast import Forecast, Setting, forecast
 
 if TYPE_CHECKING:
-    from skerry.learner.tasks.interface import Kind
+    from skerry.learner.tasks.interface import TaskInterface
 
 log = logging.getLogger(__name__)
 
 
-def _kind(recipe: Recipe, trust: bool, with_data: bool) -> "Kind":
-    from skerry.learner.tasks.registry import kind_of
+def _task(recipe: Recipe, trust: bool, with_data: bool) -> "TaskInterface":
+    from skerry.learner.tasks.registry import task_for
 
     run = new_run("fleet", recipe if with_data else recipe.model_copy(update={"data": None}), False)
-    return kind_of(Source(dataclasses.replace(run, recipe=recipe), None, None, trust))
+    return task_for(RunInputs(dataclasses.replace(run, recipe=recipe), None, None, trust))
 
 
 def model_size(recipe: Recipe, trust: bool) -> ModelSize:
-    return _kind(recipe, trust, with_data=False).size()
+    return _task(recipe, trust, with_data=False).size()
 
 
 def count_rows(recipe: Recipe, trust: bool) -> int:
     """In one epoch."""
-    return len(_kind(recipe, trust, with_data=True).training_rows())
+    return len(_task(recipe, trust, with_data=True).training_rows())
 
 
 def show_plan(

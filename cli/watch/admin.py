@@ -65,9 +65,9 @@ def _find(target: str) -> RunDir | Join | Launched:
 @contextlib.contextmanager
 def _reach(found: RunDir | Join | Launched) -> Iterator[Join]:
     if isinstance(found, Launched):
-        from skerry.deploy.schedulers import ENGINES
+        from skerry.deploy.schedulers import SCHEDULERS
 
-        with ENGINES[found.engine].reach(found) as join:
+        with SCHEDULERS[found.engine].reach(found) as join:
             yield join
     elif isinstance(found, Join):
         yield found
@@ -101,12 +101,12 @@ def status_source(target: str) -> Callable[[], Status]:
         return lambda: status_at(found)
 
     def of_launched() -> Status:
-        from skerry.deploy.schedulers import ENGINES
+        from skerry.deploy.schedulers import SCHEDULERS
 
         try:
             return status_of_launched(found)
         except RetryableError:
-            if ENGINES[found.engine].outcome(found) is None:
+            if SCHEDULERS[found.engine].outcome(found) is None:
                 raise
         raise SkerryError(
             f"The head of {found.name} has ended. If it had a model, that is in {found.output}. "

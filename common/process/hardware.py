@@ -61,7 +61,7 @@ def driver_version() -> str | None:
     return next((version for _, version, *_ in _query("gpu=index,driver_version")), None)
 
 
-def await_free(gpus: list[str], seconds: float = 60.0) -> None:
+def wait_until_free(gpus: list[str], seconds: float = 60.0) -> None:
     """Wait until no process holds these cards: one that has ended may keep its memory a while.
 
     It goes by processes, since the driver may give their sizes as `[N/A]`.
@@ -76,7 +76,7 @@ def await_free(gpus: list[str], seconds: float = 60.0) -> None:
         time.sleep(0.5)
 
 
-def share_out(gpus: list[str], cores: int, learners: int, nproc: int) -> list[dict[str, str]]:
+def divide_hardware(gpus: list[str], cores: int, learners: int, nproc: int) -> list[dict[str, str]]:
     """Each learner's environment. With too few GPUs, learners take turns on the same ones."""
     if 0 < len(gpus) < nproc:
         raise SkerryError(f"--nproc {nproc} needs {nproc} GPUs, and this machine has {len(gpus)}.")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 _PR_SET_PDEATHSIG = 1
 
 
-def ending_with_us(command: Sequence[str]) -> list[str]:
+def tied_to_parent(command: Sequence[str]) -> list[str]:
     """The command, such that it gets SIGTERM however this process ends. Linux only.
 
     A `preexec_fn` would do, but it runs gRPC's fork handlers, which can block for a minute.

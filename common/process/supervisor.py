@@ -15,7 +15,7 @@ import psutil
 from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
 from . import hardware
 from .exits import FAILURE_VARIABLE, recorded_failure
-from .lifetime import ending_with_us
+from .lifetime import tied_to_parent
 
 STOP_SECONDS = 25.0
 """After SIGTERM, for a learner to hand in its work."""
@@ -37,7 +37,7 @@ class Child:
         self.failure_file.unlink(missing_ok=True)
         with self.log.open("ab") if self.log else contextlib.nullcontext() as log:
             self._process = subprocess.Popen(
-                ending_with_us(self.command),
+                tied_to_parent(self.command),
                 env={**os.environ, **self.environment, FAILURE_VARIABLE: str(self.failure_file)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -125,7 +125,7 @@ def complete(
     name: str, command: list[str], logs: Path, deadline: float = math.inf, **environment: str
 ) -> str:
     """Runs one child to its end, once the GPUs are free, and returns its output."""
-    hardware.await_free(hardware.visible_gpus())
+    hardware.wait_until_free(hardware.visible_gpus())
     with Supervisor(logs) as supervisor:
         (child := supervisor.add(name, command, **environment)).start()
         while (code := child.poll(0.2)) is None:

@@ -206,14 +206,16 @@ def outer_step(
     if any(push.values != size for _, push in pushes):
         raise ValueError("the pushes of one round differ in size")
     sources = np.array([push.raw[:2] for _, push in pushes], np.int64).reshape(-1, 2)
-    shares = np.array([share for share, _ in pushes], np.float32)
+    weights = np.array([share for share, _ in pushes], np.float32)
     master, velocity, published = (_address(it, size) for it in vars(state).values())
     rates = np.float32(lr), np.float32(momentum)
 
     def run(start: int) -> None:
         span, scratch = (start, min(size, start + _VALUES_PER_TASK)), _scratch()
         arrays = master, velocity, published
-        kernels.outer_step(sources, shares, arrays, rates, broadcast.raw, span, scratch.ctypes.data)
+        kernels.outer_step(
+            sources, weights, arrays, rates, broadcast.raw, span, scratch.ctypes.data
+        )
 
     thread_pool.spread(run, range(0, size, _VALUES_PER_TASK))
 

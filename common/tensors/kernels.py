@@ -313,7 +313,7 @@ def rebase(
 @_kernel
 def outer_step(
     pushes: NDArray[np.int64],
-    shares: Floats,
+    weights: Floats,
     state: tuple[int, int, int],
     rates: tuple[np.float32, np.float32],
     broadcast: Raw,
@@ -330,8 +330,8 @@ def outer_step(
         count = min(TILE, span[1] - start)
         for i in range(count):
             tile[i] = ZERO
-        for m in range(len(shares)):
-            _add((pushes[m, 0], pushes[m, 1], broadcast[2]), start, count, shares[m], scratch)
+        for m in range(len(weights)):
+            _add((pushes[m, 0], pushes[m, 1], broadcast[2]), start, count, weights[m], scratch)
         master, velocity = _f32(state[0] + 4 * start), _f32(state[1] + 4 * start)
         published = _f32(state[2] + 4 * start)
         for i in range(count):

@@ -1,8 +1,8 @@
 """SkyPilot, Slurm and Kubernetes. May import `deploy`, except `head` and `node`."""
 
-from .interface import Engine
+from .interface import Scheduler
 from .kubernetes import Kubernetes
 from .skypilot import SkyPilot
 from .slurm import Slurm
 
-ENGINES: dict[str, Engine] = {it.name: it for it in (SkyPilot(), Slurm(), Kubernetes())}
+SCHEDULERS: dict[str, Scheduler] = {it.name: it for it in (SkyPilot(), Slurm(), Kubernetes())}

@@ -17,8 +17,8 @@ from skerry.deploy.request import Request
 HEAD = "head"
 
 
-class Engine(abc.ABC):
-    name: registry.Engine
+class Scheduler(abc.ABC):
+    name: registry.SchedulerName
 
     def check(self, request: Request) -> None:
         """Refuse what this engine cannot do, before anything is written."""
@@ -56,25 +56,25 @@ class Engine(abc.ABC):
         """What is gone already, or never began, is no error."""
 
 
-def launch(engine: Engine, request: Request) -> Launched:
+def launch(scheduler: Scheduler, request: Request) -> Launched:
     """If it fails or is interrupted, it takes back what it had started."""
     if registry.find(request.name):
         raise SkerryError(f"{request.name} exists. Choose a --name, or end it with `skerry down`.")
-    engine.require_tools()
+    scheduler.require_tools()
     names = tuple(request.named_learners)
-    run = Launched(request.name, request.id, engine.name, request.output, time.time(), names)
+    run = Launched(request.name, request.id, scheduler.name, request.output, time.time(), names)
     run.save()
     try:
-        engine.write(request, run.folder)
+        scheduler.write(request, run.folder)
     except BaseException:
         run.forget()
         raise
     try:
-        engine.submit(request, run)
+        scheduler.submit(request, run)
     except (Exception, KeyboardInterrupt) as error:
         cause = first_line(error).rstrip(".")
         try:
-            down(engine, run, force=not run.jobs.keys() - {HEAD})
+            down(scheduler, run, force=not run.jobs.keys() - {HEAD})
         except (Exception, KeyboardInterrupt) as second:
             raise SkerryError(
                 f"The launch failed: {cause}. MACHINES MAY STILL BE RUNNING under the name "
@@ -84,13 +84,13 @@ def launch(engine: Engine, request: Request) -> Launched:
     return run
 
 
-def down(engine: Engine, run: Launched, force: bool) -> None:
-    if not force and engine.holds_the_only_copy(run):
+def down(scheduler: Scheduler, run: Launched, force: bool) -> None:
+    if not force and scheduler.holds_the_only_copy(run):
         raise SkerryError(
             f"{run.name} may hold work that is not exported. `skerry finish` exports it and then "
             "ends the machines; `skerry down --force` discards it."
         )
-    engine.tear_down(run)
+    scheduler.tear_down(run)
     run.forget()
 
 

@@ -20,12 +20,12 @@ from skerry.deploy import bundle
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import PORT, Request
 from . import manifests
-from .interface import HEAD, Engine, installed, output_of, require_program
+from .interface import HEAD, Scheduler, installed, output_of, require_program
 
 _FILE = "kubernetes.yaml"
 
 
-class Kubernetes(Engine):
+class Kubernetes(Scheduler):
     name = "kubernetes"
 
     def check(self, request: Request) -> None:

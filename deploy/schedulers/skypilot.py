@@ -28,7 +28,7 @@ from skerry.deploy.pricing.gpus import Machines
 from skerry.deploy.pricing.prices import Offer
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import PORT, Request
-from .interface import HEAD, Engine, installed
+from .interface import HEAD, Scheduler, installed
 
 HEAD_START_SECONDS = 1800.0
 _IDLE_MINUTES = 10
@@ -122,7 +122,7 @@ def _infra(machines: Machines) -> str:
     return "/".join(filter(None, [machines.cloud, machines.region]))
 
 
-class SkyPilot(Engine):
+class SkyPilot(Scheduler):
     name = "skypilot"
 
     def check(self, request: Request) -> None:

@@ -15,7 +15,7 @@ from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol.join import Join, load_join
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import Request
-from .interface import HEAD, Engine, output_of, require_program
+from .interface import HEAD, Scheduler, output_of, require_program
 
 _WARNING_SECONDS = 120
 
@@ -85,7 +85,7 @@ def learner_script(request: Request, name: str) -> str:
     return _script(request, name, [*options, *request.sbatch], step, "")
 
 
-class Slurm(Engine):
+class Slurm(Scheduler):
     name = "slurm"
 
     def require_tools(self) -> None:

@@ -62,7 +62,7 @@ def model_card(trained: Trained, is_adapter: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportOptions:
     merge: bool = False
     dtype: str = "float32"
     max_shard_size: str = "2GB"

@@ -33,7 +33,7 @@ _FILES_AT_ONCE = 16
 _Result = TypeVar("_Result")
 
 
-def _patiently(
+def _with_retries(
     join: Join, seconds: float, call: Callable[[Channels], _Result], lanes: int = 1
 ) -> _Result:
     """Try again for `seconds` after the first failure."""
@@ -55,7 +55,7 @@ def _patiently(
 
 def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
     request = pb.DescribeRequest(protocol=messages.PROTOCOL)
-    data = _patiently(join, seconds, lambda it: it.document(it.stub.Describe(request)))
+    data = _with_retries(join, seconds, lambda it: it.document(it.stub.Describe(request)))
     description = documents.parse(Description, data, "The syncer's description of the run")
     if description.spec:
         description.spec.layout.check()
@@ -82,7 +82,7 @@ def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> N
                     raise
             time.sleep(0.3)
 
-    _patiently(join, seconds, offer)
+    _with_retries(join, seconds, offer)
 
 
 def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
@@ -137,7 +137,7 @@ def _download(join: Join, sync: Sync, file: File, path: Path) -> None:
         try:
             with partial.open("wb") as target:
                 download = Download(file.sha256, file.size, target.fileno())
-                _patiently(join, sync.outage_seconds, download.attempt, sync.channels)
+                _with_retries(join, sync.outage_seconds, download.attempt, sync.channels)
             if not _is_at(partial, file):
                 raise SkerryError(f"{file.path} has changed on the head since the syncer started.")
             partial.replace(path)

@@ -9,7 +9,7 @@ from . import bootstrap
 
 
 @dataclass(frozen=True)
-class Source:
+class RunInputs:
     run: Run
     join: Join | None = None
     revision: str | None = None

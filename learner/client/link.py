@@ -34,7 +34,7 @@ from skerry.common.protocol.messages import (
 )
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Bytes
-from skerry.learner.core.plan import Fetched, Plan, Snapshot
+from skerry.learner.core.plan import Encode, Fetched, Plan
 from skerry.learner.core.replica import Replica, Usage
 from . import transfers
 from .transfers import Channels, on_disk
@@ -117,9 +117,9 @@ class Link:
                 plan = dataclasses.replace(plan, finished=is_done)
             return plan, replica.unapplied()
 
-    def encoded(self, snapshot: Snapshot, payload: Payload) -> None:
+    def encoded(self, encode: Encode, payload: Payload) -> None:
         with self._changing() as replica:
-            replica.encoded(snapshot, payload)
+            replica.encoded(encode, payload)
 
     def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
         with self._changing() as replica:

@@ -31,7 +31,7 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Encode:
     """Encode a fragment's unmerged work."""
 
     fragment: int
@@ -43,7 +43,7 @@ class Plan:
     applies: tuple[Apply, ...] = ()
     restart: bool = False
     """An incarnation begins: set the weights to the anchor."""
-    snapshots: tuple[Snapshot, ...] = ()
+    encodes: tuple[Encode, ...] = ()
     evaluate: int | None = None
     """Score the anchor, which is now exactly that of this global step."""
     train: bool = False

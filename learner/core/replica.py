@@ -23,7 +23,7 @@ from skerry.common.protocol.messages import (
     Welcome,
 )
 from skerry.common.tensors.codec import Payload, finer
-from .plan import Apply, Fetched, Plan, Snapshot
+from .plan import Apply, Encode, Fetched, Plan
 from .rows import RowQueue, spans
 
 # Downloads stop this far ahead of a training thread that is not applying them.
@@ -240,7 +240,7 @@ class Replica:
         return Plan(
             applies=applies,
             restart=restart,
-            snapshots=self._snapshots(directive),
+            encodes=self._encodes(directive),
             evaluate=sum(pinned) if pinned and self._holds(pinned) else None,
             train=self._in_step,
             rows=rows,
@@ -251,8 +251,8 @@ class Replica:
             finished=directive.finished and self._holds(directive.versions),
         )
 
-    def encoded(self, snapshot: Snapshot, payload: Payload) -> None:
-        if it := self._fragments[snapshot.fragment].open:
+    def encoded(self, encode: Encode, payload: Payload) -> None:
+        if it := self._fragments[encode.fragment].open:
             it.payload = payload
 
     def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
@@ -297,10 +297,10 @@ class Replica:
             fragment.version = update.version
         return applies
 
-    def _snapshots(self, directive: Directive) -> tuple[Snapshot, ...]:
+    def _encodes(self, directive: Directive) -> tuple[Encode, ...]:
         final = (directive.draining and not self._in_step) or self._leaving
         codec = finer(self._recipe.sync.codec) if self._leaving else directive.codec
-        snapshots = []
+        encodes = []
         for index, fragment in enumerate(self._fragments):
             last = fragment.last_push
             sequence = last.sequence + 1 if last else 1
@@ -313,5 +313,5 @@ class Replica:
             counts = self._steps, self._tokens, self._rows.cursor
             fragment.last_push = Push(index, sequence, fragment.version, codec, *counts, final)
             fragment.open = _Open(fragment.last_push)
-            snapshots.append(Snapshot(index, codec))
-        return tuple(snapshots)
+            encodes.append(Encode(index, codec))
+        return tuple(encodes)

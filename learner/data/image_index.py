@@ -22,7 +22,7 @@ _CAPTION_COLUMNS = "text", "caption", "prompt", "description"
 
 
 @dataclass(frozen=True)
-class Item:
+class ImageRow:
     name: str
     """For messages."""
     identity: str
@@ -82,7 +82,7 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/"))).lower()
 
 
-class Gallery:
+class ImageIndex:
     def __init__(self, files: list[tuple[File, Path]], data: Data) -> None:
         self._data = data
         self._exact = {file.name: (file, path) for file, path in files}
@@ -98,7 +98,7 @@ class Gallery:
         listed = {item.path for item in self.items}
         self.unlisted = [file.name for file, path in pictures if path not in listed]
 
-    def _captioned(self, file: File, path: Path) -> Item:
+    def _captioned(self, file: File, path: Path) -> ImageRow:
         stems = file.name.rpartition(".")[0], file.name
         names = (_key(stem + suffix) for stem in stems for suffix in sorted(media.CAPTIONS))
         found = next((self._loose[name] for name in names if name in self._loose), None)
@@ -108,7 +108,7 @@ class Gallery:
                 f"{file.path} has no caption. Put one in a .txt of the same name, list it in a "
                 "metadata.jsonl, or set data.caption."
             )
-        return Item(file.path, file.sha256, path, caption)
+        return ImageRow(file.path, file.sha256, path, caption)
 
     def _column(self, names: list[str], is_picture: bool) -> str | None:
         columns = self._data.columns
@@ -118,7 +118,7 @@ class Gallery:
         spelt |= {name.strip().lower(): name for name in names}
         return next((spelt[name] for name in wanted if name in spelt), None)
 
-    def _listed(self, file: File, path: Path) -> Iterator[Item]:
+    def _listed(self, file: File, path: Path) -> Iterator[ImageRow]:
         def of_lines(lines: Iterator[tuple[int, str]]) -> readers.Rows:
             """A URL on each line, and perhaps a tab and a caption."""
             own = self._data.columns
@@ -152,21 +152,21 @@ class Gallery:
                 )
             yield item
 
-    def _item(self, value: Any, folder: PurePosixPath, where: str, caption: str | None) -> Item:
+    def _item(self, value: Any, folder: PurePosixPath, where: str, caption: str | None) -> ImageRow:
         content = value.get("bytes") if isinstance(value, dict) else value
         name = (value.get("path") or "") if isinstance(value, dict) else value
         if isinstance(content, bytes):
             digest = hashlib.sha256(content).hexdigest()
             if not (path := _cached(digest, name if isinstance(name, str) else "")).exists():
                 documents.replace_file(path, content)
-            return Item(where, digest, path, caption)
+            return ImageRow(where, digest, path, caption)
         name = str(name).strip()
         if "://" in name:
-            return Item(name.partition("?")[0], name, None, caption)
+            return ImageRow(name.partition("?")[0], name, None, caption)
         relative = str(folder / name)
         if (found := self._exact.get(relative) or self._loose.get(_key(relative))) is None:
             raise SkerryError(
                 f"{where}: there is no picture {name[:200]}. A list names URLs, or under the name "
                 "metadata.jsonl or metadata.csv the pictures in its own folder."
             )
-        return Item(found[0].path, found[0].sha256, found[1], caption)
+        return ImageRow(found[0].path, found[0].sha256, found[1], caption)

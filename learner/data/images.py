@@ -12,7 +12,7 @@ from torch import Tensor
 
 from skerry.common.config import media
 from skerry.common.errors import SkerryError, first_line
-from .image_index import Item
+from .image_index import ImageRow
 
 _WIDER = 4 / 3, 3 / 2, 16 / 9, 2, 3
 _RATIOS = 1, *_WIDER, *(1 / it for it in _WIDER)
@@ -64,7 +64,7 @@ def _flattened(frame: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, frame.convert("RGBA")).convert("RGB")
 
 
-def _frames(item: Item) -> Iterator[Image.Image]:
+def _frames(item: ImageRow) -> Iterator[Image.Image]:
     path = item.file()
     if media.suffix(path.name) in media.CLIPS:
         import av
@@ -86,7 +86,7 @@ def _frames(item: Item) -> Iterator[Image.Image]:
         yield from map(_flattened, ImageSequence.Iterator(opened) if is_animation else [opened])
 
 
-def load(item: Item, buckets: Buckets) -> tuple[Size, Tensor]:
+def load(item: ImageRow, buckets: Buckets) -> tuple[Size, Tensor]:
     """Values from -1 to 1, by channel, frame (for a video pipeline), row and column."""
     if buckets.frames is None and media.suffix(item.name) in media.CLIPS:
         raise SkerryError(f"{item.name} is a video, and this pipeline makes pictures.")

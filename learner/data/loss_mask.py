@@ -32,7 +32,7 @@ _MARKED = re.compile(rf"{MARK}n(\d+)n")
 _OPENER = re.compile("start|begin", re.IGNORECASE)
 
 
-class Answers:
+class AnswerFinder:
     def __init__(self, template: Template, eos: str | None) -> None:
         self._template, self._eos = template, eos or ""
         self._control = re.compile(rf"{re.escape(eos or '</s>')}|<[^<>\s]+>|\[/?[A-Z_]+\]")

@@ -65,7 +65,7 @@ class TextCutter:
             start = stop
 
 
-class Corpus:
+class RowCache:
     def __init__(
         self, files: Sequence[tuple[Path, str]], data: Data, cutter: Callable[[], TextCutter]
     ) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import shuffled
 from .chat_template import Template, said
-from .loss_mask import Answers, Span
+from .loss_mask import AnswerFinder, Span
 from .readers import BadRow
-from .row_cache import Corpus
+from .row_cache import RowCache
 from .shapes import Row
 
 IGNORED = -100
@@ -57,8 +57,8 @@ class Encoder:
         return Template(self.tokenizer, self.template_text, self.notes)
 
     @functools.cached_property
-    def _answers(self) -> Answers:
-        return Answers(self.template, self.tokenizer.eos_token)
+    def _answers(self) -> AnswerFinder:
+        return AnswerFinder(self.template, self.tokenizer.eos_token)
 
     def encode(self, row: Row) -> Example | str:
         """The example, or the reason to drop the row."""
@@ -130,23 +130,23 @@ def _has_answer(row: Row, any_turn: bool) -> bool:
 class Dataset:
     """All of a corpus in file order, or the part `start:stop` of a fixed shuffle of it."""
 
-    def __init__(self, corpus: Corpus, encoder: Encoder, part: range | None = None) -> None:
-        self.corpus, self.encoder, self._part = corpus, encoder, part
+    def __init__(self, cache: RowCache, encoder: Encoder, part: range | None = None) -> None:
+        self.cache, self.encoder, self._part = cache, encoder, part
 
     def __len__(self) -> int:
-        return len(self.corpus if self._part is None else self._part)
+        return len(self.cache if self._part is None else self._part)
 
     def __getitem__(self, index: int) -> Example | str:
-        return self.encode(shuffled(len(self.corpus), self._part, index))
+        return self.encode(shuffled(len(self.cache), self._part, index))
 
     def example(self, index: int, seed: int | None) -> Example | str:
         return self[index]
 
-    def encode(self, corpus_index: int) -> Example | str:
+    def encode(self, cache_index: int) -> Example | str:
         try:
-            return self.encoder.encode(self.corpus[corpus_index])
+            return self.encoder.encode(self.cache[cache_index])
         except BadRow as error:
-            raise SkerryError(f"{self.corpus.where(corpus_index)}: {error}") from None
+            raise SkerryError(f"{self.cache.where(cache_index)}: {error}") from None
 
     def require_targets(self) -> None:
         """Training on nothing has a loss of 0, which looks like success."""
@@ -156,11 +156,11 @@ class Dataset:
                 return
             reasons[found] += 1
         why = ", ".join(f"{count} with {reason}" for reason, count in reasons.items())
-        raise SkerryError(f"Every row is dropped, from {self.corpus.where(0)} on: {why}.")
+        raise SkerryError(f"Every row is dropped, from {self.cache.where(0)} on: {why}.")
 
     def longest_length(self) -> int:
         """In tokens, with a margin, since it is judged by the rows with the most bytes."""
-        found = (self.encode(index) for index in self.corpus.longest(32))
+        found = (self.encode(index) for index in self.cache.longest(32))
         lengths = [
             it.tokens if isinstance(it, Example) else self.encoder.max_length for it in found
         ]

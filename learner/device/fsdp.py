@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from . import parallel
-from .parallel import AnotherRankFailed, Replicated, settle
+from .parallel import AnotherRankFailed, Replicated, move_to_device
 from .ranks import Ranks
 
 # torch 2.13 renamed both.
@@ -77,7 +77,7 @@ class Sharded(Replicated):
         for unit in units:
             if any(parameter.is_meta for parameter in unit.parameters()):
                 _initialize(model, root, unit)
-            settle(unit, device, dtype)
+            move_to_device(unit, device, dtype)
             sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
             sharded.set_custom_all_gather(_Collective(_ALL_GATHER, self))
             sharded.set_custom_reduce_scatter(_Collective(_REDUCE_SCATTER, self))

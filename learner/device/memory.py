@@ -30,7 +30,7 @@ def _sharers() -> int:
     return int(text)
 
 
-class Gauge:
+class DeviceMemory:
     """The host's, where running out ends the process: there is nothing to measure against."""
 
     can_probe = False
@@ -56,7 +56,7 @@ class Gauge:
         """Give cached memory back, and start a new peak."""
 
 
-class CudaGauge(Gauge):
+class CudaMemory(DeviceMemory):
     can_probe = True
 
     def capacity(self) -> int:
@@ -79,15 +79,15 @@ class CudaGauge(Gauge):
         torch.cuda.reset_peak_memory_stats(self.device)
 
 
-def gauge_for(device: torch.device) -> Gauge:
-    return CudaGauge(device) if device.type == "cuda" else Gauge(device)
+def memory_of(device: torch.device) -> DeviceMemory:
+    return CudaMemory(device) if device.type == "cuda" else DeviceMemory(device)
 
 
 _SAMPLE_SECONDS = 2.0
 _SMOOTHING = 0.2
 
 
-class Meter:
+class UsageMeter:
     def __init__(self, device: torch.device) -> None:
         self._device, self._sampled_at = device, -_SAMPLE_SECONDS
         self._peak_memory = 0

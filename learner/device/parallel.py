@@ -162,7 +162,7 @@ def _grouped(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]
     yield group
 
 
-def settle(unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def move_to_device(unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Move a part to the device: what trains in float32, and what is frozen in `dtype`."""
     for parameter in unit.parameters():
         is_quantized = type(parameter) is not nn.Parameter

@@ -15,7 +15,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from . import parallel, sizing
 from .fsdp import Sharded
-from .memory import Gauge, is_out_of_memory
+from .memory import DeviceMemory, is_out_of_memory
 from .parallel import Replicated
 from .precision import compute_dtype
 from .ranks import Ranks
@@ -84,28 +84,28 @@ def require_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> No
         )
 
 
-def footprint(recipe: Recipe, root: nn.Module, ranks: Ranks, gauge: Gauge) -> Footprint:
-    parameters, dtype = list(root.parameters()), compute_dtype(recipe, gauge.device)
+def footprint(recipe: Recipe, root: nn.Module, ranks: Ranks, memory: DeviceMemory) -> Footprint:
+    parameters, dtype = list(root.parameters()), compute_dtype(recipe, memory.device)
     frozen = (p for p in parameters if not p.requires_grad)
     return Footprint(
         trainable=sum(p.numel() for p in parameters if p.requires_grad),
         frozen_bytes=sum(
             p.numel() * (dtype.itemsize if p.is_floating_point() else 1) for p in frozen
         ),
-        capacity=int(min(ranks.each(gauge.capacity()))),
+        capacity=int(min(ranks.each(memory.capacity()))),
         ranks=ranks.size,
         optimizer=recipe.optimizer,
     )
 
 
-def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, gauge: Gauge) -> Placed:
+def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, memory: DeviceMemory) -> Placed:
     """For a model whose layers are in the lists among its children."""
-    sizes = footprint(recipe, model, ranks, gauge)
+    sizes = footprint(recipe, model, ranks, memory)
     lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
     layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]
     is_quantized = getattr(model, "is_loaded_in_4bit", False)
     shards = not is_quantized and sizing.should_shard(recipe.train.shard, sizes)
-    return distribute(recipe, model, [*layers, model], sizes, shards, ranks, gauge.device)
+    return distribute(recipe, model, [*layers, model], sizes, shards, ranks, memory.device)
 
 
 def distribute(
@@ -126,7 +126,7 @@ def distribute(
             defers = sizing.can_defer_reduction(sizes)
             strategy: Replicated = Sharded(model, units, ranks, device, dtype, defers)
         else:
-            parallel.settle(units[-1], device, dtype)
+            parallel.move_to_device(units[-1], device, dtype)
             # A user's model may add to a gradient several times, as reentrant checkpointing does.
             strategy = Replicated(model, ranks, overlaps=not recipe.task_class)
     except RuntimeError as error:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from skerry.common.errors import EXIT_RETRYABLE, RetryableError, first_line
 from . import placement
-from .memory import Gauge, gauge_for, is_out_of_memory
+from .memory import DeviceMemory, is_out_of_memory, memory_of
 from .ranks import Ranks, choose_for_gloo
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ _GRACE_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def joined(silence_seconds: float) -> Iterator[tuple[Ranks, Gauge]]:
+def joined(silence_seconds: float) -> Iterator[tuple[Ranks, DeviceMemory]]:
     """The process exits if another rank is silent for that long."""
     device = placement.local_device()
-    gauge = gauge_for(device)
-    gauge.keep_to_share()
+    memory = memory_of(device)
+    memory.keep_to_share()
     try:
         with contextlib.ExitStack() as stack:
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -37,7 +37,7 @@ def joined(silence_seconds: float) -> Iterator[tuple[Ranks, Gauge]]:
                 stack.enter_context(_watched(max(silence_seconds, _LEAST_SILENCE_SECONDS)))
                 # NCCL takes its buffers at the first collective. Later, the memory may be gone.
                 dist.all_reduce(torch.zeros(1 << 20, device=device))
-            yield Ranks(), gauge
+            yield Ranks(), memory
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

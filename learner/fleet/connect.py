@@ -20,46 +20,46 @@ from skerry.common.protocol.messages import check_name
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
 from skerry.learner.core.plan import Fetched, Plan
-from skerry.learner.device.memory import Meter
+from skerry.learner.device.memory import UsageMeter
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import fragments
-from .joining import Applicant, admit
-from .preemption import FLUSH_SECONDS, Notice
+from .joining import JoinRequest, join_run
+from .preemption import FLUSH_SECONDS, PreemptionSignal
 from .sampler import STEPS_AHEAD, LedgerSampler
 from .schedule import FleetScheduler
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_SECONDS = 3.0
+_LEAVE_SECONDS = 3.0
 
 
 class Fleet:
     """A learner's membership of a run, from `connect`. Use it in a `with` block, or `close` it."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, applicant: Applicant, ranks: Ranks
+        self, model: nn.Module, optimizer: Optimizer | None, request: JoinRequest, ranks: Ranks
     ) -> None:
         self._optimizer, self._ranks = optimizer, ranks
         self._plan = Plan()
         self._is_open = True
-        self._recipe = recipe = applicant.description.run.recipe
+        self._recipe = recipe = request.description.run.recipe
         self._schedulers: list[FleetScheduler] = []
         self._sampler: LedgerSampler | None = None
-        if applicant.wants_sampler:
+        if request.wants_sampler:
             seed, batch_size = recipe.train.seed, recipe.train.batch_size
-            self._sampler = LedgerSampler(applicant.rows, seed, batch_size, ranks)
+            self._sampler = LedgerSampler(request.rows, seed, batch_size, ranks)
         self._leave_by: float | None = None
-        if applicant.name:
-            check_name(applicant.name)
-        spec, self._weights, holds = admit(model, applicant, ranks)
-        self._held_out_loss, self._eval_rows = applicant.held_out_loss, spec.eval_rows
-        self._link, self._meter = applicant.link, Meter(self._weights.device)
+        if request.name:
+            check_name(request.name)
+        spec, self._weights, holds = join_run(model, request, ranks)
+        self._held_out_loss, self._eval_rows = request.held_out_loss, spec.eval_rows
+        self._link, self._meter = request.link, UsageMeter(self._weights.device)
         if ranks.rank == 0:
-            where = applicant.join, applicant.description, spec, applicant.name
+            where = request.join, request.description, spec, request.name
             self._link = self._link or Link(*where, holds)
             ahead = STEPS_AHEAD if self._sampler else 1
-            self._link.loaded(holds, self._weights.conveyor.allocate, ahead)
-        self._notice = Notice(applicant.signals)
+            self._link.loaded(holds, self._weights.copier.allocate, ahead)
+        self._preemption = PreemptionSignal(request.signals)
         try:
             self._await_step(self._is_told_to_leave())
         except BaseException:
@@ -109,14 +109,14 @@ class Fleet:
         if self.finished:
             return
         as_planned = self._sampler is None or self._sampler.trained_as_planned()
-        total, notices = self._ranks.total([int(tokens), self._notice.deadline is not None])
+        total, preempted = self._ranks.total([int(tokens), self._preemption.deadline is not None])
         if self._link:
             seconds, loss = (
                 time.monotonic() - self._step_began,
                 loss if loss is None else float(loss),
             )
             self._link.stepped(int(total), seconds, loss, as_planned, self._meter.read())
-        self._await_step(notices > 0)
+        self._await_step(preempted > 0)
         if self.finished:
             self.close()
 
@@ -141,7 +141,7 @@ class Fleet:
         self._close() if kind else self.close()
 
     def _is_told_to_leave(self) -> bool:
-        return self._ranks.total([self._notice.deadline is not None])[0] > 0
+        return self._ranks.total([self._preemption.deadline is not None])[0] > 0
 
     def _await_step(self, must_leave: bool) -> None:
         self._step_began = time.monotonic()
@@ -162,8 +162,8 @@ class Fleet:
         raise SystemExit(EXIT_RETRYABLE)
 
     def _leave(self) -> None:
-        seconds = _GOODBYE_SECONDS if self.finished else FLUSH_SECONDS
-        self._leave_by = self._notice.deadline or time.monotonic() + seconds
+        seconds = _LEAVE_SECONDS if self.finished else FLUSH_SECONDS
+        self._leave_by = self._preemption.deadline or time.monotonic() + seconds
         finished = self.finished
         self._boundary(wait=False)
         while not self._plan.finished:
@@ -175,9 +175,9 @@ class Fleet:
         payloads = self._weights.carry_out(plan)
         if plan.restart and self._optimizer:
             self._optimizer.state.clear()  # It belongs to other weights, and may hold NaN.
-        for snapshot, payload in zip(plan.snapshots, payloads, strict=True):
+        for encode, payload in zip(plan.encodes, payloads, strict=True):
             if self._link and payload:
-                self._link.encoded(snapshot, payload)
+                self._link.encoded(encode, payload)
         self._plan = dataclasses.replace(plan, applies=())
         if self._sampler:
             self._sampler.plan = self._plan
@@ -203,7 +203,7 @@ class Fleet:
         if self._link:
             self._link.close()
         self._weights.relay.close()
-        self._notice.close()
+        self._preemption.close()
 
 
 class PlannedFleet(Fleet):
@@ -252,7 +252,7 @@ def connect(
             "This run's budget is train.epochs, so connect() needs rows=len(dataset)."
         )
     offloads = train.anchor == "cpu"
-    applicant = Applicant(
+    request = JoinRequest(
         where, description, name, rows or 0, offloads_anchor=offloads, wants_sampler=bool(rows)
     )
-    return Fleet(model, optimizer, applicant, ranks)
+    return Fleet(model, optimizer, request, ranks)

@@ -23,7 +23,7 @@ from skerry.learner.weights.fragments import Weights
 
 
 @dataclass(frozen=True)
-class Applicant:
+class JoinRequest:
     """Who is joining which run, and what it has loaded."""
 
     join: Join
@@ -42,18 +42,20 @@ class Applicant:
     """On rank 0, if it has been downloading while the model loaded."""
 
 
-def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, Weights, list[bool]]:
+def join_run(
+    model: nn.Module, request: JoinRequest, ranks: Ranks
+) -> tuple[Spec, Weights, list[bool]]:
     """The run's spec, the weights cut by it, and which fragments are its initial ones already."""
     _warn_of_batch_statistics(model)
     codec.warm_up_learner()
-    recipe, spec = applicant.description.run.recipe, applicant.description.spec
+    recipe, spec = request.description.run.recipe, request.description.spec
     tensors = fragments.specs(fragments.trainable(model))
     cut = (
         spec.layout
         if spec
         else layout.split(tensors, recipe.fragments, recipe.sync.layout == "strided")
     )
-    held = Weights(model, cut, ranks, applicant.offloads_anchor)
+    held = Weights(model, cut, ranks, request.offloads_anchor)
     digests: list[str | None] = []
     offered: list[Floats] = []
     for fragment in range(len(cut.fragments)):
@@ -61,22 +63,22 @@ def admit(model: nn.Module, applicant: Applicant, ranks: Ranks) -> tuple[Spec, W
         digests.append(None if values is None else codec.digest(values))
         if values is not None and spec is None and ranks.rank == 0:
             offered.append(spill.copy(torch.from_numpy(values)).numpy())
-    facts = applicant.rows, applicant.model_revision, applicant.eval_rows, applicant.chat_template
+    facts = request.rows, request.model_revision, request.eval_rows, request.chat_template
     own = Spec(cut, (), *facts)
 
-    def settle() -> Spec:
+    def create_run() -> Spec:
         patience = recipe.sync.outage_seconds
         offer = dataclasses.replace(own, digests=tuple(map(str, digests)))
-        while (found := bootstrap.describe(applicant.join, patience).spec) is None:
-            bootstrap.create(applicant.join, patience, offer, offered)
+        while (found := bootstrap.describe(request.join, patience).spec) is None:
+            bootstrap.create(request.join, patience, offer, offered)
         return found
 
-    spec = spec or ranks.decide(Spec, settle)
+    spec = spec or ranks.decide(Spec, create_run)
     _require_same("row count", own.rows, spec.rows)
     _require_same("base model's revision", own.model_revision, spec.model_revision)
     if spec.layout != cut:
         del held
-        held = Weights(model, spec.layout, ranks, applicant.offloads_anchor)
+        held = Weights(model, spec.layout, ranks, request.offloads_anchor)
         digests = [""] * len(spec.digests)
     pairs = zip(digests, spec.digests, strict=True)
     differ = ranks.total([ours not in (None, theirs) for ours, theirs in pairs])

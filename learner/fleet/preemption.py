@@ -15,7 +15,7 @@ FLUSH_SECONDS = 20.0
 _EXIT_SECONDS = 2.0
 
 
-class Notice:
+class PreemptionSignal:
     """Catches the signals that nobody else handles, until it is closed."""
 
     def __init__(self, signals: Sequence[signal.Signals]) -> None:

@@ -8,28 +8,30 @@ import torch
 from skerry.common import documents
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import destinations
-from skerry.learner.artifacts.trained import Format, Trained
-from skerry.learner.client.inputs import Source
+from skerry.learner.artifacts.trained import ExportOptions, Trained
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.device import spill
-from .registry import kind_of
+from .registry import task_for
 
 
-def _save_tensors(trained: Trained, folder: Path, form: Format) -> None:
-    dtype = getattr(torch, form.dtype)
+def _save_tensors(trained: Trained, folder: Path, options: ExportOptions) -> None:
+    dtype = getattr(torch, options.dtype)
     tensors = {name: spill.copy(it, dtype) for name, it in trained.tensors.items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
-def export(trained: Trained, out: str, form: Format) -> list[str]:
+def export(trained: Trained, out: str, options: ExportOptions) -> list[str]:
     """Returns what the checks found, in words."""
     recipe, findings = trained.run.recipe, []
-    if form.samples and (recipe.task != "diffusion" or recipe.task_class):
+    if options.samples and (recipe.task != "diffusion" or recipe.task_class):
         raise SkerryError("--sample needs a run with the built-in task: diffusion.")
     with destinations.staged(out) as folder:
         if recipe.task == "custom":
-            _save_tensors(trained, folder, form)
+            _save_tensors(trained, folder, options)
         else:
-            source = Source(trained.run, None, trained.spec.model_revision, form.trust_remote_code)
-            findings = kind_of(source).export(trained, folder, form)
+            inputs = RunInputs(
+                trained.run, None, trained.spec.model_revision, options.trust_remote_code
+            )
+            findings = task_for(inputs).export(trained, folder, options)
         (folder / destinations.RUN_FILE).write_bytes(documents.dump(trained.run, indent=2))
     return findings

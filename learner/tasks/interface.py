@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from skerry.common.errors import SkerryError
-from skerry.learner.artifacts.trained import Format, Trained
-from skerry.learner.client.inputs import Source
-from skerry.learner.device.memory import Gauge
+from skerry.learner.artifacts.trained import ExportOptions, Trained
+from skerry.learner.client.inputs import RunInputs
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
@@ -20,7 +20,7 @@ from skerry.learner.device.sizing import ModelSize
 _MOST_HELD_OUT = 256
 
 
-class Weighed(Protocol):
+class Counted(Protocol):
     @property
     def tokens(self) -> int:
         """What it counts for in budgets and in a merge."""
@@ -30,7 +30,7 @@ class Weighed(Protocol):
         """What its loss is a sum over."""
 
 
-Example = TypeVar("Example", bound=Weighed)
+Example = TypeVar("Example", bound=Counted)
 
 
 class Rows(Protocol):
@@ -109,11 +109,11 @@ class Prepared:
     """An estimate of that example's activations, without checkpointing."""
 
 
-class Kind(abc.ABC):
+class TaskInterface(abc.ABC):
     """One kind of task. Nothing is loaded before it is asked for."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.recipe = source, source.run.recipe
+    def __init__(self, inputs: RunInputs) -> None:
+        self.inputs, self.recipe = inputs, inputs.run.recipe
 
     @abc.abstractmethod
     def training_rows(self) -> Rows: ...
@@ -122,7 +122,7 @@ class Kind(abc.ABC):
     def held_out_rows(self) -> Rows | None: ...
 
     @abc.abstractmethod
-    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+    def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """For training. Every rank calls it."""
 
     @abc.abstractmethod
@@ -130,7 +130,7 @@ class Kind(abc.ABC):
         """With a run's weights, an export's, or the base model's."""
 
     @abc.abstractmethod
-    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
+    def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
         """Returns what its checks found, in words."""
 
     @abc.abstractmethod
@@ -162,7 +162,7 @@ class Kind(abc.ABC):
     def split(self, rows: int) -> tuple[range | None, range | None]:
         """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""
         wanted = self.recipe.data.holdout_rows if self.recipe.data else "auto"
-        if self.source.pinned("eval"):
+        if self.inputs.pinned("eval"):
             return None, None
         count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
         if count >= rows:

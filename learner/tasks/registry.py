@@ -3,24 +3,24 @@
 import importlib.util
 
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import Source
-from .interface import Kind
+from skerry.learner.client.inputs import RunInputs
+from .interface import TaskInterface
 
 
-def kind_of(source: Source) -> Kind:
-    recipe = source.run.recipe
+def task_for(inputs: RunInputs) -> TaskInterface:
+    recipe = inputs.run.recipe
     if recipe.task == "custom":
         raise SkerryError("This run has task: custom, so only your own script can do that.")
     if recipe.task_class:
-        from .user.task import UserKind
+        from .user.task import UserTask
 
-        return UserKind(source)
+        return UserTask(inputs)
     if recipe.task == "diffusion":
         if importlib.util.find_spec("diffusers") is None:
             raise SkerryError("task: diffusion needs `pip install diffusers av`.")
-        from .diffusion.task import Diffusion
+        from .diffusion.task import DiffusionTask
 
-        return Diffusion(source)
-    from .language.task import Language
+        return DiffusionTask(inputs)
+    from .language.task import LanguageTask
 
-    return Language(source)
+    return LanguageTask(inputs)

@@ -7,7 +7,7 @@ from skerry.learner.core.plan import Plan
 from skerry.learner.device.ranks import Ranks
 
 
-class Solo:
+class Baseline:
     """Takes the rows in the order in which a fleet leases them, on the same budgets."""
 
     def __init__(self, recipe: Recipe, rows: int, ranks: Ranks) -> None:

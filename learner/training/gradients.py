@@ -7,7 +7,7 @@ import torch
 
 from skerry.common.errors import SkerryError
 from skerry.learner.device.precision import LossScale
-from skerry.learner.tasks.interface import Weighed
+from skerry.learner.tasks.interface import Counted
 from .passes import Passes
 
 _THRASHING_STEPS = 3
@@ -17,9 +17,9 @@ class Gradients:
     def __init__(self, passes: Passes, max_norm: float | None) -> None:
         self._passes, self._max_norm = passes, max_norm
         self.scale = LossScale(passes.objective.dtype)
-        self._retries, self._thrashing_steps = passes.gauge.retries(), 0
+        self._retries, self._thrashing_steps = passes.memory.retries(), 0
 
-    def compute(self, examples: Sequence[Weighed]) -> float | None:
+    def compute(self, examples: Sequence[Counted]) -> float | None:
         """From this rank's part of a step. Returns the step's mean loss, if it has a target."""
         passes, scale = self._passes, self.scale
         (targets,) = passes.ranks.total([sum(example.targets for example in examples)])
@@ -42,10 +42,10 @@ class Gradients:
             self._thrashing_steps = 0
             passes.shrink(examples, "is short of memory in every step")
         elif not is_thrashing:
-            passes.after_calm_step()
+            passes.after_stable_step()
         return loss
 
-    def _attempt(self, examples: Sequence[Weighed], targets: float) -> tuple[float, float, bool]:
+    def _attempt(self, examples: Sequence[Counted], targets: float) -> tuple[float, float, bool]:
         """The loss, the gradient's norm, and whether an allocator had to empty its cache."""
         passes, strategy, scale = self._passes, self._passes.strategy, self.scale.value
         own_loss = passes.run(examples, scale * strategy.loss_scale / targets)
@@ -54,7 +54,7 @@ class Gradients:
         )
         # The one place in a step where the host waits for the device.
         loss, *parts = torch.stack([own_loss, *norms]).tolist()
-        retries, self._retries = self._retries, passes.gauge.retries()
+        retries, self._retries = self._retries, passes.memory.retries()
         loss, square, thrashing = passes.ranks.total(
             [loss, sum(it * it for it in parts), self._retries > retries]
         )

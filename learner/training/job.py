@@ -17,19 +17,19 @@ from skerry.common.config.run_dir import BaselineResult, RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import Join
 from skerry.common.tensors import layout
-from skerry.learner.client.inputs import Source
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.client.link import Link
 from skerry.learner.device import process_group, spill
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.connect import PlannedFleet
-from skerry.learner.fleet.joining import Applicant
-from skerry.learner.tasks.registry import kind_of
+from skerry.learner.fleet.joining import JoinRequest
+from skerry.learner.tasks.registry import task_for
 from skerry.learner.weights import fragments
 from . import held_out, loop, probe
-from .baseline import Solo
+from .baseline import Baseline
 from .gradients import Gradients
-from .loop import Feed
+from .loop import Prefetcher
 from .passes import Passes
 
 log = logging.getLogger(__name__)
@@ -40,25 +40,25 @@ _FEWEST_EVAL_ROWS = 16
 class Job:
     """All that training needs."""
 
-    def __init__(self, source: Source, ranks: Ranks, gauge: Gauge) -> None:
-        self.kind, self.recipe, self.ranks = kind_of(source), source.run.recipe, ranks
-        self.dataset, self.held_out = self.kind.training_rows(), self.kind.held_out_rows()
-        prepared = self.kind.prepare(ranks, gauge)
+    def __init__(self, inputs: RunInputs, ranks: Ranks, memory: DeviceMemory) -> None:
+        self.task, self.recipe, self.ranks = task_for(inputs), inputs.run.recipe, ranks
+        self.dataset, self.held_out = self.task.training_rows(), self.task.held_out_rows()
+        prepared = self.task.prepare(ranks, memory)
         self.objective, self.placed = prepared.objective, prepared.placed
         self.longest = prepared.longest
         may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
-        self.passes = Passes(self.objective, self.placed.strategy, ranks, gauge, may_checkpoint)
+        self.passes = Passes(self.objective, self.placed.strategy, ranks, memory, may_checkpoint)
         self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
         log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
         self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
         self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
 
-    def train(self, fleet: PlannedFleet | Solo, slowdown: float = 1.0) -> None:
-        feed = Feed(self.dataset, self.recipe.train.seed, self.ranks)
-        loop.train(self.recipe, feed, self.gradients, self.optimizer, fleet, slowdown)
-        for reason, count in feed.dropped.items():
+    def train(self, fleet: PlannedFleet | Baseline, slowdown: float = 1.0) -> None:
+        prefetcher = Prefetcher(self.dataset, self.recipe.train.seed, self.ranks)
+        loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet, slowdown)
+        for reason, count in prefetcher.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
-        for note in self.kind.notes():
+        for note in self.task.notes():
             log.warning("%s", note)
 
     def eval_rows(self) -> int:
@@ -82,32 +82,32 @@ def join_fleet(
     trust: bool,
     slowdown: float,
 ) -> None:
-    with process_group.joined(description.run.recipe.sync.lease_seconds) as (ranks, gauge):
+    with process_group.joined(description.run.recipe.sync.lease_seconds) as (ranks, memory):
         description = ranks.decide(Description, lambda: description)
         run, spec = description.run, description.spec
-        job = Job(Source(run, join, spec.model_revision if spec else None, trust), ranks, gauge)
+        job = Job(RunInputs(run, join, spec.model_revision if spec else None, trust), ranks, memory)
         torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
-        applicant = Applicant(
+        request = JoinRequest(
             join,
             description,
             name,
             rows=len(job.dataset),
-            model_revision=job.kind.revision,
+            model_revision=job.task.revision,
             eval_rows=job.eval_rows(),
-            chat_template=job.kind.template_to_export(),
+            chat_template=job.task.template_to_export(),
             held_out_loss=job.held_out_loss,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGINT),
             link=link,
         )
-        with PlannedFleet(job.objective.model, job.optimizer, applicant, ranks) as fleet:
+        with PlannedFleet(job.objective.model, job.optimizer, request, ranks) as fleet:
             job.train(fleet, slowdown)
     log.info("The run is finished.")
 
 
 def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
     with (
-        process_group.joined(recipe.sync.lease_seconds) as (ranks, gauge),
+        process_group.joined(recipe.sync.lease_seconds) as (ranks, memory),
         contextlib.ExitStack() as stack,
     ):
 
@@ -124,17 +124,17 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         if ranks.decide(bool, lambda: directory.baseline_result() is not None):
             log.info("This baseline is finished already.")
             return
-        job = Job(Source(run, None, None, trust), ranks, gauge)
+        job = Job(RunInputs(run, None, None, trust), ranks, memory)
         if ranks.rank == 0:
             directory.write(run)
         torch.manual_seed(recipe.train.seed + ranks.rank)
-        solo = Solo(recipe, len(job.dataset), ranks)
-        job.train(solo)
-        _save_baseline(directory, job, solo)
-    log.info("The baseline is finished, after %d steps.", solo.steps)
+        baseline = Baseline(recipe, len(job.dataset), ranks)
+        job.train(baseline)
+        _save_baseline(directory, job, baseline)
+    log.info("The baseline is finished, after %d steps.", baseline.steps)
 
 
-def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
+def _save_baseline(directory: RunDir, job: Job, baseline: Baseline) -> None:
     parameters, tensors = fragments.trainable(job.objective.model), {}
     for name, parameter in parameters.items():
         whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
@@ -149,8 +149,8 @@ def _save_baseline(directory: RunDir, job: Job, solo: Solo) -> None:
         layout.split(fragments.specs(parameters), 1),
         digests=(),
         rows=len(job.dataset),
-        model_revision=job.kind.revision,
-        chat_template=job.kind.template_to_export(),
+        model_revision=job.task.revision,
+        chat_template=job.task.template_to_export(),
     )
-    result = BaselineResult(spec, solo.steps, solo.rows, solo.tokens)
+    result = BaselineResult(spec, baseline.steps, baseline.rows, baseline.tokens)
     documents.replace_file(directory.baseline_file, documents.dump(result))

@@ -18,11 +18,11 @@ from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.schedule import Schedule
 from skerry.learner.tasks.interface import Rows
-from .baseline import Solo
+from .baseline import Baseline
 from .gradients import Gradients
 
 
-class Feed:
+class Prefetcher:
     def __init__(self, rows: Rows, seed: int, ranks: Ranks) -> None:
         self._rows, self._seed, self._ranks = rows, seed, ranks
         self._order = RowOrder(len(rows), seed)
@@ -63,10 +63,10 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
 
 def train(
     recipe: Recipe,
-    feed: Feed,
+    prefetcher: Prefetcher,
     gradients: Gradients,
     optimizer: torch.optim.Optimizer,
-    fleet: PlannedFleet | Solo,
+    fleet: PlannedFleet | Baseline,
     slowdown: float,
 ) -> None:
     rates, logged_at, steps = Schedule(recipe), -math.inf, 0
@@ -76,13 +76,13 @@ def train(
         for group in optimizer.param_groups:
             group["lr"] = rate
 
-        examples = feed.take(plan.rows, plan.likely_next_rows)
+        examples = prefetcher.take(plan.rows, plan.likely_next_rows)
         loss = gradients.compute(examples)
         if loss is not None:
             optimizer.step()
             steps += 1
             # In a fleet the syncer refuses such work, and restarts this learner from good weights.
-            if not math.isfinite(loss) and isinstance(fleet, Solo):
+            if not math.isfinite(loss) and isinstance(fleet, Baseline):
                 raise SkerryError(f"The loss is {loss} at step {steps}. Try a lower train.lr.")
             if time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from skerry.common.errors import SkerryError
-from skerry.learner.device.memory import Gauge, gauge_for
+from skerry.learner.device.memory import DeviceMemory, memory_of
 from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.tasks.interface import MicroBatch, Objective, Weighed
+from skerry.learner.tasks.interface import Counted, MicroBatch, Objective
 
 log = logging.getLogger(__name__)
 
 _SHRINK = 0.7
-CALM_STEPS = 32
+STABLE_STEPS = 32
 
 DOES_NOT_FIT = (
     "One row does not fit this GPU. Lower data.max_length or data.resolution, leave "
@@ -35,27 +35,27 @@ class Passes:
         objective: Objective[Any],
         strategy: Replicated,
         ranks: Ranks,
-        gauge: Gauge,
+        memory: DeviceMemory,
         may_checkpoint: bool = False,
     ) -> None:
-        self.objective, self.strategy, self.ranks, self.gauge = objective, strategy, ranks, gauge
+        self.objective, self.strategy, self.ranks, self.memory = objective, strategy, ranks, memory
         self.may_checkpoint = may_checkpoint and objective.can_checkpoint
         self.limit = MicroBatch(rows=1)
         self._earlier: list[MicroBatch] = []
         self._is_checkpointed = self._has_grown = False
-        self._calm_steps, self._patience = 0, CALM_STEPS
+        self._stable_steps, self._patience = 0, STABLE_STEPS
 
     @classmethod
     def alone(cls, objective: Objective[Any], limit: MicroBatch) -> Self:
         """For a whole model in one process."""
         ranks = Ranks()
         passes = cls(
-            objective, Replicated(objective.model, ranks), ranks, gauge_for(objective.device)
+            objective, Replicated(objective.model, ranks), ranks, memory_of(objective.device)
         )
         passes.limit = limit
         return passes
 
-    def run(self, examples: Sequence[Weighed], factor: float | None = None) -> Tensor:
+    def run(self, examples: Sequence[Counted], factor: float | None = None) -> Tensor:
         """This rank's summed loss, times `factor`. Without one, it takes no gradient."""
         while (loss := self.attempt(examples, self.limit, factor)) is None:
             if not self.shrink(examples, "ran out of memory"):
@@ -63,7 +63,7 @@ class Passes:
         return loss
 
     def attempt(
-        self, examples: Sequence[Weighed], limit: MicroBatch, factor: float | None
+        self, examples: Sequence[Counted], limit: MicroBatch, factor: float | None
     ) -> Tensor | None:
         """None on every rank if any ran out of memory."""
         if limit.checkpointed != self._is_checkpointed:
@@ -76,11 +76,11 @@ class Passes:
         with torch.set_grad_enabled(factor is not None):
             losses = self.strategy.attempt(passes, backward=factor is not None)
         if losses is None:
-            self.gauge.release()
+            self.memory.release()
             return None
-        return torch.stack(losses).sum() if losses else torch.zeros((), device=self.gauge.device)
+        return torch.stack(losses).sum() if losses else torch.zeros((), device=self.memory.device)
 
-    def _one(self, batch: Sequence[Weighed], factor: float | None) -> Tensor:
+    def _one(self, batch: Sequence[Counted], factor: float | None) -> Tensor:
         """A rank with no rows left still takes its part in the collectives."""
         weight = bool(batch) * (1.0 if factor is None else factor)
         loss = self.objective.loss(batch or [self.objective.filler(2)], weight)
@@ -88,7 +88,7 @@ class Passes:
             loss.backward()
         return loss.detach()
 
-    def shrink(self, examples: Sequence[Weighed], reason: str) -> bool:
+    def shrink(self, examples: Sequence[Counted], reason: str) -> bool:
         """False if nothing is left that would lower the memory of these rows."""
         batches, cost = self.objective.batches(examples, self.limit), self.objective.cost
         several, single = (
@@ -104,11 +104,11 @@ class Passes:
         log.warning("A rank %s. For now, a pass takes %s.", reason, smaller)
         self._earlier.append(self.limit)
         self._patience *= 1 + self._has_grown  # So that a limit which never fits is seldom tried.
-        self.limit, self._calm_steps, self._has_grown = smaller, 0, False
+        self.limit, self._stable_steps, self._has_grown = smaller, 0, False
         return True
 
-    def after_calm_step(self) -> None:
-        self._calm_steps += 1
-        if self._earlier and self._calm_steps >= self._patience:
-            self.limit, self._calm_steps, self._has_grown = self._earlier.pop(), 0, True
+    def after_stable_step(self) -> None:
+        self._stable_steps += 1
+        if self._earlier and self._stable_steps >= self._patience:
+            self.limit, self._stable_steps, self._has_grown = self._earlier.pop(), 0, True
             log.info("A pass takes %s again.", self.limit)

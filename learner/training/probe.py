@@ -42,7 +42,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
         if rows == most or rows * length >= _BUSY_TOKENS:
             break
     tokens = max(1, rows) * length
-    if not passes.gauge.can_probe:
+    if not passes.memory.can_probe:
         tokens = min(tokens, _HOST_TOKENS, _HOST_BYTES * length // max(1, prepared.row_bytes))
     elif not rows and not _Probe(recipe, passes, length, most).runs(1, checkpointed):
         raise SkerryError(DOES_NOT_FIT)
@@ -53,9 +53,9 @@ def _rows_that_fit(
     recipe: Recipe, passes: Passes, prepared: Prepared, most: int, checkpointed: bool
 ) -> int:
     """How many of the longest rows one pass can take, with a margin."""
-    gauge, placed = passes.gauge, prepared.placed
-    cap = sizing.CAP * min(passes.ranks.each(gauge.capacity())) - placed.anchor_bytes
-    if not gauge.can_probe:
+    memory, placed = passes.memory, prepared.placed
+    cap = sizing.CAP * min(passes.ranks.each(memory.capacity())) - placed.anchor_bytes
+    if not memory.can_probe:
         return max(0, min(most, int((cap - placed.state_bytes) // max(1, prepared.row_bytes))))
     probe = _Probe(recipe, passes, prepared.longest, most)
 
@@ -71,16 +71,16 @@ class _Probe:
         self.peak = 0
 
     def runs(self, rows: int, checkpointed: bool) -> bool:
-        model, gauge = self._passes.objective.model, self._passes.gauge
+        model, memory = self._passes.objective.model, self._passes.memory
         buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in model.buffers()]
-        gauge.release()
-        with torch.random.fork_rng([gauge.device] if gauge.device.type == "cuda" else []):
+        memory.release()
+        with torch.random.fork_rng([memory.device] if memory.device.type == "cuda" else []):
             ran = self._two_steps(MicroBatch(rows, checkpointed=checkpointed), rows)
-        self.peak = gauge.peak()
+        self.peak = memory.peak()
         for buffer, saved in buffers:
             buffer.copy_(saved)
         model.zero_grad()
-        gauge.release()
+        memory.release()
         return ran
 
     def _two_steps(self, limit: MicroBatch, rows: int) -> bool:

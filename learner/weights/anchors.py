@@ -12,7 +12,7 @@ from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from . import device_codec
-from .device_codec import conveyor_for
+from .device_codec import copier_for
 
 Segments = Sequence[tuple[Tensor, int]]
 """Flat views of the weights, each with its offset in the anchor, in order."""
@@ -25,7 +25,7 @@ class Anchor:
     """Works in torch, on the weights' device. The anchor itself may be on the host."""
 
     def __init__(self, segments: Segments, size: int, device: torch.device, home: torch.device):
-        self._device, self._conveyor = device, conveyor_for(device)
+        self._device, self._copier = device, copier_for(device)
         pinned = home.type == "cpu" and device.type == "cuda"
         self.values = torch.zeros(size, dtype=torch.float32, device=home, pin_memory=pinned)
         for weights, offset in segments:
@@ -49,16 +49,16 @@ class Anchor:
                 ours.copy_(theirs)
                 theirs.copy_(kept)
 
-    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+    def encode_delta(self, segments: Segments, codec_name: str) -> Payload:
         def windows() -> Iterator[list[Tensor]]:
             for _, stored, parts in self._windows(segments):
                 yield device_codec.encode(self._difference(parts, self._fetch(stored)), codec_name)
 
-        return self._conveyor.to_host(codec_name, len(self.values), windows())
+        return self._copier.to_host(codec_name, len(self.values), windows())
 
     def apply(self, segments: Segments, update: Apply) -> None:
         def decode(payload: Payload, start: int, size: int) -> Tensor:
-            planes = self._conveyor.to_device(payload, start, size)
+            planes = self._copier.to_device(payload, start, size)
             return device_codec.decode(planes, payload.codec)
 
         for start, stored, parts in self._windows(segments):
@@ -99,7 +99,7 @@ class Anchor:
 class HostAnchor(Anchor):
     """For whole tensors in host memory, where the fused kernels are several times faster."""
 
-    def snapshot(self, segments: Segments, codec_name: str) -> Payload:
+    def encode_delta(self, segments: Segments, codec_name: str) -> Payload:
         payload = Payload.blank(codec_name, len(self.values))
         for weights, anchor, offset in self._pieces(segments):
             codec.encode_difference(weights, anchor, payload, offset)

@@ -111,7 +111,7 @@ def _regions(payload: Payload, offset: int, count: int) -> list[Tensor]:
     return [torch.from_numpy(plane[blocks]) for plane in payload.planes]
 
 
-class Conveyor:
+class HostCopier:
     """Each copy has ended when its call returns."""
 
     def __init__(self, device: torch.device) -> None:
@@ -135,7 +135,7 @@ class Conveyor:
         return [region.to(self._device) for region in _regions(payload, offset, count)]
 
 
-class CudaConveyor(Conveyor):
+class CudaCopier(HostCopier):
     """Copies run on a side stream, through pinned memory, and the host waits for none.
 
     The codec's kernels read and write the weights, so they keep their place in the training
@@ -199,5 +199,5 @@ class CudaConveyor(Conveyor):
 
 
 @functools.cache
-def conveyor_for(device: torch.device) -> Conveyor:
-    return CudaConveyor(device) if device.type == "cuda" else Conveyor(device)
+def copier_for(device: torch.device) -> HostCopier:
+    return CudaCopier(device) if device.type == "cuda" else HostCopier(device)

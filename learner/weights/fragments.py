@@ -12,12 +12,12 @@ from skerry.common.errors import SkerryError
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import Layout, TensorSpec
-from skerry.learner.core.plan import Apply, Plan, Snapshot
+from skerry.learner.core.plan import Apply, Encode, Plan
 from skerry.learner.device import spill
 from skerry.learner.device.parallel import reshard
 from skerry.learner.device.ranks import Ranks
 from .anchors import Anchor, HostAnchor, Segments
-from .device_codec import conveyor_for
+from .device_codec import copier_for
 from .relay import Relay
 from .shards import ShardedFragment, shard_span
 
@@ -83,13 +83,13 @@ class Weights:
             self._require_row_shards(ranks)
             self._sharded = [ShardedFragment(layout, f, ranks) for f in range(len(layout.sizes))]
         device = self.device = self._parameters[0].device
-        self.conveyor = conveyor_for(device)
+        self.copier = copier_for(device)
         on_host = all(parameter.device.type == "cpu" for parameter in self._parameters)
         kind = HostAnchor if on_host and not self._sharded else Anchor
         home = torch.device("cpu") if offload else device
         sizes = [it.size for it in self._sharded] or layout.sizes
         self.anchors = [kind(self._segments(f), n, device, home) for f, n in enumerate(sizes)]
-        self.relay = Relay(ranks, layout.sizes, self._sharded, self.conveyor.allocate)
+        self.relay = Relay(ranks, layout.sizes, self._sharded, self.copier.allocate)
 
     def _require_row_shards(self, ranks: Ranks) -> None:
         for spec, parameter in zip(self._layout.tensors, self._parameters, strict=True):
@@ -116,7 +116,7 @@ class Weights:
             self._apply(update)
         for index, anchor in enumerate(self.anchors if plan.restart else ()):
             anchor.restart(self._segments(index))
-        return [self._snapshot(snapshot) for snapshot in plan.snapshots]
+        return [self._encode(encode) for encode in plan.encodes]
 
     @contextlib.contextmanager
     def at_anchor(self) -> Iterator[None]:
@@ -140,9 +140,9 @@ class Weights:
             anchor.apply(segments, dataclasses.replace(update, rebase=False))
             anchor.blend(segments, update.blend)
 
-    def _snapshot(self, snapshot: Snapshot) -> Payload | None:
-        fragment, anchor = snapshot.fragment, self.anchors[snapshot.fragment]
-        own = anchor.snapshot(self._segments(fragment), snapshot.codec)
+    def _encode(self, encode: Encode) -> Payload | None:
+        fragment, anchor = encode.fragment, self.anchors[encode.fragment]
+        own = anchor.encode_delta(self._segments(fragment), encode.codec)
         return self.relay.push(fragment, own, self._shared_values(fragment, anchor.values))
 
     def _shared_values(self, fragment: int, anchor: Tensor | None) -> Payload | None:
@@ -151,7 +151,7 @@ class Weights:
         table = self._sharded[fragment].shared_values(self._segments(fragment), anchor, self.device)
         if table is None:
             return None
-        return self.conveyor.to_host("fp32", table.numel(), [[table.view(torch.uint8)]])
+        return self.copier.to_host("fp32", table.numel(), [[table.view(torch.uint8)]])
 
     def _segments(self, fragment: int) -> Segments:
         if self._sharded:

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from skerry.common.tensors.codec import Payload, encoded_size
 from skerry.common.tensors.kernels import Bytes
 from skerry.learner.client.transfers import on_disk
-from skerry.learner.core.plan import Apply, Fetched, Plan, Snapshot
+from skerry.learner.core.plan import Apply, Encode, Fetched, Plan
 from skerry.learner.device.ranks import Ranks
 from .shards import ShardedFragment
 
@@ -74,7 +74,7 @@ class Relay:
         return dataclasses.replace(
             Plan(**fields),
             applies=tuple(Apply(**update) for update in fields["applies"]),
-            snapshots=tuple(Snapshot(**snapshot) for snapshot in fields["snapshots"]),
+            encodes=tuple(Encode(**encode) for encode in fields["encodes"]),
             rows=tuple((start, stop) for start, stop in fields["rows"]),
             likely_next_rows=tuple((start, stop) for start, stop in fields["likely_next_rows"]),
         )

@@ -31,7 +31,7 @@ from . import learning_rates, leasing, pacing, screening
 from .budget import Budget, effective_size
 from .evaluation import Evaluation
 from .membership import Membership
-from .peers import SILENT_SECONDS, Held, Outlook, Peer
+from .peers import SILENT_SECONDS, FleetView, HeldPush, Peer
 from .records import Ended, Entry, Finished, Joined, Merged, Record, Started, Steered
 from .rounds import Rounds
 from .state import RunState
@@ -56,13 +56,13 @@ class Coordinator:
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
-        self.view = Outlook(now, run.recipe.longest_interval)
+        self.view = FleetView(now, run.recipe.longest_interval)
         self.orders: deque[Steered] = deque()
         """Accepted, and not yet committed."""
         self._timeline, self._sizes = timeline, spec.layout.sizes
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
         self._started_at = now
-        self._allotment: leasing.Allotment | None = None
+        self._lease_targets: leasing.LeaseTargets | None = None
 
     # Events
 
@@ -76,21 +76,21 @@ class Coordinator:
         if peer := self.members.connected.get(connection):
             if report.boundaries != peer.report.boundaries or not peer.report.ready:
                 peer.moved_at = now
-            peer.report, peer.has_reported = _believable(report), True
+            peer.report, peer.has_reported = _sanitized(report), True
             peer.saw(report, now)
 
     def lacks(self, connection: int, push: Push) -> bool:
         peer = self.members.connected.get(connection)
-        return bool(peer and not peer.verdict and push.sequence > _received(peer, push.fragment))
+        return bool(peer and not peer.end_reason and push.sequence > _received(peer, push.fragment))
 
     def push(self, connection: int, push: Push, payload: Payload, rms: float, now: float) -> None:
         if not self.lacks(connection, push):
             return
         peer = self.members.connected[connection]
-        if problem := screening.objection(self.recipe, self.state, peer.member, push, rms):
+        if problem := screening.refusal_reason(self.recipe, self.state, peer.member, push, rms):
             self.members.strike(peer, push.fragment, problem)
             return
-        peer.held[push.fragment] = Held(push, rms, payload)
+        peer.held[push.fragment] = HeldPush(push, rms, payload)
         peer.saw(push, now)
         seconds = now - peer.asked_at.pop(push.fragment, now)
         peer.answer_seconds += (seconds - peer.answer_seconds) * (0.3 if peer.answer_seconds else 1)
@@ -115,7 +115,7 @@ class Coordinator:
             # The syncer itself stood still, and no learner is to blame for that silence.
             for peer in self.members.peers.values():
                 peer.heard_at = peer.moved_at = now
-        self.view = self._survey(now)
+        self.view = self._view_of_fleet(now)
         self.rounds.advance(self.view)
         self.evaluation.advance(self.view)
 
@@ -153,9 +153,11 @@ class Coordinator:
             return Proposal(evaluated)
         if self._is_done():
             return None if self.evaluation.blocks_finish(view) else Proposal(Finished())
-        if leased := leasing.releases(view.peers) or (self._allotment and self._allotment.grants()):
+        if leased := leasing.releases(view.peers) or (
+            self._lease_targets and self._lease_targets.grants()
+        ):
             return Proposal(leased)
-        if merged := self.rounds.ripe(view):
+        if merged := self.rounds.next_merge(view):
             held = (self.members.peers[push.name].held[merged.fragment] for push in merged.pushes)
             return Proposal(merged, tuple(it.payload for it in held))
         return None
@@ -176,7 +178,7 @@ class Coordinator:
                 for push in record.pushes:
                     self.members.forgive(self.members.peers[push.name])
 
-    def _survey(self, now: float) -> Outlook:
+    def _view_of_fleet(self, now: float) -> FleetView:
         peers = list(self.members.peers.values())
         active = [peer for peer in peers if peer.report.ready and peer.is_live(now)]
         staying = [peer for peer in peers if peer.report.ready and not peer.report.leaving]
@@ -196,9 +198,9 @@ class Coordinator:
             hold = "learners to reconnect"
         elif len(staying) < needed and not spent and not any(p.report.leaving for p in peers):
             hold = f"learners: {len(staying)} of the {needed} needed are ready"
-        self._allotment = None
+        self._lease_targets = None
         if train and self.budget.rows_per_epoch:
-            self._allotment = leasing.Allotment(
+            self._lease_targets = leasing.LeaseTargets(
                 self.recipe, self.budget, self.state.ledger, working
             )
         run_steps = self.budget.steps_per_learner(staying)
@@ -206,13 +208,13 @@ class Coordinator:
         interval = pacing.target_interval(self.recipe, self._sizes, run_steps, setter)
         size, progress = effective_size(working), self.budget.progress(peers)
         lr_scale = learning_rates.inner_scale(self.recipe, size, interval, progress)
-        return Outlook(
+        return FleetView(
             now=now,
             interval=interval,
             fleet_size=size,
             peers=peers,
             active=active,
-            setter=setter,
+            pace_setter=setter,
             hold=hold,
             train=train,
             spent=spent,
@@ -236,8 +238,8 @@ class Coordinator:
 
     def message_for(self, connection: int) -> SyncerMessage | None:
         """A Welcome or a Dismissal is returned once. A Directive is the present state."""
-        if notice := self.members.notices.pop(connection, None):
-            return notice
+        if reply := self.members.replies.pop(connection, None):
+            return reply
         peer, view, state = self.members.connected.get(connection), self.view, self.state
         if peer is None or not peer.has_reported:
             return None
@@ -252,7 +254,7 @@ class Coordinator:
             wanted=tuple(s.sequence + 1 if f in peer.asked_at else 0 for f, s in enumerate(shares)),
             received=tuple(_received(peer, fragment) for fragment in range(len(shares))),
             leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
-            keep_rows=self._allotment.keep_rows(peer.name) if self._allotment else None,
+            keep_rows=self._lease_targets.keep_rows(peer.name) if self._lease_targets else None,
             clock=view.clocks.get(peer.name, Clock()),
             evaluate=self.evaluation.versions_for(peer),
         )
@@ -264,8 +266,8 @@ class Coordinator:
         peer = self.members.connected.get(connection)
         if peer is None:
             return None
-        share = peer.member.shares[fragment]
-        resolved = share.sequence - (share.version > version)
+        last = peer.member.shares[fragment]
+        resolved = last.sequence - (last.version > version)
         return Update(fragment, version, whole, codec, resolved, self.state.revision)
 
     def next_deadline(self) -> float:
@@ -277,7 +279,7 @@ def _received(peer: Peer, fragment: int) -> int:
     return peer.member.shares[fragment].sequence + (fragment in peer.held)
 
 
-def _believable(report: Report) -> Report:
+def _sanitized(report: Report) -> Report:
     """Without the numbers that would poison an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)

@@ -7,7 +7,7 @@ One learner holds its anchor at those versions, and scores it.
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Eval
-from .peers import Outlook, Peer
+from .peers import FleetView, Peer
 from .records import Evaluated
 from .state import RunState
 
@@ -41,23 +41,23 @@ class Evaluation:
     def evaluator(self) -> Peer | None:
         return self._request.peer if self._request else None
 
-    def wants_snapshot(self, view: Outlook, is_done: bool) -> bool:
+    def wants_snapshot(self, view: FleetView, is_done: bool) -> bool:
         if self._request or not self._is_owed(view):
             return False
         is_due = view.progress >= self._next_progress and view.now >= self._next_time
         return is_done or (is_due and not view.spent)
 
-    def blocks_finish(self, view: Outlook) -> bool:
+    def blocks_finish(self, view: FleetView) -> bool:
         return self.evaluator is not None or self._is_owed(view)
 
-    def _is_owed(self, view: Outlook) -> bool:
+    def _is_owed(self, view: FleetView) -> bool:
         return self._is_on and self._state.global_step > self._tried_step and bool(_able(view))
 
     def pin(self, revision: int) -> None:
         """A snapshot of the present state has begun."""
         self._request = _Request(revision, tuple(self._state.versions))
 
-    def advance(self, view: Outlook) -> None:
+    def advance(self, view: FleetView) -> None:
         request = self._request
         if request is None or request.peer in view.active:
             return
@@ -69,7 +69,7 @@ class Evaluation:
     def versions_for(self, peer: Peer) -> tuple[int, ...]:
         return self._request.versions if self._request and self._request.peer is peer else ()
 
-    def result(self, view: Outlook) -> Evaluated | None:
+    def result(self, view: FleetView) -> Evaluated | None:
         request = self._request
         if request is None or request.peer is None:
             return None
@@ -84,5 +84,5 @@ class Evaluation:
         return Evaluated(step, request.revision, report.evaluated_loss)
 
 
-def _able(view: Outlook) -> list[Peer]:
+def _able(view: FleetView) -> list[Peer]:
     return [peer for peer in view.active if not peer.report.leaving]

@@ -24,7 +24,7 @@ def releases(peers: Collection[Peer]) -> Leased | None:
     return Leased(releases=tuple(spans)) if spans else None
 
 
-class Allotment:
+class LeaseTargets:
     """What each working learner should hold, as of one moment.
 
     A learner is topped up when it has used half of that, so grants are rare.

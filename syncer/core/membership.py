@@ -9,7 +9,7 @@ from collections import Counter
 from skerry.common.config.recipe import Sync
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.messages import Dismissal, Hello, Next, Welcome, check_name
-from .peers import SILENT_SECONDS, Outlook, Peer
+from .peers import SILENT_SECONDS, FleetView, Peer
 from .records import Cause, Ended, Joined
 from .state import RunState
 
@@ -30,25 +30,25 @@ class Membership:
         self._sync, self._terms, self._state = sync, terms, state
         self.peers = {n: Peer(member, state.versions, now) for n, member in state.members.items()}
         self.connected: dict[int, Peer] = {}
-        self.notices: dict[int, Welcome | Dismissal] = {}
-        self._applicants: dict[int, Hello] = {}
+        self.replies: dict[int, Welcome | Dismissal] = {}
+        self._hellos: dict[int, Hello] = {}
         self._strikes: Counter[str] = Counter()
         self._banned: set[str] = set()
 
     def hello(self, connection: int, hello: Hello) -> None:
-        self._applicants[connection] = hello
+        self._hellos[connection] = hello
 
     def disconnect(self, connection: int) -> None:
-        self._applicants.pop(connection, None)
-        self.notices.pop(connection, None)
+        self._hellos.pop(connection, None)
+        self.replies.pop(connection, None)
         if peer := self.connected.pop(connection, None):
             peer.connection = None
 
     def strike(self, peer: Peer, fragment: int, problem: str) -> None:
-        if peer.verdict is None:
+        if peer.end_reason is None:
             self._strikes[peer.name] += 1
             cause: Cause = "evicted" if self._strikes[peer.name] >= STRIKES else "reset"
-            peer.verdict = cause, f"its push of fragment {fragment} was refused: {problem}"
+            peer.end_reason = cause, f"its push of fragment {fragment} was refused: {problem}"
 
     def evict(self, name: str) -> None:
         if name not in self.peers and name not in self._state.careers:
@@ -56,17 +56,17 @@ class Membership:
             raise SkerryError(f"the run has no learner {name[:100]!r}. It has: {known}.")
         self._banned.add(name)
         if peer := self.peers.get(name):
-            peer.verdict = "evicted", _BANNED
+            peer.end_reason = "evicted", _BANNED
 
     def forgive(self, peer: Peer) -> None:
-        if min(share.sequence for share in peer.member.shares) >= STRIKES:
+        if min(last.sequence for last in peer.member.shares) >= STRIKES:
             self._strikes.pop(peer.name, None)
 
-    def next_change(self, view: Outlook) -> Ended | Joined | None:
+    def next_change(self, view: FleetView) -> Ended | Joined | None:
         for peer in self.peers.values():
-            if verdict := peer.verdict or self._expiry(peer, view):
-                return _ending(peer, *verdict)
-        for connection, hello in list(self._applicants.items()):
+            if end_reason := peer.end_reason or self._expiry(peer, view):
+                return _ending(peer, *end_reason)
+        for connection, hello in list(self._hellos.items()):
             holder = self.peers.get(hello.name)
             if refusal := self._refusal(hello, holder, view.now):
                 self._dismiss(connection, refusal)
@@ -83,7 +83,7 @@ class Membership:
     def joined(self, record: Joined, now: float) -> None:
         peer = Peer(self._state.members[record.name], self._state.versions, now)
         self.peers[record.name] = peer
-        for connection, hello in list(self._applicants.items()):
+        for connection, hello in list(self._hellos.items()):
             if (hello.name, hello.instance) == (record.name, record.instance):
                 self._attach(connection, peer, now)
 
@@ -93,7 +93,7 @@ class Membership:
             after = _AFTER_END.get(record.cause, Next.RECONNECT)
             self._dismiss(peer.connection, Dismissal(after, record.reason))
 
-    def _expiry(self, peer: Peer, view: Outlook) -> tuple[Cause, str] | None:
+    def _expiry(self, peer: Peer, view: FleetView) -> tuple[Cause, str] | None:
         sync, silence = self._sync, view.now - peer.heard_at
         gone = peer.connection is None
         if self._state.finished and (peer.report.leaving or (gone and silence > SILENT_SECONDS)):
@@ -139,13 +139,13 @@ class Membership:
         return None
 
     def _attach(self, connection: int, peer: Peer, now: float) -> None:
-        hello, state = self._applicants.pop(connection), self._state
+        hello, state = self._hellos.pop(connection), self._state
         if peer.connection is not None:
             self._dismiss(peer.connection, Dismissal(Next.RECONNECT, "it opened a new connection"))
         peer.connection, peer.has_reported = connection, False
         peer.heard_at = peer.moved_at = now
         self.connected[connection] = peer
-        self.notices[connection] = Welcome(
+        self.replies[connection] = Welcome(
             connection,
             peer.member.incarnation,
             state.includes(hello.timeline, hello.revision),
@@ -155,7 +155,7 @@ class Membership:
 
     def _dismiss(self, connection: int, dismissal: Dismissal) -> None:
         self.disconnect(connection)
-        self.notices[connection] = dismissal
+        self.replies[connection] = dismissal
 
 
 def _ending(peer: Peer, cause: Cause, reason: str) -> Ended:

@@ -7,7 +7,7 @@ four learners that arrive one at a time would quadruple the outer rate.
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Outer
-from .peers import Outlook, Peer
+from .peers import FleetView, Peer
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _Work:
     """How many intervals its push covers. 0 if it has none in this round."""
 
 
-def merge_weights(view: Outlook, fragment: int, outer: Outer) -> dict[str, float]:
+def merge_weights(view: FleetView, fragment: int, outer: Outer) -> dict[str, float]:
     works = {p: _work(p, fragment) for p in view.peers if fragment in p.held or p in view.active}
     pushed = [work for work in works.values() if work.intervals and work.steps]
     punctual = [work for work in pushed if work.intervals == 1] or pushed
@@ -45,10 +45,10 @@ def merge_weights(view: Outlook, fragment: int, outer: Outer) -> dict[str, float
 
 
 def _work(peer: Peer, fragment: int) -> _Work:
-    share, held = peer.member.shares[fragment], peer.held.get(fragment)
+    last, held = peer.member.shares[fragment], peer.held.get(fragment)
     if held is None:
         usual = max(1.0, peer.tokens / max(1, peer.steps))
         return _Work(peer.new_steps(fragment), usual, peer.report.step_seconds, 0)
-    steps, tokens = held.push.steps - share.steps, held.push.tokens - share.tokens
+    steps, tokens = held.push.steps - last.steps, held.push.tokens - last.tokens
     spanned = peer.merges_spanned(fragment)
     return _Work(steps, max(1.0, tokens / max(1, steps)), peer.report.step_seconds, spanned)

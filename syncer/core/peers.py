@@ -13,7 +13,7 @@ SILENT_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldPush:
     """A complete, valid push that waits for its round. The coordinator never opens `payload`."""
 
     push: Push
@@ -30,18 +30,18 @@ class Peer:
         """On the current connection."""
         self.heard_at = self.moved_at = now
         # The highest counts that any report or push has shown.
-        self.steps = max(share.steps for share in member.shares)
-        self.tokens = max(share.tokens for share in member.shares)
-        self.cursor = max(share.cursor for share in member.shares)
+        self.steps = max(last.steps for last in member.shares)
+        self.tokens = max(last.tokens for last in member.shares)
+        self.cursor = max(last.cursor for last in member.shares)
         self.bytes_up, self.bytes_down = member.usage.bytes_up, member.usage.bytes_down
-        self.held: dict[int, Held] = {}
+        self.held: dict[int, HeldPush] = {}
         self.asked_at: dict[int, float] = {}
         """The fragments for which a push is wanted. A request stands until it is answered."""
         self.answer_seconds = 0.0
         """Smoothed time from a request to its complete push."""
         self.since = [version - 1 for version in versions]
         """For each fragment, the version after which its unmerged work began."""
-        self.verdict: tuple[Cause, str] | None = None
+        self.end_reason: tuple[Cause, str] | None = None
         """Set when this incarnation must end."""
 
     @property
@@ -59,7 +59,7 @@ class Peer:
 
     def is_live(self, now: float) -> bool:
         fresh = now - self.heard_at < SILENT_SECONDS
-        return fresh and self.connection is not None and self.has_reported and not self.verdict
+        return fresh and self.connection is not None and self.has_reported and not self.end_reason
 
     def saw(self, counts: Report | Push, now: float) -> None:
         self.heard_at = now
@@ -76,8 +76,8 @@ class Peer:
 
     def is_unsettled(self, fragment: int) -> bool:
         """Whether it holds new steps, or only what quantization left out of its last push."""
-        share = self.member.shares[fragment]
-        return self.steps > share.steps or (share.steps > 0 and not share.final)
+        last = self.member.shares[fragment]
+        return self.steps > last.steps or (last.steps > 0 and not last.final)
 
     @property
     def has_unmerged_steps(self) -> bool:
@@ -89,13 +89,13 @@ class Peer:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class FleetView:
     now: float
     interval: int
     peers: list[Peer] = field(default_factory=list)
     active: list[Peer] = field(default_factory=list)
     """Those that are live and hold the weights."""
-    setter: Peer | None = None
+    pace_setter: Peer | None = None
     """The learner whose steps measure the interval."""
     hold: str | None = None
     """Why no round may start."""

@@ -8,7 +8,7 @@ from . import learning_rates
 from .budget import Budget
 from .merge_weights import merge_weights
 from .pacing import Pacer
-from .peers import Outlook, Peer
+from .peers import FleetView, Peer
 from .records import Contribution, Merged
 from .state import RunState
 
@@ -16,7 +16,7 @@ from .state import RunState
 @dataclass
 class Round:
     opened_at: float
-    hurried: bool
+    out_of_turn: bool
     """Opened out of turn, for a learner that is leaving or for the drain."""
     closes_at: float | None = None
     """Set at quorum."""
@@ -33,7 +33,7 @@ class Rounds:
         self.closing = False
         """Only the drain's rounds are left of `train.max_rounds`, so training must stop."""
 
-    def advance(self, view: Outlook) -> None:
+    def advance(self, view: FleetView) -> None:
         """Drop the rounds that nobody will answer, and open those that are due."""
         for fragment in list(self.open):
             if not _holders(view, fragment) and not _expected(view, view.active, fragment):
@@ -48,11 +48,11 @@ class Rounds:
         if view.hold is None and not self._state.finished:
             for fragment in unsettled if view.draining else self._owed_by_leavers(view):
                 if fragment not in self.open and self._has_room():
-                    self._start(view, fragment, hurried=True)
-            if view.setter and not view.draining and not self.closing:
-                self._start_in_turn(view, view.setter, bool(unsettled))
+                    self._start(view, fragment, out_of_turn=True)
+            if view.pace_setter and not view.draining and not self.closing:
+                self._start_in_turn(view, view.pace_setter, bool(unsettled))
 
-    def _owed_by_leavers(self, view: Outlook) -> list[int]:
+    def _owed_by_leavers(self, view: FleetView) -> list[int]:
         leavers = [peer for peer in view.peers if peer.report.leaving]
         return [
             fragment
@@ -65,9 +65,9 @@ class Rounds:
     def _has_room(self) -> bool:
         return len(self.open) < min(self._recipe.sync.pipeline, self._budget.rounds_left())
 
-    def _start_in_turn(self, view: Outlook, setter: Peer, has_work: bool) -> None:
+    def _start_in_turn(self, view: FleetView, pace_setter: Peer, has_work: bool) -> None:
         while self._has_room():
-            due = self._pacer.next_start(setter, view.interval, view.now)
+            due = self._pacer.next_start(pace_setter, view.interval, view.now)
             if view.now < due:
                 self._next_start = due
                 return
@@ -78,43 +78,43 @@ class Rounds:
             fragment = next((f for f in in_turn if _has_work(view, f)), None)
             if fragment is None or fragment in self.open:
                 return
-            self._start(view, fragment, hurried=False)
-            self._pacer.started(setter, view.interval, view.now)
+            self._start(view, fragment, out_of_turn=False)
+            self._pacer.started(pace_setter, view.interval, view.now)
             self._turn = fragment + 1
 
-    def _start(self, view: Outlook, fragment: int, hurried: bool) -> None:
-        self.open[fragment] = Round(view.now, hurried)
+    def _start(self, view: FleetView, fragment: int, out_of_turn: bool) -> None:
+        self.open[fragment] = Round(view.now, out_of_turn)
         for peer in view.peers:
             if fragment not in peer.held and peer.report.ready:
                 peer.asked_at.setdefault(fragment, view.now)
 
-    def ripe(self, view: Outlook) -> Merged | None:
+    def next_merge(self, view: FleetView) -> Merged | None:
         """The oldest round that has nothing more to wait for."""
         for fragment, round_ in self.open.items():
             if not self._awaited(view, fragment, round_) and _holders(view, fragment):
                 return self._merge(view, fragment)
         return None
 
-    def _awaited(self, view: Outlook, fragment: int, round_: Round) -> list[Peer]:
+    def _awaited(self, view: FleetView, fragment: int, round_: Round) -> list[Peer]:
         quorum = self._recipe.sync.quorum
         expected = _expected(view, view.active, fragment)
         if quorum == "all" or view.draining:
             return expected
         held = len(_holders(view, fragment))
-        if held < (1 if round_.hurried else quorum):
+        if held < (1 if round_.out_of_turn else quorum):
             return _expected(view, view.peers, fragment)
         # One that still owes an earlier round is late already, and a held push joins the next.
         punctual = [peer for peer in expected if peer.asked_at[fragment] >= round_.opened_at]
-        if not punctual or view.setter is None:
+        if not punctual or view.pace_setter is None:
             return []
         if round_.closes_at is None:
             elapsed = view.now - round_.opened_at
             quickest = min((p.answer_seconds for p in view.active if p.answer_seconds), default=0)
-            grace = self._pacer.grace(view.setter, view.interval, punctual, elapsed, quickest)
+            grace = self._pacer.grace(view.pace_setter, view.interval, punctual, elapsed, quickest)
             round_.closes_at = view.now + grace
         return punctual if view.now < round_.closes_at else []
 
-    def _merge(self, view: Outlook, fragment: int) -> Merged:
+    def _merge(self, view: FleetView, fragment: int) -> Merged:
         holders = _holders(view, fragment)
         weights = merge_weights(view, fragment, self._recipe.outer)
         pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
@@ -135,13 +135,13 @@ class Rounds:
             heloco=outer.correction == "heloco",
         )
 
-    def _realized(self, view: Outlook, fragment: int) -> float | None:
-        if view.setter is None or (held := view.setter.held.get(fragment)) is None:
+    def _realized(self, view: FleetView, fragment: int) -> float | None:
+        if view.pace_setter is None or (held := view.pace_setter.held.get(fragment)) is None:
             return None
-        if held.push.sequence == 1 or held.push.final or self.open[fragment].hurried:
+        if held.push.sequence == 1 or held.push.final or self.open[fragment].out_of_turn:
             return None
-        steps = held.push.steps - view.setter.member.shares[fragment].steps
-        return steps / view.setter.merges_spanned(fragment)
+        steps = held.push.steps - view.pace_setter.member.shares[fragment].steps
+        return steps / view.pace_setter.merges_spanned(fragment)
 
     def merged(self, record: Merged, peers: dict[str, Peer], now: float) -> None:
         fragment = record.fragment
@@ -157,7 +157,7 @@ class Rounds:
         times = [self._next_start, *(round_.closes_at for round_ in self.open.values())]
         return [time for time in times if time is not None]
 
-    def waiting_for(self, view: Outlook) -> str | None:
+    def waiting_for(self, view: FleetView) -> str | None:
         for fragment, round_ in self.open.items():
             if awaited := self._awaited(view, fragment, round_):
                 return f"a push of fragment {fragment} from " + ", ".join(p.name for p in awaited)
@@ -166,21 +166,21 @@ class Rounds:
         return "a merge" if self.open else None
 
 
-def _holders(view: Outlook, fragment: int) -> list[Peer]:
+def _holders(view: FleetView, fragment: int) -> list[Peer]:
     return [peer for peer in view.peers if fragment in peer.held]
 
 
-def _can_push(view: Outlook, peer: Peer, fragment: int) -> bool:
+def _can_push(view: FleetView, peer: Peer, fragment: int) -> bool:
     if view.draining:
         return peer.is_unsettled(fragment)
     return not peer.report.idle or peer.new_steps(fragment) > 0
 
 
-def _expected(view: Outlook, among: list[Peer], fragment: int) -> list[Peer]:
+def _expected(view: FleetView, among: list[Peer], fragment: int) -> list[Peer]:
     return [peer for peer in among if fragment in peer.asked_at and _can_push(view, peer, fragment)]
 
 
-def _has_work(view: Outlook, fragment: int) -> bool:
+def _has_work(view: FleetView, fragment: int) -> bool:
     return bool(_holders(view, fragment)) or any(_can_push(view, p, fragment) for p in view.active)
 
 

@@ -13,18 +13,18 @@ HARMLESS_RMS = 1e-3
 UNKNOWN_OPTIMIZER_RMS = 100.0
 
 
-def objection(
+def refusal_reason(
     recipe: Recipe, state: RunState, member: Member, push: Push, rms: float
 ) -> str | None:
     """Why this push, the next in its sequence, must be refused."""
-    share = member.shares[push.fragment]
-    steps = push.steps - share.steps
+    last = member.shares[push.fragment]
+    steps = push.steps - last.steps
     if (
-        push.sequence != share.sequence + 1
-        or not share.version <= push.version <= state.versions[push.fragment]
-        or not share.cursor <= push.cursor <= member.queue_end
-        or push.tokens < share.tokens
-        or steps < (0 if push.final and share.steps else 1)
+        push.sequence != last.sequence + 1
+        or not last.version <= push.version <= state.versions[push.fragment]
+        or not last.cursor <= push.cursor <= member.queue_end
+        or push.tokens < last.tokens
+        or steps < (0 if push.final and last.steps else 1)
     ):
         return "its counts do not follow from the last push"
     if not math.isfinite(rms):

@@ -60,7 +60,7 @@ _DEPARTED_KEPT = 256
 
 
 @dataclass
-class Share:
+class LastPush:
     """A learner's last merged push of one fragment."""
 
     sequence: int = 0
@@ -80,7 +80,7 @@ class Member:
     name: str
     instance: str
     incarnation: int
-    shares: list[Share]
+    shares: list[LastPush]
     leases: list[Lease] = field(default_factory=list)
     """Its rows that some fragment still lacks, in the order in which it trains them."""
     queue_end: int = 0
@@ -91,11 +91,11 @@ class Member:
 
     @property
     def merged_steps(self) -> int:
-        return min(share.steps for share in self.shares)
+        return min(last.steps for last in self.shares)
 
     @property
     def merged_tokens(self) -> int:
-        return min(share.tokens for share in self.shares)
+        return min(last.tokens for last in self.shares)
 
     def rows_between(self, low: int, high: int | None = None) -> int:
         high = self.queue_end if high is None else high
@@ -111,7 +111,7 @@ class Member:
 
 
 @dataclass
-class Career:
+class PastTotals:
     """What is known of a name, over all its incarnations that have ended."""
 
     incarnations: int = 0
@@ -138,7 +138,7 @@ class RunState:
     """Earlier timelines, each with the last of its revisions that this history includes."""
     incarnations: int = 0
     members: dict[str, Member] = field(default_factory=dict)
-    careers: dict[str, Career] = field(default_factory=dict)
+    careers: dict[str, PastTotals] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     merged_tokens: int = 0
     traffic: Traffic = field(default_factory=Traffic)
@@ -179,7 +179,7 @@ class RunState:
                 self.timeline, self.finished = record.timeline, record.finished
             case Joined():
                 self.incarnations += 1
-                shares = [Share() for _ in self.versions]
+                shares = [LastPush() for _ in self.versions]
                 member = Member(record.name, record.instance, self.incarnations, shares)
                 self.members[record.name] = member
             case Ended():
@@ -219,7 +219,7 @@ class RunState:
         self.ledger.repeated += member.rows_between(0, record.cursor)
         for lease in member.leases:
             self.ledger.give_back(lease.start, lease.start + lease.count)
-        career = self.careers.pop(record.name, Career())
+        career = self.careers.pop(record.name, PastTotals())
         career.incarnations += 1
         career.merged_steps += member.merged_steps
         career.wasted_steps += record.steps - member.merged_steps
@@ -267,7 +267,7 @@ class RunState:
         for push in record.pushes:
             member = self.members[push.name]
             self.merged_tokens -= member.merged_tokens
-            member.shares[fragment] = Share(
+            member.shares[fragment] = LastPush(
                 push.sequence,
                 self.versions[fragment],
                 push.steps,
@@ -281,7 +281,7 @@ class RunState:
             if push.sequence > 1 and not push.final:
                 last = member.interval or push.new_steps
                 member.interval = last + 0.1 * (push.new_steps - last)
-            covered = member.remove(0, min(share.cursor for share in member.shares))
+            covered = member.remove(0, min(last.cursor for last in member.shares))
             self.ledger.merged += sum(lease.count for lease in covered)
             largest = max(self.largest_deltas[fragment], (push.rms, push.new_steps))
             self.largest_deltas[fragment] = largest

@@ -57,7 +57,7 @@ def _charts(history: History, is_running: bool) -> dict[str, Any]:
     x, rough = Scale(start, end, LEFT, RIGHT), (end - start) / 9
     step = next((it for it in _TIME_STEPS if it >= rough), 86400 * math.ceil(rough / 86400))
     y, loss_ticks = _loss_axis([loss for _, loss in (*history.loss, *history.held_out)])
-    names = sorted(list(dict.fromkeys(it.name for it in reversed(history.stints)))[:_LANES])
+    names = sorted(list(dict.fromkeys(it.name for it in reversed(history.lifespans)))[:_LANES])
     return {
         "x": x,
         "y": y,
@@ -66,7 +66,7 @@ def _charts(history: History, is_running: bool) -> dict[str, Any]:
         "time_ticks": [
             (x(start + it), display.duration(it)) for it in range(0, int(end - start) + 1, step)
         ],
-        "lanes": {name: [it for it in history.stints if it.name == name] for name in names},
+        "lanes": {name: [it for it in history.lifespans if it.name == name] for name in names},
     }
 
 

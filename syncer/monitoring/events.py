@@ -71,12 +71,12 @@ def _line(entry: Entry) -> bytes | None:
 
 
 _POINTS = 400
-_STINTS = 2000
+_LIFESPANS = 2000
 _ROUND = b'{"event": "round"'
 
 
 @dataclass
-class Stint:
+class Lifespan:
     """One incarnation of a learner."""
 
     name: str
@@ -90,12 +90,12 @@ class History:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
         self._rounds, self._stride = 0, 1
-        self._open: dict[str, Stint] = {}
+        self._open: dict[str, Lifespan] = {}
         self.span: tuple[float, float] | None = None
         self.loss: list[tuple[float, float]] = []
         """Times and losses."""
         self.held_out: deque[tuple[float, float]] = deque(maxlen=_POINTS)
-        self.stints: deque[Stint] = deque(maxlen=_STINTS)
+        self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
         self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
         """Restarts of the syncer, and orders."""
 
@@ -130,10 +130,14 @@ class History:
             case "join":
                 if earlier := self._open.get(event["name"]):  # A rollback ended it.
                     earlier.end, earlier.cause = time, "reset"
-                self._open[event["name"]] = Stint(event["name"], time)
-                self.stints.append(self._open[event["name"]])
-            case "leave" if stint := self._open.pop(event["name"], None):
-                stint.end, stint.cause, stint.reason = time, event["cause"], event["reason"]
+                self._open[event["name"]] = Lifespan(event["name"], time)
+                self.lifespans.append(self._open[event["name"]])
+            case "leave" if lifespan := self._open.pop(event["name"], None):
+                lifespan.end, lifespan.cause, lifespan.reason = (
+                    time,
+                    event["cause"],
+                    event["reason"],
+                )
             case "start" if not is_first:
                 self.marks.append((time, "syncer restart"))
             case "steer":

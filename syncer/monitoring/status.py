@@ -9,7 +9,7 @@ from skerry.syncer.core.coordinator import Coordinator
 from skerry.syncer.core.pacing import OUTLIER
 from skerry.syncer.core.peers import Peer
 from skerry.syncer.core.records import Traffic, Usage
-from skerry.syncer.core.state import Career, RunState
+from skerry.syncer.core.state import PastTotals, RunState
 
 Status = dict[str, Any]
 
@@ -85,9 +85,9 @@ def of_fleet(
 
 def _seconds_left(core: Coordinator) -> float | None:
     view = core.view
-    if view.setter is None:
+    if view.pace_setter is None:
         return None
-    gap = view.interval / len(core.state.versions) * view.setter.report.step_seconds
+    gap = view.interval / len(core.state.versions) * view.pace_setter.report.step_seconds
     return core.budget.seconds_left(view.active, max(gap, core.recipe.sync.min_round_interval))
 
 
@@ -123,7 +123,7 @@ def _waiting_for(core: Coordinator) -> str | None:
 
 
 def _learner(name: str, core: Coordinator, live: bool) -> Status:
-    peer, career = core.members.peers.get(name), core.state.careers.get(name, Career())
+    peer, career = core.members.peers.get(name), core.state.careers.get(name, PastTotals())
     merged_steps = peer.member.merged_steps if peer else 0
     own = peer.usage if peer else Usage()
     usage = own if own.step_seconds else career.last_usage

@@ -33,7 +33,7 @@ from skerry.syncer.core.records import Entry, Evaluated, Merged
 from skerry.syncer.monitoring import status
 from skerry.syncer.monitoring.events import EventLog
 from skerry.syncer.storage.store import Store
-from .transfers import Broadcast, Outbox, Outgoing, Spool
+from .transfers import Broadcast, Outbox, Outgoing, WholeFragment
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _TICK_SECONDS = HEARTBEAT_SECONDS / 2
 _DISK_RETRY_SECONDS = 1.0
 
 
-class Engine:
+class Driver:
     def __init__(self, run: Run, directory: RunDir, store: Store, wait_for: int) -> None:
         self._run, self._directory, self._store = run, directory, store
         self.spec = store.spec
@@ -198,7 +198,7 @@ class Engine:
             found = found or self._outgoing.get((fragment, newest, True))
             if found is None:
                 published = self._store.fragments[fragment].published
-                found = await asyncio.to_thread(Spool, published, self._directory.path)
+                found = await asyncio.to_thread(WholeFragment, published, self._directory.path)
             version = newest if found.whole or held is None else held + 1
             self._outgoing[fragment, version, found.whole] = found
             header = self.core.update_for(

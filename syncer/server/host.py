@@ -11,7 +11,7 @@ from skerry.syncer.monitoring import status
 from skerry.syncer.storage import store
 from skerry.syncer.storage.disk import Disk
 from skerry.syncer.storage.store import Store
-from .driver import Engine
+from .driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Host:
     def __init__(self, run: Run, directory: RunDir, wait_for: int) -> None:
         self.run = run
-        self.engine: Engine | None = None
+        self.driver: Driver | None = None
         self.changing = asyncio.Lock()
         """Held while the run is created or rolled back."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -34,28 +34,28 @@ class Host:
             self.ended.set_result(None)
 
     def describe(self) -> Description:
-        engine = self.engine
-        finished = bool(engine and engine.core.state.finished and engine.core.budget.is_met())
-        return Description(self.run, self.run.terms, engine.spec if engine else None, finished)
+        driver = self.driver
+        finished = bool(driver and driver.core.state.finished and driver.core.budget.is_met())
+        return Description(self.run, self.run.terms, driver.spec if driver else None, finished)
 
     def status(self) -> status.Status:
-        return self.engine.status() if self.engine else self._last_status
+        return self.driver.status() if self.driver else self._last_status
 
     async def open(self) -> None:
         opened = await asyncio.to_thread(Store, self._disk, self.run.recipe.snapshots)
         await asyncio.to_thread(codec.warm_up_syncer)
-        self.engine = Engine(self.run, self._directory, opened, self._wait_for)
-        self._task = asyncio.create_task(self.engine.run())
-        self._task.add_done_callback(self._engine_ended)
+        self.driver = Driver(self.run, self._directory, opened, self._wait_for)
+        self._task = asyncio.create_task(self.driver.run())
+        self._task.add_done_callback(self._driver_ended)
         parameters, step = opened.spec.layout.parameters, opened.state.global_step
         log.info("Serving %s trainable parameters at global step %d.", f"{parameters:,}", step)
 
     async def close(self) -> None:
-        engine, task = self.engine, self._task
-        if engine and task:
-            self._last_status = engine.status()
-            self.engine = self._task = None
-            engine.stop()
+        driver, task = self.driver, self._task
+        if driver and task:
+            self._last_status = driver.status()
+            self.driver = self._task = None
+            driver.stop()
             await asyncio.wait([task])
 
     async def create(self, spec: Spec, weights: list[Floats], uploaded_bytes: int) -> None:
@@ -79,7 +79,7 @@ class Host:
             self._fail(error)
             raise
 
-    def _engine_ended(self, task: asyncio.Task[None]) -> None:
+    def _driver_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self._fail(error)
 

@@ -30,7 +30,7 @@ from skerry.common.protocol.messages import (
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
-from .driver import Engine
+from .driver import Driver
 from .host import Host
 from .transfers import Incoming
 
@@ -87,11 +87,11 @@ class Service:
         if admin and not is_admin:
             await _refuse(context, Code.PERMISSION_DENIED, "this needs the token in admin.json.")
 
-    async def _engine(self, context: Context) -> Engine:
+    async def _driver(self, context: Context) -> Driver:
         await self._admit(context)
-        if self._host.engine is None:
+        if self._host.driver is None:
             await _refuse(context, Code.UNAVAILABLE, "the run is not open yet")
-        return self._host.engine
+        return self._host.driver
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> None:
         await self._admit(context)
@@ -124,7 +124,7 @@ class Service:
     async def Create(self, chunks: AsyncIterator[pb.Chunk], context: Context) -> pb.Empty:
         await self._admit(context)
         host = self._host
-        if host.engine:
+        if host.driver:
             await _refuse(context, Code.ALREADY_EXISTS, "the run exists")
         if host.changing.locked():
             await _refuse(context, Code.ABORTED, "another learner is creating the run")
@@ -173,8 +173,8 @@ class Service:
         return spec, weights, total
 
     async def Session(self, incoming: AsyncIterator[pb.LearnerMessage], context: Context) -> None:
-        engine = await self._engine(context)
-        connection, outbox = engine.connect()
+        driver = await self._driver(context)
+        connection, outbox = driver.connect()
         self._incoming[connection] = {}
 
         async def listen() -> None:
@@ -183,10 +183,10 @@ class Service:
                 message = wire.unwrap(envelope)
                 if isinstance(message, Hello) and not greeted:
                     greeted = True
-                    engine.core.hello(connection, message)
+                    driver.core.hello(connection, message)
                 elif isinstance(message, Report):
-                    engine.core.report(connection, message, time.monotonic())
-                engine.wake()
+                    driver.core.report(connection, message, time.monotonic())
+                driver.wake()
 
         async def speak() -> None:
             while True:
@@ -199,26 +199,26 @@ class Service:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            engine.disconnect(connection)
+            driver.disconnect(connection)
             del self._incoming[connection]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def Upload(self, frames: AsyncIterator[pb.UploadFrame], context: Context) -> pb.Empty:
-        engine = await self._engine(context)
+        driver = await self._driver(context)
         try:
             first = await _next(frames)
-            await self._upload(engine, first.connection, wire.read(Push, first.push), frames)
+            await self._upload(driver, first.connection, wire.read(Push, first.push), frames)
         except EOFError as error:
             await _refuse(context, Code.ABORTED, str(error))
         return pb.Empty()
 
     async def _upload(
-        self, engine: Engine, connection: int, push: Push, frames: AsyncIterator[pb.UploadFrame]
+        self, driver: Driver, connection: int, push: Push, frames: AsyncIterator[pb.UploadFrame]
     ) -> None:
         """One lane of a push. The lane that brings the last slab hands the push in."""
-        core, sizes = engine.core, engine.spec.layout.sizes
+        core, sizes = driver.core, driver.spec.layout.sizes
         begun = self._incoming.get(connection, {})
         if not core.heard(connection, time.monotonic()):
             raise EOFError("the connection is over")
@@ -234,29 +234,29 @@ class Service:
                 size = slabs.wire_bytes(frame.slab)
                 if not core.heard(connection, time.monotonic(), size):
                     raise EOFError("the connection is over")
-                engine.traffic.up += size
+                driver.traffic.up += size
                 await incoming.add(frame.slab)
                 if incoming.is_complete and begun.get(push.fragment) is incoming:
                     del begun[push.fragment]
                     rms = incoming.root_mean_square
                     core.push(connection, push, incoming.payload, rms, time.monotonic())
-                    engine.wake()
+                    driver.wake()
         except MalformedError as error:
             begun.pop(push.fragment, None)
             core.malformed(connection, push.fragment, str(error))
-            engine.wake()
+            driver.wake()
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
-        engine = await self._engine(context)
+        driver = await self._driver(context)
         wanted, found = wire.read(FetchRequest, request), None
         lanes = wanted.lanes or 1
         if not wanted.lane < lanes <= slabs.MAX_LANES:
             reason = f"a fetch has at most {slabs.MAX_LANES} lanes, numbered from 0."
             await _refuse(context, Code.INVALID_ARGUMENT, reason)
-        is_known = wanted.fragment < len(engine.spec.layout.sizes)
+        is_known = wanted.fragment < len(driver.spec.layout.sizes)
         try:
-            if is_known and engine.core.heard(wanted.connection, time.monotonic()):
-                found = await engine.update(wanted)
+            if is_known and driver.core.heard(wanted.connection, time.monotonic()):
+                found = await driver.update(wanted)
         except OSError as error:
             await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
         if found is None:
@@ -266,10 +266,10 @@ class Service:
         for index in range(wanted.lane, values.count, lanes):
             frame, size = await values.frame(index)
             if update.whole:
-                engine.traffic.join_down += size
+                driver.traffic.join_down += size
             else:
-                engine.traffic.down += size
-            engine.core.sent(wanted.connection, size)
+                driver.traffic.down += size
+            driver.core.sent(wanted.connection, size)
             await context.write(frame)
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Empty:
@@ -284,10 +284,10 @@ class Service:
         await self._admit(context, admin=True)
         if not Action.UNKNOWN < request.action <= max(Action):
             await _refuse(context, Code.INVALID_ARGUMENT, "it does not know that order.")
-        if self._host.engine is None:
+        if self._host.driver is None:
             await _refuse(context, Code.FAILED_PRECONDITION, "no learner has joined the run yet.")
         try:
-            order = asyncio.shield(self._host.engine.steer(wire.read(Order, request)))
+            order = asyncio.shield(self._host.driver.steer(wire.read(Order, request)))
             return pb.Answer(global_step=await order)
         except RetryableError as error:
             await _refuse(context, Code.UNAVAILABLE, str(error))

@@ -83,7 +83,7 @@ class Broadcast:
         return packing.result()
 
 
-class Spool:
+class WholeFragment:
     """Published weights, frozen in a nameless file: readers of many versions cost no memory."""
 
     whole, codec = True, "fp32"
@@ -106,7 +106,7 @@ class Spool:
         return _frame(slab)
 
 
-Outgoing = Broadcast | Spool
+Outgoing = Broadcast | WholeFragment
 
 
 class Outbox:

@@ -154,8 +154,8 @@ class Learner:
             replica.leave()
         plan = self.plan = replica.boundary(self.world.now, self._is_delivered)
         self._relayed = {it.values for it in replica.unapplied()}
-        for snapshot, payload in zip(plan.snapshots, self.carry_out(plan), strict=True):
-            replica.encoded(snapshot, payload)
+        for encode, payload in zip(plan.encodes, self.carry_out(plan), strict=True):
+            replica.encoded(encode, payload)
         if plan.evaluate is not None:
             replica.evaluated(plan.evaluate, stand_in_loss(self.anchor), seconds=0.01)
         self._in_step = plan.train
@@ -202,7 +202,7 @@ class Learner:
             audit.check_anchor(self, fragment, version)
             if self.incarnation == replica.incarnation and not self.is_poisoned:
                 audit.check_work(self, fragment, version)
-        for it in plan.snapshots:
+        for it in plan.encodes:
             payload = Payload.blank(it.codec, len(self.anchor[it.fragment]))
             codec.encode_difference(self.weights[it.fragment], self.anchor[it.fragment], payload)
             audit.pushed(self, replica._fragments[it.fragment].open.push, payload)

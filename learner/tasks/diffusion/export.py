@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import reload_check
-from skerry.learner.artifacts.trained import Format, Trained, model_card
+from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
 from skerry.learner.data import images
 from skerry.learner.data.images import Buckets, Size
 from skerry.learner.device import placement
@@ -33,32 +33,32 @@ def reload(pipeline: Pipeline, folder: Path, dtype: torch.dtype = torch.float32)
     return loaded
 
 
-def export(pipeline: Pipeline, trained: Trained, folder: Path, form: Format) -> list[str]:
-    recipe, name, dtype = trained.run.recipe, pipeline.denoiser_name, getattr(torch, form.dtype)
+def export(pipeline: Pipeline, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
+    recipe, name, dtype = trained.run.recipe, pipeline.denoiser_name, getattr(torch, options.dtype)
     assert recipe.data is not None
     buckets, is_lora = pipeline.buckets(recipe.data), recipe.tuning.method != "full"
     probe = _probe(pipeline, buckets)
     model = trained.load_into(pipeline.tune(pipeline.denoiser(recipe, torch.float32), recipe))
     expected = _output(model, probe)
-    if is_lora and not form.merge:
+    if is_lora and not options.merge:
         _write_adapter(pipeline, model, folder, dtype)
     else:
         if is_lora:
             model.fuse_lora()
             model.unload_lora()
         reload_check.convert(model, dtype, everything=True)
-        model.save_pretrained(folder / name, max_shard_size=form.max_shard_size)
+        model.save_pretrained(folder / name, max_shard_size=options.max_shard_size)
         _copy_other_parts(pipeline, folder)
     del model
-    card = model_card(trained, is_adapter=is_lora and not form.merge)
+    card = model_card(trained, is_adapter=is_lora and not options.merge)
     (folder / "README.md").write_text(card, encoding="utf-8")
 
     found = _output(getattr(reload(pipeline, folder), name), probe)
-    findings = [reload_check.require_same(expected, found, form.dtype, "the denoiser's outputs")]
-    if form.samples:
+    findings = [reload_check.require_same(expected, found, options.dtype, "the denoiser's outputs")]
+    if options.samples:
         device = placement.local_device()
         loaded = reload(pipeline, folder, compute_dtype(recipe, device)).to(device)
-        images.grid([_draw(loaded, it, buckets) for it in form.samples]).save(
+        images.grid([_draw(loaded, it, buckets) for it in options.samples]).save(
             folder / "samples.png"
         )
         findings.append("samples.png has a row for each prompt.")

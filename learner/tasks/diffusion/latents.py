@@ -20,7 +20,7 @@ from skerry.common import documents
 from skerry.common.config.locations import cache_folder
 from skerry.common.errors import SkerryError
 from skerry.learner.data import images
-from skerry.learner.data.image_index import Item
+from skerry.learner.data.image_index import ImageRow
 from skerry.learner.data.images import Buckets, Size
 from .tracing import Tracer
 
@@ -71,7 +71,7 @@ class Latents:
         self._buckets, self._make_tracer = buckets, tracer
         self._tracer: Tracer | None = None
 
-    def _latent_path(self, item: Item) -> Path:
+    def _latent_path(self, item: ImageRow) -> Path:
         return self._folder / f"picture-{_digest(item.identity)}.safetensors"
 
     def _condition_path(self, caption: str, size: Size) -> Path:
@@ -81,7 +81,7 @@ class Latents:
         self._tracer = self._tracer or self._make_tracer()
         return self._tracer
 
-    def fill(self, items: Sequence[Item], with_empty_captions: bool) -> Item:
+    def fill(self, items: Sequence[ImageRow], with_empty_captions: bool) -> ImageRow:
         """Encode what is missing, and free the encoders. Returns the item with the most tokens.
 
         The processes of one machine share the work.
@@ -100,7 +100,7 @@ class Latents:
         gc.collect()
         return max(items, key=tokens.__getitem__)
 
-    def _fill(self, item: Item, with_empty_caption: bool) -> int:
+    def _fill(self, item: ImageRow, with_empty_caption: bool) -> int:
         path = self._latent_path(item)
         if not path.exists():
             tracer = self._encoders()
@@ -123,7 +123,7 @@ class Latents:
         frames = ((size.frames or 1) - 1) // self._buckets.frame_stride + 1
         return max(1, size.width * size.height * frames // 256)
 
-    def get(self, item: Item, without_caption: bool = False) -> Encoded:
+    def get(self, item: ImageRow, without_caption: bool = False) -> Encoded:
         stored = _load(self._latent_path(item))
         size = Size(**stored["size"])
         condition = _load(self._condition_path("" if without_caption else item.text(), size))

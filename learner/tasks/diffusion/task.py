@@ -13,19 +13,19 @@ from torch import nn
 
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import prefetch
-from skerry.learner.artifacts.trained import Format, Trained
-from skerry.learner.client.inputs import Source
+from skerry.learner.artifacts.trained import ExportOptions, Trained
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core import rows
 from skerry.learner.data import images
-from skerry.learner.data.image_index import Gallery, Item
+from skerry.learner.data.image_index import ImageIndex, ImageRow
 from skerry.learner.data.images import Size
 from skerry.learner.device import parallel, placement
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 from skerry.learner.tasks import fused
-from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
 from . import export as diffusion_export
 from .latents import Encoded, Latents
 from .objective import Denoising, Noised, Process
@@ -38,34 +38,34 @@ _SCORED_TOKENS = 4096
 
 @dataclass(frozen=True)
 class _Rows:
-    kind: "Diffusion"
-    items: Sequence[Item]
+    task: "DiffusionTask"
+    items: Sequence[ImageRow]
 
     def __len__(self) -> int:
         return len(self.items)
 
     def example(self, index: int, seed: int | None) -> Noised:
-        latents, item = self.kind.latents, self.items[index]
+        latents, item = self.task.latents, self.items[index]
         if seed is None:  # Steps of the golden ratio spread any number of first rows evenly.
             return Noised(latents.get(item), index, (0.5 + index * _GOLDEN) % 1)
         draw = random.Random(seed).random
-        return Noised(latents.get(item, draw() < self.kind.data.caption_dropout), seed, draw())
+        return Noised(latents.get(item, draw() < self.task.data.caption_dropout), seed, draw())
 
 
-class Diffusion(Kind):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+class DiffusionTask(TaskInterface):
+    def __init__(self, inputs: RunInputs) -> None:
+        super().__init__(inputs)
         assert self.recipe.model is not None and self.recipe.data is not None
         self.model, self.data = self.recipe.model, self.recipe.data
 
     @functools.cached_property
     def _where(self) -> tuple[str, str | None]:
-        name = str(self.source.folder("model") or self.model.name)
-        return name, self.source.revision or self.model.revision
+        name = str(self.inputs.folder("model") or self.model.name)
+        return name, self.inputs.revision or self.model.revision
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
-        return Pipeline(PipelineBase.find(*self._where, self.source.trust_remote_code))
+        return Pipeline(PipelineBase.find(*self._where, self.inputs.trust_remote_code))
 
     @property
     def revision(self) -> str | None:
@@ -77,17 +77,17 @@ class Diffusion(Kind):
         dtype = compute_dtype(self.recipe, device)
         model: object = pipeline.base.name, pipeline.base.revision
         if pipeline.base.revision is None:
-            model = [(it.name, it.sha256) for it in self.source.pinned("model")]
+            model = [(it.name, it.sha256) for it in self.inputs.pinned("model")]
         buckets = pipeline.buckets(self.data)
         return Latents((model, dtype), buckets, lambda: Tracer(pipeline, device, dtype))
 
-    def _gallery(self, role: str) -> Gallery:
-        files = zip(self.source.pinned(role), self.source.files(role), strict=True)
-        return Gallery(list(files), self.data)
+    def _index_of(self, role: str) -> ImageIndex:
+        files = zip(self.inputs.pinned(role), self.inputs.files(role), strict=True)
+        return ImageIndex(list(files), self.data)
 
     @functools.cached_property
-    def _all(self) -> Gallery:
-        return self._gallery("data")
+    def _all(self) -> ImageIndex:
+        return self._index_of("data")
 
     def _part(self, part: range | None) -> _Rows:
         items = self._all.items
@@ -98,8 +98,8 @@ class Diffusion(Kind):
         return self._part(self.split(len(self._all.items))[0])
 
     def held_out_rows(self) -> _Rows | None:
-        if self.source.pinned("eval"):
-            return _Rows(self, self._gallery("eval").items)
+        if self.inputs.pinned("eval"):
+            return _Rows(self, self._index_of("eval").items)
         part = self.split(len(self._all.items))[1]
         return self._part(part) if part else None
 
@@ -113,19 +113,19 @@ class Diffusion(Kind):
         items = [item for rows in parts if rows for item in rows.items]
         return self.latents.get(self.latents.fill(items, self.data.caption_dropout > 0))
 
-    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+    def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         largest = self._encode(self.training_rows(), self.held_out_rows())
-        gauge.release()
+        memory.release()
         recipe, pipeline = self.recipe, self.pipeline
-        dtype = compute_dtype(recipe, gauge.device)
+        dtype = compute_dtype(recipe, memory.device)
         model = pipeline.denoiser(
             recipe, torch.float32 if recipe.tuning.method == "full" else dtype
         )
         if recipe.tuning.method == "qlora":
-            quantization.quantize(model, dtype, gauge.device)
+            quantization.quantize(model, dtype, memory.device)
         fused.fuse_adapters(pipeline.tune(model, recipe))
-        placed = placement.place_module(recipe, model, ranks, gauge)
-        objective = Denoising(model, Process(pipeline), gauge.device, dtype, largest)
+        placed = placement.place_module(recipe, model, ranks, memory)
+        objective = Denoising(model, Process(pipeline), memory.device, dtype, largest)
         return Prepared(
             objective, placed, largest.tokens, self._size(largest.tokens, dtype.itemsize).row_bytes
         )
@@ -139,12 +139,12 @@ class Diffusion(Kind):
             model = what.load_into(pipeline.tune(model, self.recipe)) if what else model
         device = placement.local_device()
         dtype = compute_dtype(self.recipe, device)
-        parallel.settle(model.requires_grad_(False), device, dtype)
+        parallel.move_to_device(model.requires_grad_(False), device, dtype)
         objective = Denoising(model, Process(pipeline), device, dtype, largest)
         return objective, MicroBatch(rows=32, tokens=_SCORED_TOKENS)
 
-    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
-        return diffusion_export.export(self.pipeline, trained, folder, form)
+    def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
+        return diffusion_export.export(self.pipeline, trained, folder, options)
 
     def size(self) -> ModelSize:
         buckets = self.pipeline.buckets(self.data)
@@ -189,7 +189,7 @@ class Diffusion(Kind):
         target = Process(self.pipeline).target
         sizes = [str(images.load(item, buckets)[0]) for item in items]
         captions = [item.text() for item in items]
-        for item in self._gallery("eval").items if self.source.pinned("eval") else ():
+        for item in self._index_of("eval").items if self.inputs.pinned("eval") else ():
             images.load(item, buckets), item.text()
         rows = zip(items[:examples], captions, sizes, strict=False)
         return super().survey(examples) | {

@@ -11,7 +11,7 @@ from torch import Tensor
 from skerry.common.config.recipe import Recipe
 from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
-from skerry.learner.artifacts.trained import Format, Trained, model_card
+from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
 from skerry.learner.device import spill
 from . import models
 
@@ -42,19 +42,19 @@ def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
     return trained.load_into(models.tune(untuned or base_model(recipe, base), recipe, base))
 
 
-def export(base: Base, trained: Trained, folder: Path, form: Format) -> list[str]:
-    recipe, dtype = trained.run.recipe, getattr(torch, form.dtype)
-    is_adapter = recipe.tuning.method != "full" and not form.merge
+def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
+    recipe, dtype = trained.run.recipe, getattr(torch, options.dtype)
+    is_adapter = recipe.tuning.method != "full" and not options.merge
     model, tokenizer = trained_model(trained, base), base.tokenizer()
     ids = torch.tensor([tokenizer(_PROBE_TEXT)["input_ids"][:16]])
     expected = _logits(model, ids)
-    if recipe.tuning.method != "full" and form.merge:
+    if recipe.tuning.method != "full" and options.merge:
         model = _merged(model)
     reload_check.convert(model, dtype, everything=not is_adapter)
     if is_adapter:
         model.save_pretrained(folder, save_embedding_layers=False)
     else:
-        model.save_pretrained(folder, max_shard_size=form.max_shard_size)
+        model.save_pretrained(folder, max_shard_size=options.max_shard_size)
     tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     if model.config.get_text_config() is not model.config:
@@ -64,7 +64,7 @@ def export(base: Base, trained: Trained, folder: Path, form: Format) -> list[str
     del model
 
     found = _logits(load_export(folder, recipe, base), ids)
-    findings = [reload_check.require_same(expected, found, form.dtype, "its logits")]
+    findings = [reload_check.require_same(expected, found, options.dtype, "its logits")]
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
         quantized = models.load_4_bit(
             models.portable(recipe), base, torch.float32, torch.device("cpu")

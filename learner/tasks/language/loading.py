@@ -9,7 +9,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.base import Base
 from skerry.learner.device import placement, sizing, spill
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
@@ -24,9 +24,9 @@ def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return is_able and dtype != torch.float32 and transformers.utils.is_flash_attn_2_available()
 
 
-def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
+def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Placed:
     assert recipe.model is not None
-    device, train = gauge.device, recipe.train
+    device, train = memory.device, recipe.train
     dtype, is_quantized = compute_dtype(recipe, device), recipe.tuning.method == "qlora"
     is_random = recipe.model.init == "random"
     if recipe.model.attn_implementation == "flash_attention_2" and not _has_flash(device, dtype):
@@ -43,7 +43,7 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, gauge: Gauge) -> Placed:
             model = models.load(recipe, base, "auto")
     model = models.tune(model, recipe, base)
 
-    sizes = placement.footprint(recipe, models.language_model(model), ranks, gauge)
+    sizes = placement.footprint(recipe, models.language_model(model), ranks, memory)
     shards = not is_quantized and sizing.should_shard(train.shard, sizes)
     if is_random and ranks.size > 1 and not shards:
         model = models.tune(models.from_config(recipe, base), recipe, base)

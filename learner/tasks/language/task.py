@@ -9,17 +9,17 @@ import torch
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, prefetch
-from skerry.learner.artifacts.trained import Format, Trained
-from skerry.learner.client.inputs import Source
+from skerry.learner.artifacts.trained import ExportOptions, Trained
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import chat_template
-from skerry.learner.data.row_cache import Corpus, TextCutter
+from skerry.learner.data.row_cache import RowCache, TextCutter
 from skerry.learner.data.tokenized import Dataset, Encoder
 from skerry.learner.device import parallel, placement
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
 from . import export as language_export
 from . import loading, models
 from .head_loss import CHUNK_TOKENS
@@ -28,20 +28,20 @@ from .objective import CausalLM
 _SCORED_TOKENS = 2048
 
 
-class Language(Kind):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+class LanguageTask(TaskInterface):
+    def __init__(self, inputs: RunInputs) -> None:
+        super().__init__(inputs)
         assert self.recipe.model is not None and self.recipe.data is not None
         self.model, self.data = self.recipe.model, self.recipe.data
-        self._revision = source.revision or self.model.revision
+        self._revision = inputs.revision or self.model.revision
 
     @functools.cached_property
     def _model_name(self) -> str:
-        return str(self.source.folder("model") or self.model.name)
+        return str(self.inputs.folder("model") or self.model.name)
 
     @functools.cached_property
     def base(self) -> Base:
-        return Base.find(self._model_name, self._revision, self.source.trust_remote_code)
+        return Base.find(self._model_name, self._revision, self.inputs.trust_remote_code)
 
     @property
     def revision(self) -> str | None:
@@ -61,7 +61,7 @@ class Language(Kind):
         limit = getattr(self.base.config().get_text_config(), "max_position_embeddings", None)
         choice, has_own = self.data.chat_template, bool(self.tokenizer.chat_template)
         text: str | None
-        if files := self.source.files("template"):
+        if files := self.inputs.files("template"):
             text = files[0].read_text(encoding="utf-8-sig")
         elif choice in chat_template.BUILT_IN:
             text = chat_template.built_in(choice, self.tokenizer)
@@ -79,40 +79,42 @@ class Language(Kind):
 
     def template_to_export(self) -> str | None:
         """The template that training uses, if that is not the tokenizer's own."""
-        is_used = "messages" in self._corpus.shapes or self.encoder.pairs_are_chat
+        is_used = "messages" in self._cache.shapes or self.encoder.pairs_are_chat
         return self.encoder.template_text if is_used else None
 
     def all_rows(self) -> Dataset:
-        return Dataset(self._corpus, self.encoder)
+        return Dataset(self._cache, self.encoder)
 
     def training_rows(self) -> Dataset:
-        return Dataset(self._corpus, self.encoder, self.split(len(self._corpus))[0])
+        return Dataset(self._cache, self.encoder, self.split(len(self._cache))[0])
 
     def held_out_rows(self) -> Dataset | None:
-        if self.source.pinned("eval"):
+        if self.inputs.pinned("eval"):
             return Dataset(self._read("eval"), self.encoder)
-        part = self.split(len(self._corpus))[1]
-        return Dataset(self._corpus, self.encoder, part) if part else None
+        part = self.split(len(self._cache))[1]
+        return Dataset(self._cache, self.encoder, part) if part else None
 
     @functools.cached_property
-    def _corpus(self) -> Corpus:
+    def _cache(self) -> RowCache:
         return self._read("data")
 
-    def _read(self, role: str) -> Corpus:
-        digests = [file.sha256 for file in self.source.pinned(role)]
-        files = list(zip(self.source.files(role), digests, strict=True))
-        return Corpus(files, self.data, lambda: TextCutter(self.tokenizer, self.encoder.max_length))
+    def _read(self, role: str) -> RowCache:
+        digests = [file.sha256 for file in self.inputs.pinned(role)]
+        files = list(zip(self.inputs.files(role), digests, strict=True))
+        return RowCache(
+            files, self.data, lambda: TextCutter(self.tokenizer, self.encoder.max_length)
+        )
 
     def notes(self) -> list[str]:
         return [f"The chat template has no place for {it}." for it in sorted(self.encoder.notes)]
 
-    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
+    def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """The data is read first, so that a bad row costs no download."""
         rows = self.training_rows()
         rows.require_targets()
-        placed = loading.place(self.recipe, self.base, ranks, gauge)
+        placed = loading.place(self.recipe, self.base, ranks, memory)
         objective, limit = (
-            CausalLM(placed.model, gauge.device, placed.dtype),
+            CausalLM(placed.model, memory.device, placed.dtype),
             self.encoder.max_length,
         )
         objective.choose_fast_paths(placed.strategy, self.data.packing, limit)
@@ -132,13 +134,13 @@ class Language(Kind):
             model = language_export.base_model(self.recipe, self.base)
         device = placement.local_device()
         dtype = compute_dtype(self.recipe, device)
-        parallel.settle(models.language_model(model.requires_grad_(False)), device, dtype)
+        parallel.move_to_device(models.language_model(model.requires_grad_(False)), device, dtype)
         objective, limit = CausalLM(model, device, dtype), MicroBatch(tokens=_SCORED_TOKENS)
         objective.choose_fast_paths(parallel.Replicated(model, Ranks()), "auto", _SCORED_TOKENS)
         return objective, limit
 
-    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
-        return language_export.export(self.base, trained, folder, form)
+    def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
+        return language_export.export(self.base, trained, folder, options)
 
     def size(self) -> ModelSize:
         recipe, base = models.portable(self.recipe), self.base

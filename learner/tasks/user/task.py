@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from skerry.common.errors import SkerryError, first_line
-from skerry.learner.artifacts.trained import Format, Trained
-from skerry.learner.client.inputs import Source
+from skerry.learner.artifacts.trained import ExportOptions, Trained
+from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core import rows
 from skerry.learner.device import placement
-from skerry.learner.device.memory import Gauge
+from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.precision import autocast, compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks.interface import Kind, MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
 from .base_class import Task
 
 _TRAINED_FILE = "skerry-trained.safetensors"
@@ -31,7 +31,7 @@ _TRAINED_FILE = "skerry-trained.safetensors"
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SeededRow:
     row: Any
     seed: int
     is_fixed: bool = False
@@ -47,39 +47,43 @@ class _Rows:
     def __len__(self) -> int:
         return len(self.rows if self.part is None else self.part)
 
-    def example(self, index: int, seed: int | None) -> Drawn:
+    def example(self, index: int, seed: int | None) -> SeededRow:
         row = self.rows[rows.shuffled(len(self.rows), self.part, index)]
-        return Drawn(row, index if seed is None else seed, seed is None)
+        return SeededRow(row, index if seed is None else seed, seed is None)
 
 
-class _Objective(Objective[Drawn]):
-    def __init__(self, kind: "UserKind", model: nn.Module, device: torch.device) -> None:
-        self.model, self.device, self._kind = model, device, kind
-        self.dtype = compute_dtype(kind.recipe, device)
+class _Objective(Objective[SeededRow]):
+    def __init__(self, task: "UserTask", model: nn.Module, device: torch.device) -> None:
+        self.model, self.device, self._task = model, device, task
+        self.dtype = compute_dtype(task.recipe, device)
 
-    def batches(self, examples: Sequence[Drawn], limit: MicroBatch) -> list[Sequence[Drawn]]:
+    def batches(
+        self, examples: Sequence[SeededRow], limit: MicroBatch
+    ) -> list[Sequence[SeededRow]]:
         """Held-out rows go one at a time, so that their noise does not depend on the batch."""
         is_held_out = any(it.is_fixed for it in examples)
         return super().batches(examples, MicroBatch(rows=1) if is_held_out else limit)
 
-    def filler(self, length: int) -> Drawn:
-        return self._kind.training_rows().example(0, 0)
+    def filler(self, length: int) -> SeededRow:
+        return self._task.training_rows().example(0, 0)
 
-    def loss(self, examples: Sequence[Drawn], factor: float = 1.0) -> Tensor:
+    def loss(self, examples: Sequence[SeededRow], factor: float = 1.0) -> Tensor:
         random, rows = torch.Generator().manual_seed(examples[0].seed), [it.row for it in examples]
         with autocast(self.device, self.dtype):
-            return factor * len(rows) * self._kind.task.loss(self.model, rows, random).float()
+            return (
+                factor * len(rows) * self._task.user_object.loss(self.model, rows, random).float()
+            )
 
 
-def _import(source: Source) -> type[Task]:
-    name = source.run.recipe.task_class or ""
-    if not source.trust_remote_code:
+def _import(inputs: RunInputs) -> type[Task]:
+    name = inputs.run.recipe.task_class or ""
+    if not inputs.trust_remote_code:
         raise SkerryError(
             f"The recipe runs the code of {name}. To allow that, pass --trust-remote-code."
         )
     where, _, attribute = name.rpartition(":")
     try:
-        if files := source.files("code"):
+        if files := inputs.files("code"):
             spec = importlib.util.spec_from_file_location("skerry_task", files[0])
             assert spec is not None and spec.loader is not None
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -100,17 +104,17 @@ def _import(source: Source) -> type[Task]:
     return found
 
 
-class UserKind(Kind):
+class UserTask(TaskInterface):
     @functools.cached_property
-    def task(self) -> Task:
-        source, recipe = self.source, self.recipe
-        kind, folder = _import(source), source.folder("model")
+    def user_object(self) -> Task:
+        inputs, recipe = self.inputs, self.recipe
+        task_class, folder = _import(inputs), inputs.folder("model")
         name = str(folder) if folder else recipe.model.name if recipe.model else None
-        return kind(recipe.task_options, name, source.files("data"), source.files("eval"))
+        return task_class(recipe.task_options, name, inputs.files("data"), inputs.files("eval"))
 
     @functools.cached_property
     def _rows(self) -> Sequence[Any]:
-        if not len(rows := self.task.rows(self.task.files)):
+        if not len(rows := self.user_object.rows(self.user_object.files)):
             raise SkerryError(f"{self.recipe.task_class} has no rows.")
         return rows
 
@@ -118,18 +122,18 @@ class UserKind(Kind):
         return _Rows(self._rows, self.split(len(self._rows))[0])
 
     def held_out_rows(self) -> _Rows | None:
-        if self.task.eval_files:
-            return _Rows(self.task.rows(self.task.eval_files), None)
+        if self.user_object.eval_files:
+            return _Rows(self.user_object.rows(self.user_object.eval_files), None)
         part = self.split(len(self._rows))[1]
         return _Rows(self._rows, part) if part else None
 
     def _model(self) -> nn.Module:
         torch.manual_seed(self.recipe.train.seed)
-        return self.task.model()
+        return self.user_object.model()
 
-    def prepare(self, ranks: Ranks, gauge: Gauge) -> Prepared:
-        placed = placement.place_module(self.recipe, self._model(), ranks, gauge)
-        return Prepared(_Objective(self, placed.model, gauge.device), placed, 1)
+    def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
+        placed = placement.place_module(self.recipe, self._model(), ranks, memory)
+        return Prepared(_Objective(self, placed.model, memory.device), placed, 1)
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         model, device = self._model(), placement.local_device()
@@ -141,12 +145,12 @@ class UserKind(Kind):
             safetensors.torch.load_model(model, what / "model.safetensors")
         return _Objective(self, model.to(device), device), MicroBatch(rows=1)
 
-    def export(self, trained: Trained, folder: Path, form: Format) -> list[str]:
+    def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
         model = trained.load_into(self._model())
-        if type(self.task).export is not Task.export:
+        if type(self.user_object).export is not Task.export:
             safetensors.torch.save_file(trained.tensors, folder / _TRAINED_FILE)
-        self.task.export(
-            model if form.dtype == "float32" else model.to(getattr(torch, form.dtype)), folder
+        self.user_object.export(
+            model if options.dtype == "float32" else model.to(getattr(torch, options.dtype)), folder
         )
         return []
 
@@ -157,4 +161,4 @@ class UserKind(Kind):
         return ModelSize(trainable, 2 * frozen, 0, trainable + frozen)
 
     def prefetch(self) -> Path | None:
-        return self.source.folder("model")
+        return self.inputs.folder("model")
