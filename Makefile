@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # The 8b shape needs a card of 80 GB.
 SHAPES := 1b 8b
 
-.PHONY: install demo test test-all test-gpu lint bench generate
+.PHONY: install demo test test-quick test-all test-gpu lint bench generate
 
 install: $(INSTALLED)
 
@@ -20,14 +20,17 @@ demo: install
 test: install .venv-skypilot/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long'
 
+test-quick: install
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long and not process'
+
 test-all: install .venv-skypilot/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Downloads nothing. In an image that has torch already: make test-gpu INSTALLED= BIN=/its/bin
 test-gpu: install
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
-	$(BIN)/python -m pytest tests/test_cuda.py tests/test_codec.py -k cuda
-	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python benchmarks/trainer.py --shapes $(SHAPES) \
+	$(BIN)/python -m pytest tests/learner/test_cuda.py tests/common/test_codec.py -k cuda
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.trainer --shapes $(SHAPES) \
 	  --rows 96 --trl padded padding-free --fleet
 
 .venv-skypilot/installed:
@@ -43,7 +46,7 @@ lint: install
 
 # As root, on a quiet machine with 16 GB of memory and 40 GB of disk. It takes about 25 minutes.
 bench: install .venv-torchft/installed
-	PYTHONPATH=tests:benchmarks $(BIN)/python -m speed bench-results
+	$(BIN)/python -m benchmarks.speed bench-results
 
 .venv-torchft/installed:
 	$(PYTHON) -m venv .venv-torchft

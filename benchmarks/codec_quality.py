@@ -6,8 +6,8 @@ Give it that script's folder and its first text.
 import sys
 from pathlib import Path
 
-from quality import SEEDS, Results, fleet, pretrained, tuned_rate
-from tiny_fleet import STEP_SECONDS, Arm, Task
+from benchmarks.quality import SEEDS, Results, fleet, pretrained, tuned_rate
+from testbed.tiny_fleet import STEP_SECONDS, Arm, Task
 
 CODECS = {
     "int4": {"codec": "int4"},

@@ -12,11 +12,9 @@ import threading
 import time
 from pathlib import Path
 
-import tiny
 import torch
 import transformers
 import yaml
-from harness import LEARNER, call, torchrun
 
 from skerry.cli.local import results
 from skerry.common.config.pinning import new_run
@@ -28,6 +26,8 @@ from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks.language import loading
 from skerry.learner.tasks.language.task import LanguageTask
+from testbed import tiny
+from testbed.harness import LEARNER, call, torchrun
 
 
 def anonymous_mb():
@@ -68,7 +68,7 @@ def measure(case, recipe, *overrides):
 
 def main(folder):
     def peak(*arguments, launcher=(sys.executable,)):
-        printed = call(*launcher, __file__, arguments[0], recipe, *arguments[1:])
+        printed = call(*launcher, "-m", __spec__.name, arguments[0], recipe, *arguments[1:])
         return max(map(int, re.findall(r"peak (\d+)", printed)))
 
     os.environ["SKERRY_CACHE"] = str(folder / "cache")

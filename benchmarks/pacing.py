@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import Cluster
+from testbed.harness import Cluster
 
 TARGET = 24
 

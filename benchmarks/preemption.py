@@ -12,9 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Cluster, wait_for
-
 from skerry.cli.local import results
+from testbed.harness import Cluster, wait_for
 
 NAMES = "a", "b", "c"
 FAULTS = ["learner"] * 10 + ["syncer"] * 2 + ["freeze"]

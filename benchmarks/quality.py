@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import tiny_fleet
 import torch
-from tiny_fleet import STEP_SECONDS, Arm, Task
 
 from skerry.cli.compare import report
+from testbed import tiny_fleet
+from testbed.tiny_fleet import STEP_SECONDS, Arm, Task
 
 SEEDS = 0, 1, 2
 CLASSIC = {"sync": {"interval_steps": 24, "blend": 0.5}, "outer": {"lr": 0.7, "momentum": 0.9}}

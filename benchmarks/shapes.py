@@ -11,12 +11,12 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
-import tiny_pipelines
 import torch
-from harness import LEARNER, SKERRY, Cluster, call, wait_for
 from PIL import Image
 
 from skerry.cli.local.samples import write_shapes
+from testbed import tiny_pipelines
+from testbed.harness import LEARNER, SKERRY, Cluster, call, wait_for
 
 SIDE, BATCH = 16, 32
 PROMPTS = "red circle", "green square", "blue circle", "yellow square"

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import Cluster
+from testbed.harness import Cluster
 
 STEP_SECONDS, INTERVAL = 0.25, 24
 

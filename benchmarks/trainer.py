@@ -22,10 +22,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import tiny
 import torch
 import transformers
-from harness import Cluster
 
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
@@ -33,6 +31,8 @@ from skerry.common.tensors import thread_pool
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core.rows import RowOrder
 from skerry.learner.tasks.language.task import LanguageTask
+from testbed import tiny
+from testbed.harness import Cluster
 
 WORKER = Path(__file__).with_name("trainer_worker.py")
 SHAPES = {  # Width, the MLP's width, layers, heads, key heads, and words.

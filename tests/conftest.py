@@ -1,17 +1,38 @@
 import os
+import subprocess
+import sys
 
 import pytest
-from harness import Cluster, Proxy
 
 from skerry.common.process import exits
+from testbed.harness import Cluster, Proxy
+from tests.support import SITE
 
 # No test may reach a model hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most of the suite's time goes into starting processes.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "site")
+os.environ["PYTHONPATH"] = str(SITE)
 exits.collect_rarely()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.process)
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_python(request, monkeypatch):
+    """So that `make test-quick` stays quick."""
+
+    def start(process, command, *arguments, real=subprocess.Popen.__init__, **options):
+        assert sys.executable not in command, "mark this test with @pytest.mark.process"
+        real(process, command, *arguments, **options)
+
+    if not request.node.get_closest_marker("process"):
+        monkeypatch.setattr(subprocess.Popen, "__init__", start)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +66,7 @@ def proxy(cluster):
 @pytest.fixture
 def toy(cluster):
     """Starts a learner in a thread of the test's own process."""
-    from toy import ToyThread
+    from testbed.toy import ToyThread
 
     threads = []
 
@@ -62,6 +83,6 @@ def toy(cluster):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    import tiny
+    from testbed import tiny
 
     return tiny.write_model(tmp_path_factory.mktemp("model"))

@@ -5,8 +5,7 @@ import json
 import os
 from pathlib import Path
 
-import round_cost
-
+from benchmarks import round_cost
 from . import goodput, peers, scale, summary
 
 

@@ -7,7 +7,7 @@ so it keeps `1 / (1 + 8 * rate * restart)`. The rate is the one at which that is
 
 import math
 
-from sim.world import World
+from testbed.sim.world import World
 
 LEARNERS, ELASTIC_KEEPS, LIVES = 8, 0.58, 6
 

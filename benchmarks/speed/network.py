@@ -9,7 +9,7 @@ import sys
 import time
 from collections import deque
 
-from harness import call, wait_for
+from testbed.harness import call, wait_for
 
 HEAD = "10.78.0.1"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
@@ -47,7 +47,7 @@ def star(cluster, learners, megabits):
 def long_link(cluster, megabits, round_trip):
     """A head and a learner. A process between two TUN devices is the delay, in place of netem."""
     head, far = cluster.machine(), cluster.machine()
-    line = cluster.spawn("line", [*head, sys.executable, __file__, round_trip / 2])
+    line = cluster.spawn("line", [*head, sys.executable, "-m", __spec__.name, round_trip / 2])
     wait_for(lambda: "ready" in line.log.read_text())
     _run(head, f"ip link set far netns {far[-1]}")
     _run(far, "ip link set far name wan")

@@ -5,8 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Cluster, wait_for
-
+from testbed.harness import Cluster, wait_for
 from . import network
 
 PARAMETERS = 30_000_000
@@ -39,7 +38,11 @@ def measure(system, megabits, job, **options):
             cluster.start(f"--advertise={address}:7000", "--wait-for=2", prefix=head, sync=sync)
         job = job | {"system": system, "parameters": PARAMETERS, "options": options}
         job |= {"join": str(cluster.join), "first": own[0], "interface": interface}
-        command = [TORCHFT if system == "torchft" else sys.executable, "-m", "speed.worker"]
+        command = [
+            TORCHFT if system == "torchft" else sys.executable,
+            "-m",
+            "benchmarks.speed.worker",
+        ]
         replicas = [
             cluster.spawn(
                 f"replica-{index}",

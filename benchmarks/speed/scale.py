@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 import psutil
-from harness import Cluster, wait_for
 
 from skerry.common.tensors.codec import encoded_size
+from testbed.harness import Cluster, wait_for
 from . import network
 from .peers import result_of
 
@@ -24,7 +24,9 @@ def _cluster():
 
 def _scripted(cluster, prefix=(), **job):
     job = json.dumps({"join": str(cluster.join), **job})
-    return cluster.spawn("learners", [*prefix, sys.executable, "-m", "speed.scripted", job])
+    return cluster.spawn(
+        "learners", [*prefix, sys.executable, "-m", "benchmarks.speed.scripted", job]
+    )
 
 
 def long_link():

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import wait_for
 
 from skerry.common.config.run import Spec
 from skerry.common.protocol.join import load_join
@@ -15,6 +14,7 @@ from skerry.common.tensors import codec, layout
 from skerry.common.tensors.codec import Payload
 from skerry.learner.client import bootstrap, transfers
 from skerry.learner.client.link import Link
+from testbed.harness import wait_for
 from .counters import counters
 
 

@@ -1,4 +1,4 @@
-"""Records what the installed Skerry stores, as test data: `record.py NEW_FOLDER`.
+"""Records what Skerry stores, as test data: `python -m tests.released.record FOLDER`.
 
 Run it once for each release that has a new format. Paths and secrets become placeholders.
 """
@@ -10,15 +10,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tiny
 import torch
 import transformers
-from harness import FAKES, LEARNER, SKERRY, Cluster, call, wait_for
-from released import surface
-from released.pinned import ROOT, SECRETS, TEXT_FILES, tensor_digest
 
 from skerry.syncer import offline
 from skerry.syncer.core.records import Merged
+from testbed import tiny
+from testbed.harness import LEARNER, SKERRY, Cluster, call, wait_for
+from tests.released import surface
+from tests.released.pinned import ROOT, SECRETS, TEXT_FILES, tensor_digest
+from tests.support import FAKES
 
 SYNC = {"sync": {"interval_steps": 4, "fragments": 2}, "snapshots": {"every_rounds": 6, "keep": 2}}
 

@@ -3,13 +3,9 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import peft
 import pytest
-from harness import FAKES, LEARNER, SKERRY, Cluster, call, run
-from released import pinned, surface
-from toy import ToyThread
 
 from skerry.cli.local import results
 from skerry.cli.watch import admin
@@ -17,9 +13,12 @@ from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.deploy import registry
 from skerry.learner.training.job import train_alone
+from testbed.harness import LEARNER, SKERRY, Cluster, call, run
+from testbed.toy import ToyThread
+from tests.released import pinned, surface
+from tests.support import FAKES, ROOT
 
 RELEASE = "e8b60c1"
-REPOSITORY = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -77,21 +76,24 @@ def built_in_learner(env=None):
 
 
 @pytest.mark.parametrize("name", ["lora", "full"])
+@pytest.mark.process
 def test_a_killed_fleet_resumes(root, name):
     held_out = resume(root / name, built_in_learner())["held_out"]
     assert held_out["loss"] < expected(root / name)["status"]["held_out"]["loss"]
 
 
 @pytest.mark.long
+@pytest.mark.process
 def test_a_released_learner_trains_with_this_syncer(root, tmp_path):
     (tmp_path / "skerry").mkdir()
-    if run("git", "archive", "-o", tmp_path / "old.tar", RELEASE, cwd=REPOSITORY).returncode:
+    if run("git", "archive", "-o", tmp_path / "old.tar", RELEASE, cwd=ROOT).returncode:
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(tmp_path / "old.tar", tmp_path / "skerry")
     resume(root / "lora", built_in_learner({"PYTHONPATH": str(tmp_path)}))
     assert "A pass takes" not in (root / "lora/a.log").read_text(), "that was today's learner"
 
 
+@pytest.mark.process
 def test_a_custom_run_resumes_and_a_launch_record_reaches_it(root, monkeypatch):
     monkeypatch.setenv("SKERRY_STATE", str(root / "state"))
     env = {"FAKE_KUBE": str(root), "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}

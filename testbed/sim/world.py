@@ -1,0 +1,108 @@
+"""One simulated run: the clock, the machines, and what may happen to them."""
+
+import heapq
+import itertools
+import random
+
+import numpy as np
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Run, Spec
+from skerry.common.tensors import layout
+from skerry.common.tensors.codec import FragmentState
+from skerry.syncer.core.records import Evaluated, Merged
+from skerry.syncer.storage import recovery, store
+from .audit import Audit, NoAudit
+from .disk import Crash, MemoryDisk
+from .head import Head
+from .learner import Learner
+
+
+class World:
+    def __init__(
+        self, seed=0, rows=0, wait_for=1, latency=0.01, eval_rows=0, start=None, **sections
+    ):
+        """`start` is a real model's spec and weights. Such a run is not audited."""
+        self.random = random.Random(seed)
+        if start is None:
+            sections["sync"] = {"interval_steps": 24} | sections.get("sync", {})
+        recipe = Recipe(**{"model": {"name": "m"}, "data": {"path": "d"}} | sections)
+        recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
+        self.run = Run("fleet", "simulated", recipe, ())
+        tensors = [layout.TensorSpec("w", (64 * recipe.fragments,))]
+        self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows, eval_rows=eval_rows)
+        noise = np.random.default_rng(seed)
+        self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]
+        self.audit = Audit([FragmentState.starting_at(values) for values in self.initial])
+        if start:
+            (self.spec, self.initial), self.audit = start, NoAudit()
+        self.disk = MemoryDisk(self.random)
+        store.create(self.disk, self.spec, self.initial)
+        self.now, self.wait_for, self.bad_luck, self._latency = 0.0, wait_for, 0.0, latency
+        self._events, self._order = [], itertools.count()
+        self.learners, self.entries, self.crashes = [], [], 0
+        self.head = None
+        self.start_head()
+
+    @property
+    def rounds(self):
+        return [entry.record for entry in self.entries if isinstance(entry.record, Merged)]
+
+    @property
+    def state(self):
+        return self.head.core.state
+
+    def latency(self):
+        return self._latency * self.random.uniform(0.5, 1.5) * (20 if self.is_unlucky() else 1)
+
+    def is_unlucky(self):
+        return self.random.random() < self.bad_luck
+
+    def later(self, delay, work, *arguments):
+        heapq.heappush(self._events, (self.now + delay, next(self._order), work, arguments))
+
+    def add(self, name, step_seconds=0.1, **options):
+        self.learners.append(Learner(self, name, step_seconds, **options))
+        return self.learners[-1]
+
+    def start_head(self):
+        self.head = Head(self)
+
+    def crash_head(self, outage=None):
+        if self.head:
+            for learner in self.learners:
+                learner.later(learner.latency(), learner.hang_up, learner.wire)
+        self.head, self.crashes = None, self.crashes + 1
+        if self.random.random() < 0.6:
+            self.disk.lose_power()
+        self.later(self.random.uniform(0.05, 2) if outage is None else outage, self.start_head)
+
+    def committed(self, entry):
+        self.entries.append(entry)
+        if isinstance(entry.record, Evaluated):
+            self.audit.check_evaluation(entry.record)
+        if total := self.head.core.budget.total_rows:
+            self.audit.check_rows(self.state, total)
+
+    def run_until(self, condition, seconds=300):
+        deadline = self.now + seconds
+        while not condition():
+            self.now, _, work, arguments = heapq.heappop(self._events)
+            assert self.now < deadline, f"no end in sight: {self.head and self.head.core.view}"
+            try:
+                work(*arguments)
+            except Crash:
+                self.crash_head()
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        self.run_until(lambda: self.now >= end, seconds + 10)
+
+    def finish(self, seconds=300):
+        """Run to the end, and check that the disk alone gives the same result."""
+        self.run_until(lambda: self.head and self.state.finished, seconds)
+        self.disk.lose_power()
+        found = recovery.recover(self.disk)
+        self.audit.recovered(found.state, found.fragments)
+        assert found.state == self.state, "promise 7: the disk tells another story"
+        assert self.head.core.budget.is_met()

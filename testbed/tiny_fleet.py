@@ -1,0 +1,215 @@
+"""Real training of a tiny transformer, by the real coordinator, merge and replica code, in one
+process on a simulated clock. An arm takes seconds. `quality.py` makes the table from it.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.run import Spec
+from skerry.common.tensors import layout
+from skerry.learner.core.rows import RowOrder
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.fleet import schedule
+from skerry.learner.training import loop
+from skerry.learner.weights import fragments
+from testbed.sim.learner import Learner
+from testbed.sim.world import World
+
+WIDTH, LENGTH, HEADS, SYMBOLS, RANK = 48, 32, 2, 96, 8
+BATCH = 16
+"""Rows in one step of the baseline, and of the whole fleet."""
+STEP_SECONDS = 0.5
+LATENCY_SECONDS = 0.05
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs) * 0.02)
+        self.down = self.up = None
+
+    def adapt(self):
+        outputs, inputs = self.weight.shape
+        self.down = nn.Parameter((2 * torch.rand(RANK, inputs) - 1) / math.sqrt(inputs))
+        self.up = nn.Parameter(torch.zeros(outputs, RANK))
+
+    def forward(self, x):
+        weight = self.weight if self.up is None else self.weight.addmm(self.up, self.down, alpha=2)
+        return functional.linear(x, weight)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.out = Linear(WIDTH, 3 * WIDTH), Linear(WIDTH, WIDTH)
+        self.expand, self.contract = Linear(WIDTH, 4 * WIDTH), Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        mixed = self.mix(functional.layer_norm(x, (WIDTH,))).unflatten(-1, (3, HEADS, -1))
+        seen = functional.scaled_dot_product_attention(
+            *mixed.permute(2, 0, 3, 1, 4), is_causal=True
+        )
+        x = x + self.out(seen.transpose(1, 2).flatten(2))
+        return x + self.contract(self.expand(functional.layer_norm(x, (WIDTH,))).relu())
+
+
+class Transformer(nn.Module):
+    """66,000 parameters, on characters. Written out, since it steps 3x faster than a Llama."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Parameter(torch.randn(SYMBOLS, WIDTH) * 0.02)
+        self.embed_place = nn.Parameter(torch.randn(LENGTH, WIDTH) * 0.02)
+        self.layers = nn.Sequential(Block(), Block())
+        self.lm_head = nn.Parameter(torch.randn(SYMBOLS, WIDTH) * 0.02)
+
+    def forward(self, rows):
+        x = self.layers(functional.embedding(rows[:, :-1], self.embed) + self.embed_place)
+        logits = functional.linear(functional.layer_norm(x, (WIDTH,)), self.lm_head)
+        return functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+
+
+@functools.cache
+def rows_of(path):
+    """Training rows, and every tenth stretch of 16 rows held out."""
+    text = np.frombuffer(Path(path).read_bytes()[:1_200_000], np.uint8).astype(np.int64)
+    symbols = torch.from_numpy(np.clip(text - 31, 0, SYMBOLS - 1))
+    rows = symbols.unfold(0, LENGTH + 1, LENGTH)
+    is_held_out = torch.arange(len(rows)) // 16 % 10 == 0
+    return rows[~is_held_out], rows[is_held_out][::2]
+
+
+@dataclass(frozen=True)
+class Task:
+    text: str
+    method: str = "full"
+    start: str | None = None
+    """Weights to fine-tune."""
+    steps: int = 400
+    schedule: str = "cosine"
+
+    def model(self, seed):
+        torch.manual_seed(seed)
+        model = Transformer()
+        if self.start:
+            model.load_state_dict(torch.load(self.start, weights_only=True))
+        if self.method == "lora":
+            for linear in [
+                it for it in model.requires_grad_(False).modules() if isinstance(it, Linear)
+            ]:
+                linear.adapt()
+        return model
+
+    @torch.no_grad()
+    def held_out_loss(self, model):
+        rows = rows_of(self.text)[1]
+        return sum(model(part).item() * len(part) for part in rows.split(128)) / len(rows)
+
+    def train_section(self, lr, seed, learners):
+        epochs = self.steps * BATCH / len(rows_of(self.text)[0])
+        batch = {"batch_size": BATCH // learners, "epochs": epochs}
+        return {"lr": lr, "seed": seed, "schedule": self.schedule, **batch}
+
+    def step(self, model, optimizer, recipe, spans, rate):
+        rows = rows_of(self.text)[0]
+        optimizer.zero_grad()
+        model(rows[RowOrder(len(rows), recipe.train.seed).indexes(spans)]).backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+
+
+def baseline(task, lr, seed):
+    recipe = Recipe(model={"name": "m"}, data={"path": "d"}, train=task.train_section(lr, seed, 1))
+    model = task.model(seed)
+    optimizer = loop.make_optimizer(recipe, model)
+    for step in range(task.steps):
+        rate = schedule.learning_rate(recipe, (step + 0.5) / task.steps)
+        task.step(model, optimizer, recipe, ((step * BATCH, (step + 1) * BATCH),), rate)
+    return model
+
+
+@dataclass(frozen=True)
+class Arm:
+    speeds: tuple = (1, 1)
+    sync: dict = field(default_factory=dict)
+    outer: dict = field(default_factory=dict)
+    kill_every: float | None = None
+    """Seconds."""
+
+
+class Trainer(Learner):
+    """The simulated learner, with a model in place of noise."""
+
+    def __init__(self, world, name, step_seconds):
+        self.model = world.task.model(world.run.recipe.train.seed)
+        self.held = fragments.Weights(self.model, world.spec.layout, Ranks(), offload=False)
+        self.optimizer = loop.make_optimizer(world.run.recipe, self.model)
+        self.rate = schedule.Schedule(world.run.recipe)
+        super().__init__(world, name, step_seconds)
+
+    def load(self):
+        return [True] * len(self.world.initial)
+
+    def carry_out(self, plan):
+        if plan.restart:
+            self.optimizer.state.clear()
+        payloads = self.held.carry_out(plan)
+        self.world.bytes += sum(len(payload.data) for payload in payloads)
+        return payloads
+
+    def train(self, plan):
+        rate = self.rate.next(plan, is_cold=not self.optimizer.state)
+        self.world.task.step(self.model, self.optimizer, self.world.run.recipe, plan.rows, rate)
+        return LENGTH * sum(stop - start for start, stop in plan.rows)
+
+
+def fleet(task, lr, seed, arm):
+    """The merged model, the realized interval, and the bytes pushed per parameter and learner."""
+    model, learners = task.model(seed), len(arm.speeds)
+    sections = {
+        "train": task.train_section(lr, seed, learners),
+        "tuning": {"method": task.method},
+        "sync": arm.sync,
+        "outer": arm.outer,
+    }
+    sections["model"] = {"name": "m", "init": "pretrained" if task.start else "random"}
+    recipe = Recipe(data={"path": "d"}, **sections)
+    cut = layout.split(
+        fragments.specs(fragments.trainable(model)),
+        recipe.fragments,
+        recipe.sync.layout == "strided",
+    )
+    held = fragments.Weights(model, cut, Ranks(), offload=False)
+    initial = [held.initial_values(fragment) for fragment in range(recipe.fragments)]
+    spec = Spec(cut, (), len(rows_of(task.text)[0]))
+    world = World(
+        seed, wait_for=learners, latency=LATENCY_SECONDS, start=(spec, initial), **sections
+    )
+    world.task, world.bytes = task, 0
+    seconds = [STEP_SECONDS / speed for speed in arm.speeds]
+    world.learners += [Trainer(world, f"l{index}", it) for index, it in enumerate(seconds)]
+
+    def restart(index):
+        world.learners[index] = Trainer(world, f"l{index}", seconds[index])
+
+    def kill(count):
+        world.learners[count % learners].exit()
+        world.later(10 * STEP_SECONDS, restart, count % learners)
+        world.later(arm.kill_every, kill, count + 1)
+
+    if arm.kill_every:
+        world.later(arm.kill_every, kill, seed)
+    world.run_until(lambda: world.state.finished, seconds=10**5)
+    masters = [fragment.master for fragment in world.head.store.fragments]
+    model.load_state_dict(fragments.unpack(cut, masters), strict=False)
+    interval = world.state.realized_sum / max(1, world.state.realized_count)
+    return model, interval, world.bytes / cut.parameters / learners
