@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import io
+import json
 import re
 import sys
 from enum import StrEnum
@@ -123,8 +124,12 @@ def export(
         bool, typer.Option("--best", help="Take the weights with the lowest held-out loss.")
     ] = False,
     step: Annotated[int | None, typer.Option(min=0, help="Take a kept snapshot's weights.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="Of the weights written.")] = Precision.float32,
-    max_shard_size: Annotated[str, typer.Option(help="Of one safetensors file.")] = "2GB",
+    dtype: Annotated[
+        Precision, typer.Option(help="The type of the exported weights.")
+    ] = Precision.float32,
+    max_shard_size: Annotated[
+        str, typer.Option(help="The size limit of one safetensors file.")
+    ] = "2GB",
     sample: Annotated[
         list[str] | None,
         typer.Option(metavar="PROMPT", help="Diffusion: a row of samples.png. Repeat the flag."),
@@ -194,11 +199,8 @@ def prefetch(
         return
     where = load_join(join)
     found = bootstrap.describe(where)
-    prefetch(
-        RunInputs(
-            found.run, where, found.spec.model_revision if found.spec else None, trust_remote_code
-        )
-    )
+    revision = found.spec.model_revision if found.spec else None
+    prefetch(RunInputs(found.run, where, revision, trust_remote_code))
 
 
 @app.command("eval")
@@ -214,8 +216,6 @@ def evaluate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Print the loss on the held-out rows."""
-    import json
-
     from .local.results import Scoring, score
 
     result = score(target, Scoring(recipe, overrides or (), base, max_rows, trust_remote_code))
@@ -226,13 +226,13 @@ def evaluate(
 @app.command()
 def compare(
     recipe: RecipeFile,
-    out: Annotated[Path, typer.Option(help="For the results. A sweep there resumes.")] = Path(
+    out: Annotated[Path, typer.Option(help="The results' folder. A sweep there resumes.")] = Path(
         "comparison"
     ),
     arms: Annotated[str, typer.Option(help="Names with commas between, or `all`.")] = "default",
     seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds.")] = 1,
     learners: Annotated[
-        int, typer.Option(min=1, max=256, help="Times train.batch_size, it is the total batch.")
+        int, typer.Option(min=1, max=256, help="The total batch is this times train.batch_size.")
     ] = 2,
     nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
     try_lr: Annotated[
@@ -267,10 +267,13 @@ def plan(
     recipe: RecipeFile,
     learners: Annotated[int, typer.Option(min=1, max=4096, help="How many learners.")] = 2,
     bandwidth: Annotated[
-        str, typer.Option(metavar="RATE", help="Of each learner, each way: 100Mbit, 20MB/s.")
+        str,
+        typer.Option(metavar="RATE", help="Each learner's bandwidth, each way: 100Mbit, 20MB/s."),
     ] = "100Mbit",
-    head_bandwidth: Annotated[str, typer.Option(metavar="RATE", help="Of the head.")] = "10Gbit",
-    step_seconds: Annotated[float, typer.Option(help="Of one optimizer step.")] = 1.0,
+    head_bandwidth: Annotated[
+        str, typer.Option(metavar="RATE", help="The head's bandwidth.")
+    ] = "10Gbit",
+    step_seconds: Annotated[float, typer.Option(help="The time of one optimizer step.")] = 1.0,
     nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
     egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
     parameters: Annotated[

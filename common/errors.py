@@ -14,13 +14,13 @@ class SkerryError(Exception):
 
 
 class RetryableError(SkerryError):
-    """The input is fine, and the world is not: an unreachable syncer, a full disk."""
+    """A failure that may pass, such as an unreachable syncer or a full disk."""
 
     exit_code = EXIT_RETRYABLE
 
 
 class MalformedError(SkerryError):
-    """Bytes from the wire or the disk do not hold what they must."""
+    """Bytes from the network or the disk are invalid."""
 
 
 def first_line(error: BaseException) -> str:

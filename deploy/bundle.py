@@ -1,4 +1,4 @@
-"""What travels to the machines: this very build of Skerry, and the recipe with its local files."""
+"""Bundles this build of Skerry, the recipe and its local files for the launched machines."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ _BUCKET_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", 
 
 
 def write_wheel(folder: Path) -> Path:
-    """From the files that are imported now, so that it needs no source tree and no index."""
+    """Builds a wheel from the installed files, so it needs no source tree and no index."""
     own = metadata.distribution("skerry")
     info = f"skerry-{own.version}.dist-info"
     roots = {f"skerry/{it}": Path(str(resources.files(f"skerry.{it}"))) for it in _PACKAGES}
@@ -51,7 +51,7 @@ def write_wheel(folder: Path) -> Path:
 
 
 def _pinned(package: str) -> str:
-    """At this machine's version, if it has one. A local tag such as +cpu is not a version."""
+    """Pins a package at this machine's version, without a local tag such as +cpu."""
     try:
         return f"{package}=={metadata.version(package).partition('+')[0]}"
     except metadata.PackageNotFoundError:
@@ -77,7 +77,7 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
 
 
 def write_build(folder: Path, recipe: Recipe, output: str) -> None:
-    """For `setup.sh`, which it holds too."""
+    """Writes `setup.sh`, and the wheel and requirements that it installs."""
     folder.mkdir(parents=True, exist_ok=True)
     wheel = write_wheel(folder)
     required = (it for it in metadata.requires("skerry") or () if "extra ==" not in it)

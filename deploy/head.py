@@ -56,18 +56,15 @@ class Head:
                     break
                 time.sleep(_POLL_SECONDS)
             # Meanwhile the budget may have been extended, or learners may have come back.
-            if (
-                not status
-                or status["state"] == "finished"
-                or not (is_finished or _has_learners(status))
-            ):
+            is_over = not status or status["state"] == "finished"
+            if is_over or not (is_finished or (status and _has_learners(status))):
                 return
 
     def _has_weights(self) -> bool:
         return any(self._directory.path.glob("snapshots/*/manifest.json"))
 
     def _status(self) -> dict[str, Any] | None:
-        """It starts the syncer if that is not running."""
+        """Returns the status, and restarts the syncer if it is not running."""
         if (code := self._syncer.poll()) is not None:
             if code == EXIT_MISCONFIGURED and not self._has_weights():
                 raise SkerryError("The syncer cannot start.")
@@ -77,7 +74,7 @@ class Head:
         return None
 
     def _await_end(self) -> bool:
-        """Whether the run is finished, and not deserted."""
+        """Returns True when the run finishes, or False after too long with no learner."""
         seen_at = time.monotonic()
         while time.monotonic() - seen_at < 3600 * self._args.give_up_hours:
             if (status := self._status()) and status["state"] == "finished":

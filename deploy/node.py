@@ -27,7 +27,7 @@ _HEALTHY_SECONDS = 900.0
 
 
 def fit(wanted: int, nodes: int, present: int) -> int:
-    """The ranks to start on a machine that may not be like the one before it."""
+    """The number of ranks to start on a machine that may have fewer GPUs than requested."""
     if present >= wanted:
         return wanted
     if present and nodes == 1:

@@ -20,7 +20,7 @@ def _root() -> Path:
 
 @dataclass
 class Launched:
-    """It is saved before anything is submitted, so that `skerry down` finds all that was."""
+    """A launch record. It is saved before submitting, so that `skerry down` finds every job."""
 
     name: str
     id: str
@@ -29,9 +29,9 @@ class Launched:
     time: float
     learners: tuple[str, ...]
     jobs: dict[str, int] = field(default_factory=dict)
-    """The engine's numbers for the head and the learners."""
+    """The scheduler's job numbers for the head and the learners."""
     run_dir: str | None = None
-    """Where this machine sees it, under Slurm."""
+    """Under Slurm, the run directory as this machine sees it."""
     kubectl: tuple[str, ...] = ()
     """The flags that choose its context and namespace."""
     format: int = 1

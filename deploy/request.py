@@ -1,4 +1,4 @@
-"""What a launch is to do, whichever engine carries it out."""
+"""A launch request, in the same form for every scheduler."""
 
 import re
 import secrets
@@ -13,7 +13,7 @@ PORT, HTTP_PORT = 7000, 7080
 
 
 def new_id(name: str) -> str:
-    """A name that every engine takes. What the user called the run is never part of a script."""
+    """An id that every scheduler accepts. The user's name for the run is never in a script."""
     words = re.sub(r"[^a-z0-9]+", "-", name.lower())[:16].strip("-")
     return "-".join(filter(None, ["skerry", words, secrets.token_hex(3)]))
 
@@ -48,13 +48,13 @@ class Request:
         return {f"learner-{index}": it for index, it in enumerate(self.learners)}
 
     def head_arguments(self) -> list[str]:
-        """For Python. The engine adds the recipe, the run directory and the addresses."""
+        """Python's arguments. The scheduler adds the recipe, run directory and addresses."""
         arguments = ["-m", "skerry.deploy.head", f"--output={self.output}"]
         arguments += [f"--give-up-hours={self.give_up_hours}", *["--merge"] * self.merge]
         return arguments + ["--trust-remote-code"] * self.trust_remote_code
 
     def node_arguments(self, name: str, rank_variable: str) -> list[str]:
-        """For Python. The engine adds the join file and the first node's address."""
+        """Python's arguments. The scheduler adds the join file and the first node's address."""
         it = self.named_learners[name]
         arguments = ["-m", "skerry.deploy.node", f"--name={name}", f"--ranks={it.count}"]
         arguments += [f"--nodes={it.nodes}", f"--node-rank-from={rank_variable}"] * (it.nodes > 1)

@@ -1,4 +1,4 @@
-"""A learner: `torchrun -m skerry.learner`, or `python -m skerry.learner` for a world of one."""
+"""A learner: `torchrun -m skerry.learner`, or `python -m skerry.learner` for a single rank."""
 
 import argparse
 import dataclasses
@@ -61,7 +61,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _stop_when_orphaned(parent: int) -> None:
-    """torchrun cannot pass a SIGKILL on, and its workers would keep their GPUs."""
+    """Stops this worker if torchrun is killed, so that it does not keep its GPU."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -45,7 +45,7 @@ def _require(condition: bool, problem: str) -> None:
 
 
 class Checks:
-    """Each returns what it found, in words."""
+    """Each check returns a sentence with its result, or raises."""
 
     def __init__(self, recipe: Recipe, ranks: Ranks, memory: DeviceMemory) -> None:
         self._recipe, self._ranks, self._memory, self._device = recipe, ranks, memory, memory.device
@@ -65,7 +65,7 @@ class Checks:
         return f"{name}, {self._memory.capacity() / 1e9:.0f} GB to use, passes in {kind}"
 
     def codecs(self) -> str:
-        """A snapshot and an update, with the anchor on the device and on the host."""
+        """Encodes a delta and applies an update, with the anchor on the device and on the host."""
         random = torch.Generator().manual_seed(0)
         start, change = torch.randn(2, 2000 * BLOCK, generator=random)
         change *= torch.logspace(-8, 0, len(change))
@@ -91,10 +91,8 @@ class Checks:
         return f"packed rows and the chunked loss are off a plain float32 pass by {gap:.1e}"
 
     def all_reduce(self) -> str:
-        gap, backend = (
-            self._gap("tuning.method=full", "train.shard=ddp"),
-            torch.distributed.get_backend(),
-        )
+        gap = self._gap("tuning.method=full", "train.shard=ddp")
+        backend = torch.distributed.get_backend()
         return f"{self._ranks.size} ranks over {backend} are off by {gap:.1e}"
 
     def sharding(self) -> str:
@@ -102,7 +100,7 @@ class Checks:
         return f"FSDP2 on {self._ranks.size} ranks is off by {gap:.1e}"
 
     def _gap(self, *overrides: str) -> float:
-        """Between a step's gradient and a stock model's on the CPU, as a share of its norm."""
+        """The relative error of a step's gradient, against a stock model's on the CPU."""
         job = self._job(*overrides, "train.max_grad_norm=null")
         fast, rows = job.objective, [job.dataset.example(index, None) for index in range(16)]
         assert isinstance(fast, CausalLM) and isinstance(job.task, LanguageTask)

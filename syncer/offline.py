@@ -1,4 +1,4 @@
-"""Reading a fleet's run directory with no syncer's help, even while one writes to it."""
+"""Reads a run directory without a syncer, even while one writes to it."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class StoredWeights:
 
 
 def read(directory: RunDir, tensors: Tensors, until: float = math.inf) -> Recovered | None:
-    """A live syncer may prune a file, or be halfway through one, as it is read."""
+    """Recovers the run, and retries if a live syncer prunes or writes a file meanwhile."""
     disk = Disk(directory.path)
     for _ in range(_ATTEMPTS if directory.in_use() else 0):
         try:

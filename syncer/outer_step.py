@@ -1,4 +1,4 @@
-"""From a round's pushes to its outer step: the weighted mean, or a rule for each tensor.
+"""Merges a round's pushes and takes the outer step, by the mean or by a rule for each tensor.
 
 RDA is from Decoupled DiLoCo (arXiv 2604.21428), and the correction from HeLoCo
 (arXiv 2606.00271). Both follow public summaries and implementations, not the papers' full texts.
@@ -53,7 +53,7 @@ def _by_tensor(
 
 
 def _dot(first: Floats, second: Floats) -> float:
-    """Without BLAS, whose sums vary with the thread count: a replay must give the same bits."""
+    """A dot product without BLAS, whose sums vary with threads: a replay needs the same bits."""
     return float(np.einsum("i,i", first, second, dtype=np.float64))
 
 
@@ -81,7 +81,7 @@ def _corrected(delta: Floats, velocity: Floats, momentum: float) -> Floats:
 
 
 def agreement(record: Merged, pushes: Sequence[Payload], momentum: Floats) -> Agreement:
-    """Before the step. A large fragment is sampled, at evenly spaced blocks."""
+    """Measures how the pushes agree, before the step. A large fragment is sampled."""
     blocks = slice(None, None, max(1, len(momentum) // BLOCK // _SAMPLE_BLOCKS))
     deltas = [codec.decode(push.select(blocks)) for push in pushes]
     units = [_unit(delta) for delta in deltas]

@@ -15,7 +15,7 @@ class Arm:
     """Unset, it is the command's `--learners`."""
     speeds: tuple[int, ...] = ()
     kill_every: int = 0
-    """Intervals."""
+    """The number of intervals between two kills."""
 
 
 _CLASSIC = "outer.lr=0.7", "outer.momentum=0.9", "sync.interval_steps=24"

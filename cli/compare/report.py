@@ -1,4 +1,4 @@
-"""A comparison's table and plot."""
+"""Writes a comparison's table and plot."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""One training of a comparison, from its processes to its score."""
+"""Runs one trial of a comparison, and scores it."""
 
 import hashlib
 import json
@@ -53,7 +53,7 @@ class Trial:
 
     @property
     def key(self) -> str:
-        """Of all that decides the result. Files count by content, so that they may move."""
+        """A digest of all that decides the result. Files count by content, so they may move."""
         ignored: dict[str, bool | set[str]] = {"eval": True, "snapshots": True, "log": True}
         ignored |= {"data": {"path", "eval_path"}}
         if any(file.role == "code" for file in self.run.files):
@@ -72,7 +72,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """Where and how trials run."""
+    """Runs trials in a folder, with one set of flags."""
 
     out: Path
     nproc: int
@@ -123,7 +123,7 @@ class TrialRunner:
         fleet.run(_Killer(fleet, arm.kill_every))
 
     def _train_baseline(self, trial: Trial, directory: RunDir) -> None:
-        """On the GPUs that the fleet would take."""
+        """Trains on the GPUs that the fleet would take."""
         gpus = hardware.visible_gpus()
         ranks = min(len(gpus), trial.learners * self.nproc) or self.nproc
         (share,) = hardware.divide_hardware(gpus, thread_pool.usable(), 1, ranks)

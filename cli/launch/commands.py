@@ -1,5 +1,6 @@
 """The commands that put a run on other machines."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import typer
 
 from skerry.cli.options import Overrides, RecipeFile, Trust
+from skerry.common.errors import SkerryError
 
 app = typer.Typer()
 
@@ -45,14 +47,16 @@ def launch(
         float | None, _text("In place of --gpu, rent the most compute.", "DOLLARS_PER_HOUR")
     ] = None,
     prices: Annotated[Path | None, _text("A CSV file, in place of SkyPilot's.", "FILE")] = None,
-    max_learners: Annotated[int, typer.Option(min=1, max=64, help="For --budget.")] = 8,
+    max_learners: Annotated[
+        int, typer.Option(min=1, max=64, help="The most learners that --budget rents.")
+    ] = 8,
     egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
     merge: Annotated[bool, typer.Option("--merge", help="Export a whole model.")] = False,
     secret: Annotated[
         list[str] | None, _text("Pass this variable to every machine, as a secret.", "NAME")
     ] = None,
     give_up_hours: Annotated[
-        float, typer.Option(min=0.001, help="With no learner for so long, export and end.")
+        float, typer.Option(min=0.001, help="Export and stop after this long with no learner.")
     ] = 24.0,
     head: Annotated[str | None, _text("Default: the first learner's.", "CLOUD[@REGION]")] = None,
     image: Image = None,
@@ -72,16 +76,12 @@ def launch(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only write what would be submitted, to --out.")
     ] = False,
-    out: Annotated[Path | None, _text("For --dry-run.", "DIR")] = None,
+    out: Annotated[Path | None, _text("Where --dry-run writes.", "DIR")] = None,
     yes: Yes = False,
     overrides: Overrides = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Start a head and its learners in clouds or on a cluster. The run needs nothing from here."""
-    import os
-
-    from skerry.common.errors import SkerryError
-
     if dry_run != (out is not None):
         raise SkerryError("--dry-run and --out DIR go together. The model's place is --output.")
     if dry_run:  # The Hub's client reads this as it is imported.
@@ -127,7 +127,6 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
 ) -> None:
     """Print the log of a launched run's head, or of one learner."""
-    from skerry.common.errors import SkerryError
     from skerry.deploy import registry
     from skerry.deploy.schedulers import SCHEDULERS
     from skerry.deploy.schedulers.interface import HEAD
@@ -142,7 +141,9 @@ def logs(
 @app.command()
 def down(
     name: Name,
-    force: Annotated[bool, typer.Option("--force", help="Even if work is not exported.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if unexported work is lost.")
+    ] = False,
 ) -> None:
     """End a launched run's machines and jobs, and forget it."""
     from skerry.deploy import registry
@@ -161,9 +162,11 @@ def smoke(
             metavar="MODEL...", help="Aliases, Hub ids or folders. With none, it lists the aliases."
         ),
     ] = None,
-    out: Annotated[Path, _text("For results.jsonl and report.md.", "DIR")] = Path("smoke"),
+    out: Annotated[Path, _text("The folder for results.jsonl and report.md.", "DIR")] = Path(
+        "smoke"
+    ),
     max_size: Annotated[str, _text("Larger models are skipped.", "PARAMETERS")] = "10B",
-    minutes: Annotated[float, typer.Option(min=0.01, help="For each model, at most.")] = 60.0,
+    minutes: Annotated[float, typer.Option(min=0.01, help="The time limit for each model.")] = 60.0,
     gpu: Gpus = None,
     on: OnOption = On.skypilot,
     output: Annotated[str | None, _text("With --gpu: the exports go under this.")] = None,

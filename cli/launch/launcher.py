@@ -1,4 +1,4 @@
-"""`skerry launch`: from what the user asks for to a request that an engine can carry out."""
+"""`skerry launch`: turns the flags into a request, and hands it to a scheduler."""
 
 import logging
 import math
@@ -105,7 +105,7 @@ class Launcher:
         print(self._quote.describe(learners) if self._quote else "The head has a default size.")
 
     def _estimate(self) -> Quote | None:
-        """A dry run does with what this machine has cached."""
+        """Sizes the model and the data. A dry run uses only what this machine has cached."""
         flags, recipe = self._flags, self._recipe
         try:
             size = summary.model_size(recipe, flags.trust)

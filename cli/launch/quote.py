@@ -1,4 +1,4 @@
-"""What a fleet would do for one recipe: whether it fits, how fast it steps, and what it costs."""
+"""Estimates whether a recipe fits a fleet, its step time, and its cost."""
 
 import logging
 import math
@@ -33,13 +33,13 @@ class Quote:
     _rents: dict[Machines, float] = field(default_factory=dict)
 
     def fits(self, it: Machines) -> bool:
-        """With the anchor in host memory, if need be. An unknown GPU is taken on trust."""
+        """Allows for an anchor in host memory. An unknown GPU is assumed to fit."""
         state = gpu_state_bytes(self.recipe, self.size, it.nodes * it.count, with_anchor=False)
         row = self.size.least_row_bytes(self.recipe.train.gradient_checkpointing)
         return it.kind is None or state + row <= CAP * it.kind.gigabytes * 1e9
 
     def _teraflops(self, it: Machines) -> float:
-        """A rank beyond the rows of a step has nothing to do."""
+        """Counts no more ranks than a step has rows."""
         ranks = min(it.nodes * it.count, self.recipe.train.batch_size)
         return ranks * (it.kind.teraflops if it.kind else 100)
 

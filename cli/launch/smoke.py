@@ -1,4 +1,4 @@
-"""`skerry smoke`: does each of these models train and export at all?"""
+"""`skerry smoke`: checks that each model trains and exports."""
 
 import contextlib
 import dataclasses
@@ -85,7 +85,7 @@ class Smoke:
         return max(1, len(hardware.visible_gpus()) // 2)
 
     def _estimate(self, model: str) -> Outcome:
-        """An outcome with no result yet, if the model is to be tried."""
+        """Sizes the model. The outcome's result is empty if the model should be tried."""
         try:
             if model.lower() in ALIASES:
                 size = int(ALIASES[model.lower()][1])
@@ -118,7 +118,7 @@ class Smoke:
         return dataclasses.replace(outcome, seconds=round(time.monotonic() - began, 1))
 
     def _local(self, recipe: Recipe, folder: Path, _label: str, deadline: float) -> Status | None:
-        """In children, whose downloads go with `folder` unless the Hub's cache has the model."""
+        """Runs in child processes. A model that the Hub's cache lacks is downloaded to `folder`."""
         assert recipe.model is not None
         directory, environment = RunDir(folder / "run"), {"SKERRY_CACHE": str(folder / "cache")}
         if not _is_cached(recipe.model.name):
@@ -142,7 +142,7 @@ class Smoke:
         return admin.status_of(directory)
 
     def _launched(self, recipe: Recipe, folder: Path, label: str, deadline: float) -> Status | None:
-        """Returns the last status that it saw: the head does not stay long."""
+        """Returns the last status that was seen, since the head exits after its export."""
         given, is_slurm = self.flags, self.flags.on == "slurm"
         flags = dataclasses.replace(
             given,
@@ -168,7 +168,7 @@ class Smoke:
 
 
 def _joint(output: str) -> str:
-    """A repository on the Hub has no folders of models."""
+    """The separator before a model's label. A Hub repository has no subfolders of models."""
     return "-" if output.startswith("hf://") else "/"
 
 

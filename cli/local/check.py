@@ -115,7 +115,7 @@ def _show(report: dict[str, Any], tokenizer: Any) -> None:
 
 
 def _printable(text: str) -> str:
-    """A row must not send escape sequences to the terminal."""
+    """Escapes control characters, so that a row cannot send escape sequences to the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 

@@ -44,15 +44,12 @@ class Row:
     detail: str
     cure: str | None = None
     log: str | None = None
-    """The end of a failed check's."""
+    """The end of the log, if the check failed."""
 
     def __str__(self) -> str:
         head = f"{self.device:<8} {self.check:<11} {self.result:<8} "
-        return (
-            head
-            + self.detail
-            + (textwrap.indent(f"\n{self.cure}", " " * len(head)) if self.cure else "")
-        )
+        cure = textwrap.indent(f"\n{self.cure}", " " * len(head)) if self.cure else ""
+        return head + self.detail + cure
 
 
 class Doctor:
@@ -89,7 +86,7 @@ class Doctor:
     def _children(
         self, kind: str, commands: dict[str, list[str]], seconds: float
     ) -> dict[str, Child]:
-        """All have ended, or were killed when the time was up."""
+        """Runs the commands side by side. Those still running after `seconds` are killed."""
         children, deadline = {}, time.monotonic() + seconds
         threads = max(1, thread_pool.usable() // (2 * len(self._cards)))
         with Supervisor(self._folder) as supervisor:

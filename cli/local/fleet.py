@@ -102,9 +102,7 @@ class LocalFleet:
                         self._console.print(f"{child.name} ended with code {code}. Restarting it.")
                         child.start()
                 time.sleep(_POLL_SECONDS)
-            self._console.print(
-                "Stopping: the learners hand in their work. Ctrl-C again kills them."
-            )
+            self._console.print("Stopping: the learners push their work. Ctrl-C again kills them.")
 
     def _syncer(self, supervisor: Supervisor) -> Child:
         # A restart must not see edits to the recipe's file.

@@ -1,4 +1,4 @@
-"""`skerry export` and `skerry eval`: the syncer's files, handed to the learner's model code."""
+"""`skerry export` and `skerry eval`: load a run's weights, and export or score them."""
 
 import dataclasses
 import logging
@@ -16,7 +16,7 @@ from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
 
 if TYPE_CHECKING:
-    from skerry.learner.artifacts.trained import Trained
+    from skerry.learner.artifacts.trained import ExportOptions, Trained
     from skerry.learner.training.held_out import Score
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""What a run will need, as arithmetic on its sizes. `make bench` checks it against real runs."""
+"""Predicts what a run needs from its sizes. `make bench` checks it against real runs."""
 
 import math
 import re
@@ -14,9 +14,9 @@ from skerry.syncer.storage import store
 
 _PROCESS_BYTES = 300_000_000
 _PAYLOAD_SHARE = 0.93
-"""Of a link, after the headers of IP, TCP and TLS and the other direction's acknowledgements."""
+"""The share of a link that is left after headers and acknowledgements."""
 _MERGED_VALUES_PER_SECOND = 500e6
-"""Pushes that a small head validates, merges and logs."""
+"""How fast a small head validates, merges and logs pushes."""
 
 
 def parse_rate(text: str, flag: str) -> float:
@@ -53,12 +53,12 @@ class Forecast:
     head_memory_bytes: int
     head_disk_bytes: int
     gpu_memory_bytes: int
-    """Of each GPU with one row in a pass, sharded and checkpointed if the recipe allows."""
+    """For each GPU with one row in a pass, sharded and checkpointed if the recipe allows."""
     gpu_memory_bytes_without_checkpointing: int
     gpu_state_bytes: int
-    """The part of either which is weights, gradients, optimizer and anchor."""
+    """The part of that memory which holds weights, gradients, optimizer state and anchor."""
     bytes_up_per_sync: int
-    """Of one learner, before compression."""
+    """For one learner, before compression."""
     bytes_down_per_sync: int
     shortest_interval_steps: int
     limited_by: str

@@ -1,4 +1,4 @@
-"""`skerry plan`: sizing a recipe, and printing the forecast."""
+"""`skerry plan`: sizes a recipe's model and data, and prints the forecast."""
 
 import dataclasses
 import json
@@ -32,7 +32,7 @@ def model_size(recipe: Recipe, trust: bool) -> ModelSize:
 
 
 def count_rows(recipe: Recipe, trust: bool) -> int:
-    """In one epoch."""
+    """The number of training rows in one epoch."""
     return len(_task(recipe, trust, with_data=True).training_rows())
 
 

@@ -1,4 +1,4 @@
-"""Asking and telling a run: through its syncer if one is up, or else on its files."""
+"""Reads and steers a run: through its syncer if one is up, or else from its files."""
 
 import contextlib
 import dataclasses
@@ -50,7 +50,7 @@ def status_of(directory: RunDir) -> Status:
 
 
 def _find(target: str) -> RunDir | Join | Launched:
-    """A folder that merely has a launched run's name does not hide it."""
+    """Resolves a target. A launched run wins over a folder of its name that holds no run."""
     path, launched = Path(target), registry.find(target)
     with contextlib.suppress(OSError):
         if RunDir(path).run_file.exists() or (path.is_dir() and not launched):

@@ -26,7 +26,7 @@ def status(
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until it is finished.")] = False,
 ) -> None:
-    """Show how a run stands, live or stopped. With no RUN, list the launched runs."""
+    """Show the status of a live or stopped run. With no RUN, list the launched runs."""
     from .status import list_launched, show
 
     if run and join:
@@ -69,7 +69,7 @@ def pause(run: Steered) -> None:
 
 @app.command()
 def resume(run: Steered) -> None:
-    """Go on after `pause` or `finish`."""
+    """Continue training after `pause` or `finish`."""
     print(f"Resumed at global step {_give(run, Order(Action.RESUME))}.")
 
 
@@ -80,8 +80,10 @@ def snapshot(run: Steered) -> None:
 
 
 @app.command()
-def evict(run: Steered, learner: Annotated[str, typer.Argument(help="Its name.")]) -> None:
-    """Put a learner out, and refuse its name until the syncer restarts. Its rows return."""
+def evict(
+    run: Steered, learner: Annotated[str, typer.Argument(help="The learner's name.")]
+) -> None:
+    """Remove a learner, and refuse its name until the syncer restarts. Its rows are reassigned."""
     print(f"Evicted at global step {_give(run, Order(Action.EVICT, learner))}.")
 
 
@@ -103,7 +105,7 @@ def extend(
 
 @app.command()
 def finish(run: Steered) -> None:
-    """End the run now: the learners hand in their work. A launched run then exports."""
+    """End the run now, after the learners' work is merged. A launched run then exports."""
     print(f"Finishing from global step {_give(run, Order(Action.FINISH))}.")
 
 

@@ -1,4 +1,4 @@
-"""`skerry status`, for eyes."""
+"""Prints `skerry status` in a terminal."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _NARROW = 125
 
 
 def _until_finished(ask: Callable[[], Status]) -> Iterator[Status]:
-    """While the syncer is away, its last status stands, with a warning."""
+    """Yields the status each second. While the syncer is away, it repeats the last one."""
     yield (status := ask())
     while status["state"] != "finished":
         time.sleep(_REFRESH_SECONDS)

@@ -1,4 +1,4 @@
-"""From what a recipe names as data to local files: a file, a folder, a glob, a bucket, the Hub.
+"""Resolves a data path to local files. It may be a file, a folder, a glob, a bucket or a Hub id.
 
 Remote data is copied into the cache. The head pins the copies by content and serves them, so
 learners need no credentials, and all see the same rows.
@@ -73,7 +73,7 @@ def data_files(
 
 
 def _of_folder(folder: str, names: list[str], split: str | None, of_pictures: bool) -> list[str]:
-    """Its data files. Where they are named after splits, only those of one."""
+    """The folder's data files. If they are named after splits, only those of one split."""
     if of_pictures and any(map(media.is_media, names)):
         if found := media.of_folder(folder, names, split):
             return found
@@ -175,7 +175,7 @@ def _remote_files(
 
 
 def _side_by_side(remotes: list[str], copies: list[Path]) -> list[Path]:
-    """Under the names that they have in the bucket, by which captions find their pictures."""
+    """Links the copies under their names in the bucket, by which captions match pictures."""
     folder, root = _entry("buckets", copies), os.path.commonpath(map(os.path.dirname, remotes))
     paths = [folder / os.path.relpath(remote, root) for remote in remotes]
     for path, copy in zip(paths, copies, strict=True):

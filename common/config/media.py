@@ -1,4 +1,4 @@
-"""Which files of a folder make up a data set of pictures, and which a model."""
+"""Recognizes pictures, clips and captions in a folder."""
 
 import re
 from pathlib import PurePosixPath
@@ -20,7 +20,7 @@ def suffix(name: str) -> str:
 
 
 def is_media(name: str) -> bool:
-    """A phone's HEIC counts, so that it is refused by name and not passed over."""
+    """Includes HEIC, so that such a file is refused by name and not skipped."""
     return suffix(name) in PICTURES | CLIPS | _UNREADABLE
 
 
@@ -29,7 +29,7 @@ def is_metadata(name: str) -> bool:
 
 
 def of_folder(folder: str, names: list[str], split: str | None) -> list[str]:
-    """Its pictures, clips and captions; of one split, if it has a subfolder for each."""
+    """The folder's pictures, clips and captions; of one split, if each has a subfolder."""
     shown = (it for it in names if not any(p.startswith((".", "__")) for p in it.split("/")))
     found = sorted(it for it in shown if is_media(it) or is_metadata(it) or suffix(it) in CAPTIONS)
     tops = {name.partition("/")[0].lower() for name in found if "/" in name}

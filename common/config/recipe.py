@@ -134,7 +134,7 @@ class Data(Section):
     holdout_rows: Annotated[Whole, Field(ge=0)] | Literal["auto"] = "auto"
     """Rows set aside where neither is given: `auto` is 5%, and 256 at most."""
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
-    """Of text files that have no byte-order mark."""
+    """The encoding of text files that have no byte-order mark."""
     columns: Columns = Columns()
     max_length: Annotated[Count, Field(ge=2)] = 2048
     """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
@@ -209,7 +209,7 @@ class Sync(Section):
     codec: Codec = "int4"
     """The encoding of deltas."""
     broadcast_codec: Codec | None = None
-    """Of the syncer's broadcasts. Unset, it is `codec`; but int2 where that is `sparse`, since
+    """The encoding of broadcasts. Unset, it is `codec`; but int2 where that is `sparse`, since
     learners each keep other values."""
     channels: Annotated[Count, Field(le=32)] = 8
     """Connections over which a learner spreads a large transfer, to fill a long link."""

@@ -1,4 +1,4 @@
-"""Reading a recipe from YAML and `--set` flags, with errors that name the key."""
+"""Reads a recipe from YAML and `--set` flags, with errors that name the key."""
 
 import difflib
 import glob
@@ -117,7 +117,7 @@ def _override(document: dict[str, Any], override: str) -> str:
 
 
 def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
-    """As an absolute path, unless it names something that is not on this machine."""
+    """Makes the value an absolute path, unless it names something remote."""
     if "://" in value or (key == "data.chat_template" and value in _TEMPLATE_NAMES):
         return value
     candidates = [os.path.abspath(folder / Path(value).expanduser()) for folder in folders]

@@ -1,4 +1,4 @@
-"""What defines a run, as the syncer stores it and describes it to learners."""
+"""The description of a run, as the syncer stores it and sends it to learners."""
 
 import dataclasses
 import hashlib
@@ -38,18 +38,18 @@ class File:
 
 @dataclass(frozen=True)
 class Spec:
-    """What the first learner finds out, and every later one must agree with."""
+    """The layout and sizes that the first learner reports, and every later one must match."""
 
     layout: Layout
     digests: tuple[str, ...]
-    """Of each fragment's initial values: a learner that holds them need not download them."""
+    """A digest of each fragment's initial values. A learner that has them skips the download."""
     rows: int = 0
     """Rows in one epoch. With 0 the run has no ledger."""
     model_revision: str | None = None
     eval_rows: int = 0
     """Held-out rows in each measurement during the run. With 0 there is none."""
     chat_template: str | None = None
-    """For the export, where training uses another than the tokenizer's own."""
+    """The template to export, if training does not use the tokenizer's own."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Run:
     recipe: Recipe
     files: tuple[File, ...]
     format: int = 2
-    """The one under which the run began. In 2, some of the recipe's defaults are `auto`."""
+    """The format under which the run began. In 2, some of the recipe's defaults are `auto`."""
 
     @property
     def terms(self) -> str:
@@ -70,7 +70,7 @@ class Run:
         return hashlib.sha256(f"{self.id}{train}{self.recipe.sync.blend}".encode()).hexdigest()[:16]
 
     def require_fit(self, other: "Run") -> None:
-        """Refuse to go on under `other`'s recipe if this run's state would not fit it."""
+        """Refuses `other`'s recipe if this run's stored state would not fit it."""
         for key, _ in keys():
             old, new = _lookup(self.recipe, key), _lookup(other.recipe, key)
             role = _ROLES.get(key, "")
@@ -101,7 +101,7 @@ class Description:
 
 
 def as_in_format_1(recipe: Recipe) -> Recipe:
-    """With `false` in the keys that had no `auto` then: such a run's learners may not know it."""
+    """Replaces `auto` with `false` in the keys where learners of format 1 do not accept it."""
     for name, key in ("data", "packing"), ("train", "gradient_checkpointing"):
         if getattr(section := getattr(recipe, name), key, None) == "auto":
             recipe = recipe.model_copy(update={name: section.model_copy(update={key: False})})

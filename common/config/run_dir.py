@@ -32,7 +32,7 @@ class RunDir:
         self.credentials_file = path / "credentials.json"
         self.events_file = path / "events.jsonl"
         self.export_problem = path / "export-problem.txt"
-        """While an unattended export keeps failing, why."""
+        """Holds the cause while a launched head's export keeps failing."""
         self.logs = path / "logs"
         self.baseline_weights = path / "weights.safetensors"
         self.baseline_file = path / "result.json"

@@ -1,4 +1,4 @@
-"""How a Skerry process logs and ends: one message for a user's mistake, and a telling exit code."""
+"""Sets up logging, and turns Skerry's errors into one message and an exit code."""
 
 import atexit
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from skerry.common.errors import EXIT_RETRYABLE, SkerryError
 
 FAILURE_VARIABLE = "SKERRY_FAILURE_FILE"
-"""torchrun exits with 1 whatever its workers did, so a supervisor names a file for the cause."""
+"""Names the file in which a child leaves its error, since torchrun hides exit codes."""
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
@@ -25,7 +25,7 @@ def log_to_stderr(level: int = logging.INFO) -> None:
 
 
 def collect_rarely() -> None:
-    """Full collections take a third of the time to import torch and transformers, and exit."""
+    """Makes full garbage collections rare. They take a third of the time of imports and exit."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 500)
     atexit.register(gc.freeze)

@@ -1,4 +1,4 @@
-"""This machine's GPUs, seen without torch, and sharing them among local learners."""
+"""Finds this machine's GPUs without torch, and divides them among local learners."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ LOCAL_RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--loca
 """torchrun's flags for ranks that are all on this machine."""
 
 SHARERS_VARIABLE = "SKERRY_LEARNERS_PER_GPU"
-"""Learners that start together on one card would each take what is free for its own."""
+"""The number of learners that share a GPU. Each keeps to its fraction of the memory."""
 
 
 SKERRY = sys.executable, "-m", "skerry.cli"
@@ -31,7 +31,7 @@ def torchrun(
 
 
 def tune_allocators() -> None:
-    """Before torch is imported.
+    """Sets torch's allocator options. Call it before torch is imported.
 
     Passes differ in size, which fragments a GPU's fixed segments. On the host, huge pages spare
     each new gradient most of its page faults.
@@ -51,7 +51,7 @@ def _query(what: str) -> list[list[str]]:
 
 
 def visible_gpus() -> list[str]:
-    """Without torch, whose CUDA context would take memory on the first card."""
+    """Lists the GPUs without torch, whose CUDA context would take memory on the first one."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
     return [uuid for _, uuid, *_ in _query("gpu=index,uuid")]
@@ -71,7 +71,7 @@ def wait_until_free(gpus: list[str], seconds: float = 60.0) -> None:
     deadline = time.monotonic() + seconds
     while own and (pids := [it[1] for it in _query("compute-apps=gpu_uuid,pid") if it[0] in own]):
         if time.monotonic() > deadline:
-            log.warning("Process %s still holds a GPU. Going on beside it.", ", ".join(pids))
+            log.warning("Process %s still holds a GPU. Starting anyway.", ", ".join(pids))
             return
         time.sleep(0.5)
 

@@ -1,4 +1,4 @@
-"""Children that do not outlive their parent. As a script, it is their first step."""
+"""Makes a child end with its parent. As a script, it sets that up and runs the command."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def tied_to_parent(command: Sequence[str]) -> list[str]:
-    """The command, such that it gets SIGTERM however this process ends. Linux only.
+    """Wraps the command so that it gets SIGTERM however this process ends. Linux only.
 
     A `preexec_fn` would do, but it runs gRPC's fork handlers, which can block for a minute.
     """

@@ -18,7 +18,7 @@ from .exits import FAILURE_VARIABLE, recorded_failure
 from .lifetime import tied_to_parent
 
 STOP_SECONDS = 25.0
-"""After SIGTERM, for a learner to hand in its work."""
+"""How long a learner gets after SIGTERM to push its unmerged work."""
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Child:
             self._process.terminate()
 
     def is_running(self) -> bool:
-        """Or any of its workers: torchrun leaves before them if Slurm has signalled it too."""
+        """Includes its workers: torchrun exits before them if Slurm has signalled it too."""
         if self.poll() is None:
             return True
         for worker in list(self._workers):
@@ -71,7 +71,7 @@ class Child:
         return False
 
     def kill(self) -> None:
-        """With its workers, which torchrun starts in sessions of their own."""
+        """Also kills its workers, which torchrun starts in sessions of their own."""
         if self._process and self.poll() is None:
             self._process.kill()
             self._process.wait()

@@ -1,4 +1,4 @@
-"""The client's end of a connection to the syncer, and its failures in plain words."""
+"""The client's connection to the syncer. It turns gRPC's failures into Skerry's errors."""
 
 import contextlib
 import json

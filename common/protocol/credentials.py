@@ -16,6 +16,7 @@ from .join import Join
 
 _SERVER_NAME = "skerry-syncer"
 _PEM = serialization.Encoding.PEM
+_PLAIN_KEY = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,7 @@ def _self_signed() -> Credentials:
         .sign(key, hashes.SHA256())
     )
     pem = certificate.public_bytes(_PEM).decode()
-    private = key.private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    private = key.private_bytes(_PEM, *_PLAIN_KEY)
     return Credentials(pem, private.decode(), pem, _SERVER_NAME)
 
 
@@ -91,9 +90,7 @@ def _from_files(own: OwnCertificate) -> Credentials:
         raise SkerryError(f"{own.certificate} expired on {chain[0].not_valid_after_utc:%Y-%m-%d}.")
     # Certificates are written out again, so that a key in the same file stays out of join.json.
     root = _certificates(own.authority) if own.authority else chain[:1]
-    private = key.private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    private = key.private_bytes(_PEM, *_PLAIN_KEY)
     return Credentials(_pem(chain), private.decode(), _pem(root), _name_in(chain[0], own))
 
 

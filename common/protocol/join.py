@@ -1,4 +1,4 @@
-"""The join file: where the syncer is, how to know it, and the token that it asks for."""
+"""The join file: the syncer's address, its certificate and a token."""
 
 import dataclasses
 import os

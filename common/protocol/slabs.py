@@ -1,4 +1,4 @@
-"""A payload on the wire: slabs of whole blocks, each packed, sent and checked on its own.
+"""Splits a payload into slabs of whole blocks, each compressed, sent and checked on its own.
 
 Slabs may arrive in any order, so several connections can carry one payload. Of `lanes`
 connections, number `lane` carries the slabs whose index leaves that remainder.

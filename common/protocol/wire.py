@@ -1,4 +1,4 @@
-"""Where plain values meet protobuf and gRPC: messages, chunked blobs and channel options."""
+"""Converts messages to and from protobuf, cuts blobs into chunks, and sets gRPC's options."""
 
 import dataclasses
 import functools
@@ -75,7 +75,7 @@ def fields(value: Any) -> dict[str, Any]:
 
 
 def wrap(envelope: Callable[..., _Value], body: Any, **others: Any) -> _Value:
-    """`body` in the envelope's field that bears its name."""
+    """Puts `body` in the envelope's field that has its class's name, in lower case."""
     return envelope(**{type(body).__name__.lower(): fields(body)}, **others)
 
 

@@ -51,7 +51,7 @@ def encoded_size(codec: str, values: int) -> int:
 
 
 def finer(codec: Codec) -> Codec:
-    """The codec for last pushes and broadcasts, whose error nothing feeds back."""
+    """The codec for final pushes and broadcasts, which get no error feedback."""
     return "int8" if _BLOCK_BYTES[codec] < _BLOCK_BYTES["int8"] else codec
 
 
@@ -230,7 +230,7 @@ def warm_up_syncer() -> None:
 
 
 def warm_up_learner() -> None:
-    """The same for a learner's, so that no step stalls on them."""
+    """Compiles or loads a learner's kernels now, so that no step stalls on them."""
     weights, anchor = np.zeros((2, BLOCK), np.float32)
     push = Payload.blank("int4", BLOCK)
     encode_difference(weights, anchor, push)

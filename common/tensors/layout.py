@@ -1,4 +1,4 @@
-"""How the trainable tensors are cut into fragments.
+"""Cuts the trainable tensors into fragments.
 
 The layout speaks of whole logical tensors under their plain names, never of shards or wrappers,
 so that learners with any rank count agree on it. In a fragment each piece starts on a block

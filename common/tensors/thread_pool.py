@@ -1,4 +1,4 @@
-"""Spreading work that frees the GIL over this machine's cores."""
+"""A thread pool over this machine's CPU cores, for work that releases the GIL."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ def usable() -> int:
 
 @functools.cache
 def pool() -> ThreadPoolExecutor:
-    """Nothing that runs in it may wait for it."""
+    """The shared pool. A task in it must not wait for another task in it."""
     return ThreadPoolExecutor(usable(), "skerry-core")
 
 

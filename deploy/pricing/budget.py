@@ -1,4 +1,4 @@
-"""The fleet with the most compute that some dollars an hour can rent."""
+"""Chooses the fleet with the most compute for a budget in dollars an hour."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

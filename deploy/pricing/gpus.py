@@ -1,4 +1,4 @@
-"""Kinds of GPU, and the machines that `--gpu` names."""
+"""GPU types, and the parser of `--gpu`."""
 
 import re
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Machines:
-    """Those of one learner."""
+    """The machines of one learner."""
 
     cloud: str | None
     nodes: int
@@ -52,7 +52,7 @@ class Machines:
 
     @property
     def gpus(self) -> int:
-        """On each node."""
+        """The number of GPUs on each node."""
         return 0 if self.gpu.lower() == "cpu" else self.count
 
     @property
@@ -64,7 +64,7 @@ class Machines:
         return f"{self.cloud}:" * bool(self.cloud) + shape + f"@{self.region}" * bool(self.region)
 
     def spread(self, per_node: int) -> "Machines":
-        """Over the fewest nodes that can take equal parts: 8 ranks go on nodes of 6 as 2 x 4."""
+        """Spreads over the fewest nodes with equal parts: 8 ranks go on nodes of 6 as 2 x 4."""
         if self.count <= per_node:
             return self
         if self.nodes > 1:

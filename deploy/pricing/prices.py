@@ -1,4 +1,4 @@
-"""What machines cost, from a CSV file."""
+"""Reads machine prices from a CSV file."""
 
 import csv
 import re

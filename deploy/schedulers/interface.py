@@ -1,4 +1,4 @@
-"""What each scheduler must do for a run, and the two flows that keep machines and models safe."""
+"""The interface that every scheduler implements, and launch and teardown on top of it."""
 
 import abc
 import contextlib
@@ -21,7 +21,7 @@ class Scheduler(abc.ABC):
     name: registry.SchedulerName
 
     def check(self, request: Request) -> None:
-        """Refuse what this engine cannot do, before anything is written."""
+        """Refuses what this scheduler cannot do, before anything is written."""
         for it in request.learners:
             if it.cloud or it.region:
                 raise SkerryError(f"With --on {self.name}, --gpu names no cloud or region: {it}.")
@@ -31,21 +31,21 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def write(self, request: Request, folder: Path) -> None:
-        """All that `submit` hands over. It contacts nothing."""
+        """Writes the files that `submit` uses. It contacts nothing."""
 
     @abc.abstractmethod
     def submit(self, request: Request, run: Launched) -> None: ...
 
     @abc.abstractmethod
     def reach(self, run: Launched) -> contextlib.AbstractContextManager[Join]:
-        """The syncer, with the admin token."""
+        """Yields the syncer's address, with the admin token."""
 
     @abc.abstractmethod
     def logs(self, run: Launched, job: str, follow: bool) -> None: ...
 
     @abc.abstractmethod
     def outcome(self, run: Launched) -> bool | None:
-        """None while the head is at work. Then whether it may have exported the model."""
+        """None while the head is running. After that, whether it may have exported the model."""
 
     @abc.abstractmethod
     def holds_the_only_copy(self, run: Launched) -> bool:
@@ -53,11 +53,11 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def tear_down(self, run: Launched) -> None:
-        """What is gone already, or never began, is no error."""
+        """Ends the run's machines and jobs. One that is gone, or never began, is no error."""
 
 
 def launch(scheduler: Scheduler, request: Request) -> Launched:
-    """If it fails or is interrupted, it takes back what it had started."""
+    """Submits the run. If that fails or is interrupted, it ends what it had started."""
     if registry.find(request.name):
         raise SkerryError(f"{request.name} exists. Choose a --name, or end it with `skerry down`.")
     scheduler.require_tools()

@@ -47,7 +47,7 @@ def _interpreter() -> str:
 
 
 def _call(function: str, *arguments: object) -> Any:
-    """A function of `sky_bridge.py`. As a script, it would import its neighbours for libraries."""
+    """Calls a function of `sky_bridge.py` by `-c`, so that its neighbours shadow no library."""
     source = resources.files(__package__).joinpath("sky_bridge.py").read_text()
     with tempfile.NamedTemporaryFile() as file:
         command = [_interpreter(), "-c", f"import sys; del sys.path[0]\n{source}", file.name]

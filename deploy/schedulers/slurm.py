@@ -42,7 +42,7 @@ def _script(request: Request, name: str, options: Sequence[str], command: str, l
         "",
         "# Near its time limit the job goes back in the queue.",
         """trap 'scontrol requeue "$SLURM_JOB_ID"' USR1""",
-        "# Slurm signals the job's steps too, and they need time to hand in their work.",
+        "# Slurm signals the job's steps too, and they need time to push their work.",
         "trap : TERM",
         f"{command} &",
         "step=$!",
@@ -137,7 +137,7 @@ class Slurm(Scheduler):
         return None if f"{run.id}-{HEAD}" in self._queued(run) else True
 
     def holds_the_only_copy(self, run: Launched) -> bool:
-        """The run directory stays."""
+        """Never, since the run directory outlives the jobs."""
         return False
 
     def tear_down(self, run: Launched) -> None:

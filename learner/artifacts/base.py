@@ -1,4 +1,4 @@
-"""The base model, pinned to one revision, and loading its parts with errors in plain words."""
+"""Finds the base model at a pinned revision, and loads its config, tokenizer and weights."""
 
 import contextlib
 import hashlib
@@ -26,9 +26,9 @@ class Base:
     name: str
     revision: str | None
     trust_remote_code: bool
-    """Only ever from this machine's own command line."""
+    """It comes only from this machine's own command line."""
     is_prefetched: bool = False
-    """Then the Hub is not asked, since each question would take long to fail with no internet."""
+    """If so the Hub is not asked, since each request would be slow to fail with no internet."""
 
     @classmethod
     def find(
@@ -66,7 +66,7 @@ class Base:
         return config
 
     def folder(self, weights: bool) -> Path:
-        """Where its files are, once those of a Hub model are in the cache."""
+        """The folder with the model's files. A Hub model is downloaded first."""
         if self.revision is None:
             return Path(self.name)
         folder = self._download([it for it in MODEL_FILES if weights or it != "*.safetensors"])
@@ -90,7 +90,7 @@ class Base:
 
 
 def prefetch(name: str, revision: str | None, weights: bool, kind: type[Base] = Base) -> Path:
-    """Download what the revision is now. On this machine it means that commit from then on."""
+    """Downloads the revision's current commit, and pins the revision to it on this machine."""
     base = kind.find(name, revision, trust_remote_code=False, refresh=True)
     folder = base.folder(weights)
     for alias in (revision, base.revision) if base.revision and weights else ():

@@ -1,4 +1,4 @@
-"""Where an export goes: a folder, a bucket, or the Hub. It gets there only once it is complete."""
+"""Writes a complete export to a folder, a bucket or the Hub."""
 
 import contextlib
 import shutil
@@ -20,12 +20,11 @@ _REPLACED = "adapter_*", "model*.safetensors*", "config.json", "model_index.json
 
 @contextlib.contextmanager
 def staged(out: str) -> Iterator[Path]:
-    """A folder to fill."""
+    """Yields a temporary folder, whose files move to `out` if the block succeeds."""
     is_remote = "://" in out
     parent = cache_folder() if is_remote else Path(out).expanduser()
-    if parent.exists() and not is_remote:
-        names = [it.name for it in parent.iterdir()] if parent.is_dir() else [parent.name]
-        _require_replaceable(out, names)
+    if not is_remote:
+        require_usable(out)
     parent.mkdir(parents=True, exist_ok=True)
     stage = Path(tempfile.mkdtemp(prefix=".partial-", dir=parent))
     try:
@@ -52,10 +51,9 @@ def staged(out: str) -> Iterator[Path]:
 def require_usable(out: str) -> None:
     """Refuse now what an export would refuse at the end of a long run. It writes no model."""
     if "://" not in out:
-        if (path := Path(out)).exists():
-            _require_replaceable(
-                out, [it.name for it in path.iterdir()] if path.is_dir() else ["-"]
-            )
+        if (path := Path(out).expanduser()).exists():
+            names = [it.name for it in path.iterdir()] if path.is_dir() else ["-"]
+            _require_replaceable(out, names)
         return
     try:
         if out.startswith("hf://"):

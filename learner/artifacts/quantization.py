@@ -18,7 +18,7 @@ def _require_bitsandbytes() -> None:
 
 
 def loader_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """For transformers' `from_pretrained`."""
+    """The options that make transformers' `from_pretrained` load in 4 bits."""
     _require_bitsandbytes()
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
@@ -37,7 +37,7 @@ def block_layers(denoiser: nn.Module) -> list[str]:
 
 
 def quantize(denoiser: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """One layer at a time, as it reaches the device. diffusers' own loader refuses a CPU."""
+    """Quantizes layer by layer, on the device. diffusers' own loader refuses a CPU."""
     _require_bitsandbytes()
     from bitsandbytes.nn import Linear4bit, Params4bit
 

@@ -1,4 +1,4 @@
-"""The precision of an export, and the check that it reloads as it was trained."""
+"""Converts an export's precision, and checks that it reloads with the same outputs."""
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ def gap(expected: Tensor, found: Tensor) -> float:
 
 
 def require_same(expected: Tensor, found: Tensor, dtype: str, what: str) -> str:
-    """Returns the finding, in words."""
+    """Raises if the outputs differ too much. Returns a sentence with the difference."""
     if not (share := gap(expected, found)) <= _TOLERANCE[dtype]:
         raise SkerryError(
             f"The export does not reload as it was trained: {what} are off by {share:.1%}. "

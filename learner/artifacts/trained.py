@@ -1,4 +1,4 @@
-"""What a run has learnt."""
+"""A run's trained weights, the options of their export, and its model card."""
 
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -23,7 +23,7 @@ class Trained:
     warnings: list[str] = field(default_factory=list)
 
     def load_into(self, model: _Model) -> _Model:
-        """Its trainable parameters must be the run's."""
+        """Sets the model's trainable parameters, which must be the run's."""
         parameters = {name: it for name, it in model.named_parameters() if it.requires_grad}
         self.spec.layout.require_same_tensors(fragments.specs(parameters))
         for name, parameter in parameters.items():
@@ -32,7 +32,7 @@ class Trained:
 
 
 def model_card(trained: Trained, is_adapter: bool) -> str:
-    """Local paths and URLs are cut to their last part: a card gets published."""
+    """The export's README. Paths and URLs keep only their last part, as it may be published."""
     recipe = trained.run.recipe.model_dump(mode="json")
     for section, key in (
         ("model", "name"),

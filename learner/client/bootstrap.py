@@ -1,4 +1,4 @@
-"""Before a learner's session: learning what the run is, fetching its files, creating it."""
+"""The calls before a session: describe the run, fetch its files, and create it if it is new."""
 
 import contextlib
 import hashlib
@@ -63,7 +63,7 @@ def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
 
 
 def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> None:
-    """Offer these initial weights, and return once the run exists, on them or on another's."""
+    """Offers initial weights, and returns once the run exists, with these or another learner's."""
 
     def chunks() -> Iterator[pb.Chunk]:
         yield from wire.to_chunks(documents.dump(spec))
@@ -99,23 +99,15 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
         raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
     if missing and join:
         size = sum(file.size for file, _ in missing) / 1e6
-        log.info(
-            "Fetching %s (%d files, %.1f MB) from the syncer.",
-            missing[0][0].name,
-            len(missing),
-            size,
-        )
+        first = missing[0][0].name
+        log.info("Fetching %s (%d files, %.1f MB) from the syncer.", first, len(missing), size)
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             list(pool.map(lambda pair: _download(join, run.recipe.sync, *pair), missing))
     return paths
 
 
 def _safe(name: str) -> str:
-    if (
-        not name
-        or any(part in ("", ".", "..") for part in re.split(r"[/\\]", name))
-        or "\0" in name
-    ):
+    if "\0" in name or any(part in ("", ".", "..") for part in re.split(r"[/\\]", name)):
         raise SkerryError(f"The run lists a file under the unusable name {name!r}.")
     return name
 

@@ -1,4 +1,4 @@
-"""A run's files, as this machine finds them."""
+"""Finds a run's model, data and code files on this machine, or fetches them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +20,11 @@ class RunInputs:
         return [file for file in self.run.files if file.role == role]
 
     def files(self, role: str) -> list[Path]:
-        """It fetches them from the syncer if need be."""
+        """The files of one role, fetched from the syncer if this machine lacks them."""
         return bootstrap.local_files(self.run, role, self.join)
 
     def folder(self, role: str) -> Path | None:
-        """The one that the files' names are relative to."""
+        """The folder that the names of that role's files are relative to."""
         if not (paths := self.files(role)):
             return None
         return paths[0].parents[len(Path(self.pinned(role)[0].name).parts) - 1]

@@ -18,20 +18,9 @@ import grpc
 
 from skerry.common.config.run import Description, Spec
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.protocol import messages, wire
 from skerry.common.protocol import skerry_pb2 as pb
-from skerry.common.protocol import wire
 from skerry.common.protocol.join import Join
-from skerry.common.protocol.messages import (
-    HEARTBEAT_SECONDS,
-    Directive,
-    Dismissal,
-    FetchRequest,
-    Hello,
-    Next,
-    Push,
-    Update,
-    Welcome,
-)
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Bytes
 from skerry.learner.core.plan import Encode, Fetched, Plan
@@ -60,7 +49,7 @@ class Link:
         """Without `holds` the model is still loading, and is expected to be the initial one."""
         name = name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
         recipe, self._sizes = description.run.recipe, spec.layout.sizes
-        hello = Hello(name, secrets.token_hex(8), description.terms)
+        hello = messages.Hello(name, secrets.token_hex(8), description.terms)
         self._replica = Replica(hello, recipe, holds or [True] * len(self._sizes), spec.rows > 0)
         self._changed = threading.Condition()
         """Guards the replica, and is notified when it changes."""
@@ -101,11 +90,11 @@ class Link:
     def next_plan(
         self, wait: bool, leave_by: float | None, is_delivered: Callable[[Payload], bool] | None
     ) -> tuple[Plan, list[Fetched]]:
-        """While the learner leaves, a plan is `finished` once there is no more to hand in."""
+        """The plan for this step boundary. When leaving, `finished` means that all is pushed."""
         with self._changing() as replica:
             self._changed.wait_for(
                 lambda: not wait or replica.has_news or self._has_left or self._failure,
-                HEARTBEAT_SECONDS,
+                messages.HEARTBEAT_SECONDS,
             )
             if self._failure:
                 raise self._failure
@@ -199,17 +188,17 @@ class Link:
     def _receive(self, message: object) -> None:
         self._channel.heard_at = time.monotonic()
         match message:
-            case Welcome():
+            case messages.Welcome():
                 log.info("Connected to the syncer at %s.", self._join.address)
                 self._replica.welcome(message)
-            case Directive():
+            case messages.Directive():
                 self._replica.direct(message, self._channel.heard_at)
-            case Dismissal(Next.DONE):
+            case messages.Dismissal(messages.Next.DONE):
                 self._has_left = True
-            case Dismissal(Next.RECONNECT, reason):
+            case messages.Dismissal(messages.Next.RECONNECT, reason):
                 log.warning("The syncer ended the connection: %s.", reason)
-            case Dismissal(after, reason):
-                kind = SkerryError if after == Next.REFUSED else RetryableError
+            case messages.Dismissal(after, reason):
+                kind = SkerryError if after == messages.Next.REFUSED else RetryableError
                 raise kind(f"The syncer dismissed this learner: {reason}.")
 
     def _outgoing(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
@@ -224,7 +213,7 @@ class Link:
         yield wire.wrap(pb.LearnerMessage, hello)
         while True:
             with self._changed:
-                self._changed.wait_for(has_news, HEARTBEAT_SECONDS)
+                self._changed.wait_for(has_news, messages.HEARTBEAT_SECONDS)
                 if over.is_set():
                     return
                 sent = None if replica.connection is None else replica.report()
@@ -254,14 +243,14 @@ class Link:
     def _keep_fetching(self) -> None:
         self._serve(self._replica.next_fetch, self._fetch)
 
-    def _upload(self, channels: Channels, job: tuple[int, Push, Payload]) -> None:
+    def _upload(self, channels: Channels, job: tuple[int, messages.Push, Payload]) -> None:
         connection, push, payload = job
         transfers.upload(channels, connection, push, payload)
         with self._changed:
             self._replica.uploaded(connection, push)
 
-    def _fetch(self, channels: Channels, request: FetchRequest) -> None:
-        def allocate(update: Update, size: int) -> Bytes:
+    def _fetch(self, channels: Channels, request: messages.FetchRequest) -> None:
+        def allocate(update: messages.Update, size: int) -> Bytes:
             return on_disk(size) if update.whole else self._allocate(size)
 
         size = self._sizes[request.fragment]

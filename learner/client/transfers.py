@@ -29,7 +29,7 @@ from skerry.common.tensors.kernels import Bytes
 
 
 def on_disk(size: int) -> Bytes:
-    """For what may wait long, or be as large as the model. Memory will do if the disk will not."""
+    """A buffer backed by a temporary file, or by memory if it is small or the disk is full."""
     if size > wire.CHUNK_BYTES and hasattr(os, "posix_fallocate"):
         with contextlib.suppress(OSError):
             cache_folder().mkdir(parents=True, exist_ok=True)
@@ -130,7 +130,7 @@ def fetch(
 
 
 class Download:
-    """One of the run's files, into an open descriptor. Another try goes on where one broke off."""
+    """Downloads one of the run's files. A new attempt resumes where the last one broke off."""
 
     def __init__(self, sha256: str, size: int, descriptor: int) -> None:
         self._sha256, self._size, self._descriptor = sha256, size, descriptor

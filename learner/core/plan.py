@@ -1,4 +1,4 @@
-"""What the training thread does at one step boundary, in order. Every rank gets the same plan."""
+"""The plan of what the training thread does at one step boundary. All ranks get the same."""
 
 from dataclasses import dataclass
 
@@ -51,7 +51,7 @@ class Plan:
     rows: Spans = ()
     likely_next_rows: Spans = ()
     progress: float = 0.0
-    """The fleet's, at the middle of that step."""
+    """The fleet's progress at the middle of that step."""
     lr_scale: float = 1.0
     is_late: bool = False
     """Rounds had been merged when this incarnation began."""

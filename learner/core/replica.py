@@ -1,4 +1,4 @@
-"""Every decision of a learner, with no socket, thread, tensor or clock in it.
+"""The learner's state machine. It has no socket, thread, tensor or clock.
 
 The network side passes messages in, and asks what to upload and to fetch. The training side
 calls `boundary` between steps, carries the plan out, and hands back what it encoded.
@@ -13,15 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from skerry.common.config.recipe import Recipe
-from skerry.common.protocol.messages import (
-    Directive,
-    FetchRequest,
-    Hello,
-    Push,
-    Report,
-    Update,
-    Welcome,
-)
+from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer
 from .plan import Apply, Encode, Fetched, Plan
 from .rows import RowQueue, spans
@@ -37,7 +29,7 @@ Usage = tuple[int, float | None]
 
 @dataclass
 class _Open:
-    push: Push
+    push: messages.Push
     payload: Payload | None = None
     """None until the training thread has encoded it."""
     sent_on: int | None = None
@@ -46,9 +38,9 @@ class _Open:
 @dataclass
 class _Fragment:
     version: int | None
-    """The anchor's. None if the anchor holds nothing of this run."""
-    inbox: list[tuple[Update, Payload]] = field(default_factory=list)
-    last_push: Push | None = None
+    """The anchor's version. None if the anchor holds nothing of this run."""
+    inbox: list[tuple[messages.Update, Payload]] = field(default_factory=list)
+    last_push: messages.Push | None = None
     open: _Open | None = None
 
     @property
@@ -58,7 +50,7 @@ class _Fragment:
 
 class Replica:
     def __init__(
-        self, hello: Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
+        self, hello: messages.Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
     ) -> None:
         """`holds` tells which fragments of the anchor are the run's initial weights already.
 
@@ -84,7 +76,7 @@ class Replica:
 
     def _begin(self, incarnation: int) -> None:
         self.incarnation = incarnation
-        self._directive: Directive | None = None
+        self._directive: messages.Directive | None = None
         self._join_at: tuple[int, ...] | None = None
         self._ready = False
         self._in_step = False
@@ -97,11 +89,11 @@ class Replica:
 
     # The network's side
 
-    def hello(self) -> Hello:
+    def hello(self) -> messages.Hello:
         it = self._identity
-        return Hello(it.name, it.instance, it.terms, self.incarnation, *self._seen)
+        return messages.Hello(it.name, it.instance, it.terms, self.incarnation, *self._seen)
 
-    def welcome(self, welcome: Welcome) -> None:
+    def welcome(self, welcome: messages.Welcome) -> None:
         if not welcome.history_kept:
             self._fragments = [_Fragment(None) for _ in self._fragments]
         if welcome.incarnation != self.incarnation or not welcome.history_kept:
@@ -112,15 +104,15 @@ class Replica:
     def disconnected(self) -> None:
         self.connection = None
 
-    def direct(self, directive: Directive, now: float) -> None:
+    def direct(self, directive: messages.Directive, now: float) -> None:
         self.has_news = self.has_news or directive != self._directive
         self._directive, self._heard_at = directive, now
         self._join_at = self._join_at or directive.versions
         self._saw(directive.revision)
         self._rows.update(directive.leases, directive.keep_rows)
 
-    def report(self) -> Report:
-        return Report(
+    def report(self) -> messages.Report:
+        return messages.Report(
             steps=self._steps,
             tokens=self._tokens,
             cursor=self._rows.cursor,
@@ -139,8 +131,8 @@ class Replica:
             gpu_use=self.usage[1],
         )
 
-    def next_fetch(self) -> FetchRequest | None:
-        """For the fragment that is furthest behind."""
+    def next_fetch(self) -> messages.FetchRequest | None:
+        """The request for the fragment that is furthest behind."""
         if self.connection is None or self._directive is None:
             return None
         limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
@@ -153,9 +145,11 @@ class Replica:
         if not behind:
             return None
         index = min(behind)[1]
-        return FetchRequest(self.connection, index, self._fragments[index].newest)
+        return messages.FetchRequest(self.connection, index, self._fragments[index].newest)
 
-    def fetched(self, request: FetchRequest, update: Update, values: Payload) -> None:
+    def fetched(
+        self, request: messages.FetchRequest, update: messages.Update, values: Payload
+    ) -> None:
         fragment = self._fragments[request.fragment]
         if request.connection != self.connection or request.version != fragment.newest:
             return
@@ -165,7 +159,7 @@ class Replica:
         self.has_news = True
         self._saw(update.revision)
 
-    def next_upload(self) -> tuple[int, Push, Payload] | None:
+    def next_upload(self) -> tuple[int, messages.Push, Payload] | None:
         """The connection to use, and the oldest open push that the syncer lacks."""
         if self.connection is None or self._directive is None:
             return None
@@ -175,7 +169,7 @@ class Replica:
                 return self.connection, it.push, it.payload
         return None
 
-    def uploaded(self, connection: int, push: Push) -> None:
+    def uploaded(self, connection: int, push: messages.Push) -> None:
         if (it := self._fragments[push.fragment].open) and it.push is push:
             it.sent_on = connection
 
@@ -217,7 +211,7 @@ class Replica:
         return [Fetched(f, values, it.whole) for f, inbox in inboxes for it, values in inbox]
 
     def boundary(self, now: float, is_delivered: Callable[[Payload], bool] | None = None) -> Plan:
-        """While it trains, an update that has not reached all ranks waits for a later boundary."""
+        """Plans a step. An update that has not reached all ranks waits for a later boundary."""
         self._boundaries += 1
         self.has_news = False
         gate = is_delivered if self._in_step and not self._leaving else None
@@ -260,7 +254,7 @@ class Replica:
             self._evaluated, self.has_news = (global_step, loss, seconds), True
 
     def _pinned_versions(self) -> tuple[int, ...]:
-        """Where the anchor must stop to be scored. A request that it cannot meet is declined."""
+        """The versions at which the anchor must stop to be scored. Declines if it is past them."""
         wanted = self._directive.evaluate if self._directive else ()
         if not wanted or self._evaluated[0] == sum(wanted):
             return ()
@@ -297,7 +291,7 @@ class Replica:
             fragment.version = update.version
         return applies
 
-    def _encodes(self, directive: Directive) -> tuple[Encode, ...]:
+    def _encodes(self, directive: messages.Directive) -> tuple[Encode, ...]:
         final = (directive.draining and not self._in_step) or self._leaving
         codec = finer(self._recipe.sync.codec) if self._leaving else directive.codec
         encodes = []
@@ -311,7 +305,9 @@ class Replica:
                 continue
             assert fragment.version is not None
             counts = self._steps, self._tokens, self._rows.cursor
-            fragment.last_push = Push(index, sequence, fragment.version, codec, *counts, final)
+            fragment.last_push = messages.Push(
+                index, sequence, fragment.version, codec, *counts, final
+            )
             fragment.open = _Open(fragment.last_push)
             encodes.append(Encode(index, codec))
         return tuple(encodes)

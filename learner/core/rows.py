@@ -1,4 +1,4 @@
-"""A learner's queue of leased rows."""
+"""A learner's queue of leased rows, and the shuffle that maps them to the data's rows."""
 
 import hashlib
 from collections import deque
@@ -73,7 +73,7 @@ class RowQueue:
         self._taken = []
 
     def put_back(self) -> None:
-        """The step has trained other rows than it took."""
+        """Returns the taken rows to the queue, because the step trained other rows."""
         self._ahead.extendleft(reversed(self._taken))
         self._taken = []
 
@@ -92,7 +92,7 @@ class RowOrder:
         self._half_bits = max(1, ((rows - 1).bit_length() + 1) // 2)
 
     def indexes(self, spans: Spans) -> list[int]:
-        """The data's rows behind the ledger's."""
+        """Maps spans of the ledger's rows to indexes into the data."""
         return [self.index(row) for start, stop in spans for row in range(start, stop)]
 
     def index(self, ledger_row: int) -> int:

@@ -1,6 +1,6 @@
-"""A chat template, and what it can render. Trial conversations find that out, once.
+"""Renders conversations with a chat template, and detects which features that supports.
 
-What a template has no place for is written into the text, so that nothing vanishes from a row.
+What a template does not support is written into the text, so that nothing vanishes from a row.
 """
 
 import json
@@ -52,7 +52,7 @@ TRIAL_RESULT = said("tool", ASKED_AGAIN, name="probe", tool_call_id="call00001")
 
 class Template:
     def __init__(self, tokenizer: Any, text: str | None, notes: set[str]) -> None:
-        """With no `text` it is the tokenizer's own. `notes` gets what it has no place for."""
+        """With no `text` it is the tokenizer's own. `notes` gets what it does not support."""
         self._tokenizer, self._text = tokenizer, text
         self.notes: set[str] = set()
         question, answer = said("user", ASKED), said("assistant", ANSWERED)
@@ -93,7 +93,7 @@ class Template:
         return text
 
     def adapt(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
-        """The conversation as this template takes it."""
+        """Rewrites a conversation into the features that this template supports."""
         turns = [self._adapted(turn) for turn in turns]
         if tools and not self._has_tools:
             self.notes.add("tools: they are listed in the system turn")
@@ -140,7 +140,7 @@ class Template:
         return turn
 
     def trial(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """Renders the conversation, or returns "" if the template refuses it."""
         try:
             return self.render(turns, tools, prompt)
         except BadRow as error:

@@ -1,4 +1,4 @@
-"""Pictures and clips with their captions, from the forms in which people keep them."""
+"""Lists pictures and clips with their captions, from a folder, a table or a list of URLs."""
 
 import hashlib
 import posixpath
@@ -78,7 +78,7 @@ def _tidy(caption: str) -> str:
 
 
 def _key(name: str) -> str:
-    """Names as Windows and macOS match them."""
+    """Normalizes a file name, as Windows and macOS do to match names."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/"))).lower()
 
 

@@ -1,4 +1,4 @@
-"""Decoding pictures and clips, and cutting them to their bucket's size."""
+"""Decodes pictures and clips, and resizes and crops them to their bucket."""
 
 import itertools
 import math
@@ -32,13 +32,13 @@ class Size:
 
 @dataclass(frozen=True)
 class Buckets:
-    """Sizes of about one area, of which each row takes the nearest in shape. None is dropped."""
+    """Sizes of about equal area. Each row takes the nearest in aspect ratio."""
 
     resolution: int
     granule: int
     """Sides are multiples of this."""
     frames: int | None = None
-    """At most."""
+    """The most frames that a clip may have."""
     frame_stride: int = 1
     """A clip has a multiple of this many frames, and one more."""
 

@@ -1,4 +1,4 @@
-"""Where the assistant's turns are in a rendered conversation, under any chat template.
+"""Finds the assistant's turns in a rendered conversation, under any chat template.
 
 Comparing the renderings of a conversation's prefixes fails on templates that rewrite earlier
 turns. Instead, the other turns get marks, which show where each lands in the one true rendering.
@@ -150,7 +150,7 @@ class AnswerFinder:
 
 
 def _shared_start(first: str, second: str) -> str:
-    """It never ends inside a token such as `<think>`."""
+    """The common prefix, cut so that it never ends inside a token such as `<think>`."""
     return re.sub(r"<[^<>\s]*\Z", "", commonprefix([first, second]))
 
 

@@ -1,4 +1,4 @@
-"""Rows from files, one at a time, each with the line on which it starts."""
+"""Reads rows from data files one at a time, each with the line on which it starts."""
 
 import codecs
 import contextlib
@@ -36,7 +36,7 @@ _MARKS = {
 
 
 class BadRow(Exception):
-    """A problem that the caller places in its file."""
+    """A problem with a row. The caller adds the file's name."""
 
     def __init__(self, problem: str, line: int = 0) -> None:
         super().__init__(problem)
@@ -76,7 +76,7 @@ def read_rows(
 
 
 class _Zstandard(io.RawIOBase):
-    """The library's stream reader takes a file that is cut short for a whole one."""
+    """A zstd reader that reports a truncated file, which the library's own does not."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._decoded = file, memoryview(b"")
@@ -102,7 +102,7 @@ class _Zstandard(io.RawIOBase):
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[io.BufferedReader]:
-    """Compression is known by content, whatever the name says."""
+    """Opens a file, and decompresses it if its first bytes are those of gzip or zstd."""
     with path.open("rb") as file:
         head = file.peek(4)
         if head.startswith(b"\x1f\x8b"):
@@ -233,7 +233,7 @@ def _table_rows(binary: io.BufferedReader, path: Path, kind: str) -> Rows:
 
 
 def _without_padding(value: Any) -> Any:
-    """Arrow gives each object every field that any other has, filled with nulls."""
+    """Drops the nulls with which Arrow pads each object to the fields of all others."""
     if isinstance(value, dict):
         return {key: _without_padding(it) for key, it in value.items() if it is not None}
     return [_without_padding(it) for it in value] if isinstance(value, list) else value

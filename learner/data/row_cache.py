@@ -1,4 +1,4 @@
-"""Rows by index, in constant memory: each source is checked and copied once into the cache."""
+"""Checks each data file once, and copies its rows into a cache that is read by index."""
 
 import functools
 import hashlib

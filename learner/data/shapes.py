@@ -1,4 +1,8 @@
-"""Which shape a row has, and the row in one of three: `messages`, `prompt`, or `text`."""
+"""Converts rows in every common format to one of three shapes: messages, prompt or text.
+
+A turn has `role`, `content` (text), and where they apply `reasoning`, `tool_calls`,
+`tool_call_id`, `name` and `weight`. Tool calls and tools are OpenAI's, with arguments as objects.
+"""
 
 import json
 from collections.abc import Collection
@@ -20,7 +24,7 @@ _WEIGHT_KEYS = "weight", "train", "training"
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Spreadsheets, and some data sets, hold nested values as JSON text."""
+    """Parses a nested value that a spreadsheet or data set holds as JSON text."""
     if not isinstance(value, str):
         return value
     try:
@@ -219,7 +223,7 @@ class Shapes:
         return {name: it for name, it in row.items() if name not in taken} | own
 
     def _marks_in(self, row: Row) -> tuple[str, ...] | None:
-        """A file of mixed shapes has empty cells in the columns of the others."""
+        """The columns that decide the row's shape. Empty ones lose, as in files of mixed shapes."""
         present = [marks for marks in self._marks if all(name in row for name in marks)]
         filled = (marks for marks in present if any(row[name] for name in marks))
         return next(filled, present[0] if present else None)

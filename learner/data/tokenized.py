@@ -1,4 +1,4 @@
-"""Rows as token ids and labels."""
+"""Turns rows into token ids and labels."""
 
 import bisect
 import functools
@@ -28,8 +28,6 @@ class Example:
     """Unshifted, and IGNORED where there is no loss."""
     full_length: int = 0
     """Before truncation."""
-    positions: list[int] | None = None
-    """Set where several rows are packed into one example."""
 
     @property
     def tokens(self) -> int:
@@ -45,12 +43,12 @@ class Encoder:
     tokenizer: Any
     max_length: int
     template_text: str | None = None
-    """In place of the tokenizer's own."""
+    """A chat template that replaces the tokenizer's own."""
     pairs_are_chat: bool = True
     """Whether a prompt and its completion go through the template, or are simply joined."""
     train_on_all: bool = False
     notes: set[str] = field(default_factory=set)
-    """What the template has had no place for so far."""
+    """The features of rows so far that the template does not support."""
 
     @functools.cached_property
     def template(self) -> Template:
@@ -128,7 +126,7 @@ def _has_answer(row: Row, any_turn: bool) -> bool:
 
 
 class Dataset:
-    """All of a corpus in file order, or the part `start:stop` of a fixed shuffle of it."""
+    """All cached rows in file order, or the part `start:stop` of a fixed shuffle of them."""
 
     def __init__(self, cache: RowCache, encoder: Encoder, part: range | None = None) -> None:
         self.cache, self.encoder, self._part = cache, encoder, part
@@ -149,7 +147,7 @@ class Dataset:
             raise SkerryError(f"{self.cache.where(cache_index)}: {error}") from None
 
     def require_targets(self) -> None:
-        """Training on nothing has a loss of 0, which looks like success."""
+        """Refuses data with no targets, whose loss of 0 would look like success."""
         reasons: Counter[str] = Counter()
         for index in range(len(self)):
             if isinstance(found := self[index], Example):
@@ -159,7 +157,7 @@ class Dataset:
         raise SkerryError(f"Every row is dropped, from {self.cache.where(0)} on: {why}.")
 
     def longest_length(self) -> int:
-        """In tokens, with a margin, since it is judged by the rows with the most bytes."""
+        """The longest row's tokens, with a margin, estimated from the rows with the most bytes."""
         found = (self.encode(index) for index in self.cache.longest(32))
         lengths = [
             it.tokens if isinstance(it, Example) else self.encoder.max_length for it in found

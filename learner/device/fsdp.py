@@ -32,7 +32,7 @@ _REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 class _Call:
     collective: Any
     sizes: tuple[int, int]
-    """Of the output and the input."""
+    """The sizes of the output and the input."""
     dtype: torch.dtype
     options: dict[str, Any]
 
@@ -89,12 +89,12 @@ class Sharded(Replicated):
         """The collectives of a training pass, by whether it reduces gradients."""
         self._is_regular = True
         self._reduces: list[bool] = []
-        """For each pass of this step, if it trains."""
+        """For each training pass of this step, whether it reduces gradients."""
         self._made: list[list[_Call]] = []
         self._votes = True
 
     def vote(self) -> None:
-        """A rank that has failed answers it once, from `_end`, and all then unwind."""
+        """Raises if another rank has failed. That rank casts its vote from `_end`."""
         if self._votes and self._ranks.total([0])[0]:
             raise AnotherRankFailed
 

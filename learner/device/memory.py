@@ -1,4 +1,4 @@
-"""What a device's memory holds."""
+"""Reads a device's capacity, peak memory and utilization."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """cuBLAS, cuDNN and NCCL take memory past torch's allocator, and each has its own words."""
+    """Includes the errors of cuBLAS, cuDNN and NCCL, which bypass torch's allocator."""
     is_worded_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
     return isinstance(error, torch.OutOfMemoryError) or bool(is_worded_so)
 
@@ -31,7 +31,7 @@ def _sharers() -> int:
 
 
 class DeviceMemory:
-    """The host's, where running out ends the process: there is nothing to measure against."""
+    """Host memory. It cannot be probed, since running out ends the process."""
 
     can_probe = False
 
@@ -42,10 +42,10 @@ class DeviceMemory:
         return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def keep_to_share(self) -> None:
-        """Take no more than this learner's part of a device that several share."""
+        """Limits this process to its fraction of a device that several learners share."""
 
     def peak(self) -> int:
-        """Since the last `release`."""
+        """The peak bytes since the last `release`."""
         return 0
 
     def retries(self) -> int:
@@ -60,7 +60,7 @@ class CudaMemory(DeviceMemory):
     can_probe = True
 
     def capacity(self) -> int:
-        """Without what other processes hold, or what learners on the same card are yet to take."""
+        """The usable bytes, less what other processes hold and other learners will take."""
         free, total = torch.cuda.mem_get_info(self.device)
         return min(total // _sharers(), free + torch.cuda.memory_reserved(self.device))
 

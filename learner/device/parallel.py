@@ -75,7 +75,7 @@ class Replicated:
         return [it._local_tensor if hasattr(it, "to_local") else it for it in grads]
 
     def reshard(self) -> None:
-        """After forward passes with no backward pass."""
+        """Drops gathered weights, after forward passes with no backward pass."""
 
     def _begin(self, passes: int, backward: bool) -> None:
         if backward and self._ranks.size > 1:
@@ -175,7 +175,7 @@ def move_to_device(unit: nn.Module, device: torch.device, dtype: torch.dtype) ->
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves gathered copies in the root's place."""
+    """Drops the gathered weights that FSDP2 keeps after a forward pass with no backward."""
     for module in model.modules():
         if callable(getattr(type(module), "reshard", None)):
             module.reshard()  # type: ignore[operator]

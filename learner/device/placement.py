@@ -1,4 +1,4 @@
-"""Putting the model on this learner's hardware."""
+"""Chooses this rank's device, and puts the model on it, whole or sharded."""
 
 import logging
 import os
@@ -31,13 +31,13 @@ class Placed:
     dtype: torch.dtype
     offloads_anchor: bool
     anchor_bytes: float
-    """On the device."""
+    """The anchor's bytes on the device."""
     state_bytes: float
     """Weights, gradients and the optimizer's state."""
 
 
 def _has_cuda() -> bool:
-    """torch only warns when a GPU is there and will not start, and would train on the CPU."""
+    """Raises for a GPU that fails to start, where torch would only warn and use the CPU."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
@@ -74,7 +74,7 @@ def local_device() -> torch.device:
 
 
 def require_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> None:
-    """A card older than all that torch was built for starts, and fails at its first kernel."""
+    """Refuses a GPU that is too old for this build of torch, before its first kernel fails."""
     oldest = min((int(it) for it in re.findall(r"_(\d+)", " ".join(built_for))), default=0)
     if torch.version.hip is None and 10 * capability[0] + capability[1] < oldest:
         raise SkerryError(
@@ -99,7 +99,7 @@ def footprint(recipe: Recipe, root: nn.Module, ranks: Ranks, memory: DeviceMemor
 
 
 def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, memory: DeviceMemory) -> Placed:
-    """For a model whose layers are in the lists among its children."""
+    """Places a model whose repeated layers are in `ModuleList`s among its children."""
     sizes = footprint(recipe, model, ranks, memory)
     lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
     layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]

@@ -1,4 +1,4 @@
-"""The type in which passes run, and the loss scale that float16 needs."""
+"""The compute dtype, autocast, and the loss scale that float16 needs."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would wait for all that the GPU has queued."""
+    """Copies through pinned memory, so that the host does not wait for the GPU's queue."""
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
@@ -46,7 +46,7 @@ class LossScale:
         self._good_steps = 0
 
     def lower(self) -> bool:
-        """After an overflow. False if it can go no lower."""
+        """Lowers the scale after an overflow. False if it can go no lower."""
         if self.value <= 1:
             return False
         self.value, self._good_steps = max(1.0, self.value / 4), 0

@@ -1,4 +1,4 @@
-"""Starting a learner's ranks, and ending all of them soon after one has died."""
+"""Starts a learner's process group, and ends all ranks soon after one has died."""
 
 import contextlib
 import datetime

@@ -1,4 +1,4 @@
-"""The ranks of one learner. Rank 0 decides, and tells the others, so that all act at one step."""
+"""Collectives among one learner's ranks, by which rank 0's decisions reach the others."""
 
 import contextlib
 import functools
@@ -106,7 +106,10 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_for_gloo() -> None:
-    """The one that leads to torchrun's first node, unless the user has chosen."""
+    """Sets gloo's interface to the one that reaches torchrun's first node, if it is unset.
+
+    gloo would take the address of this machine's name, which on most cloud images is loopback.
+    """
     environment = os.environ
     is_one_node = environment.get("LOCAL_WORLD_SIZE", "") == environment.get("WORLD_SIZE")
     first = "127.0.0.1" if is_one_node else environment.get("MASTER_ADDR")
@@ -129,6 +132,6 @@ def _leading_to(host: str) -> str | None:
 
 
 def _default_route() -> str | None:
-    """Or else any route, on a network that has no gateway."""
+    """The interface of the default route, or of any route on a network with no gateway."""
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     return min(routes, key=lambda it: it[1] != "00000000")[0] if routes else None

@@ -1,4 +1,4 @@
-"""The choices that depend on memory, as pure functions of sizes in bytes."""
+"""Decides on sharding and anchor offload from sizes in bytes. It imports no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,27 +16,27 @@ STATE_CAP = 0.6
 class ModelSize:
     trainable: int
     frozen_bytes: int = 0
-    """On a GPU."""
+    """The bytes of the frozen weights on a GPU."""
     row_bytes: int = 0
     """The activations of one row of the greatest length, without checkpointing. An estimate."""
     parameters: int = 0
     tokens_per_row: int = 1
-    """At most."""
+    """The length of the longest row."""
     checkpointed_row_bytes: int | None = None
     """None if the model has no checkpointing."""
 
     def least_row_bytes(self, checkpointing: bool | str) -> int:
-        """Under that `train.gradient_checkpointing`."""
+        """One row's activations under that value of `train.gradient_checkpointing`."""
         return (checkpointing and self.checkpointed_row_bytes) or self.row_bytes
 
 
 @dataclass(frozen=True)
 class Footprint:
     trainable: int
-    """Parameters."""
+    """The number of trainable parameters."""
     frozen_bytes: int
     capacity: int
-    """Of one rank's device."""
+    """The usable bytes of one rank's device."""
     ranks: int
     optimizer: InnerOptimizer
 

@@ -1,4 +1,4 @@
-"""Tensors in nameless files, so that a model larger than memory can pass through a process."""
+"""Keeps tensors in temporary files, so that a process can handle a model larger than memory."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The kernel writes its pages out, and drops them, when memory runs short."""
+    """A file-backed tensor, whose pages the kernel drops when memory runs short."""
     count = torch.Size(shape).numel()
     if count * dtype.itemsize < _SMALL_BYTES:
         return torch.empty(tuple(shape), dtype=dtype)

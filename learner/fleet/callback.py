@@ -1,4 +1,4 @@
-"""Joining a transformers `Trainer`, or one of TRL's, to a fleet."""
+"""`FleetCallback`, which joins a transformers or TRL trainer to a fleet."""
 
 import os
 import secrets
@@ -58,7 +58,7 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         self._hook = model.register_forward_pre_hook(self._count, with_kwargs=True)
 
     def _count(self, model: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        """Tokens without their padding, or for other inputs rows."""
+        """Counts a training pass's tokens without padding, or its rows if it has no tokens."""
         if not (model.training and torch.is_grad_enabled()):
             return
         mask, ids = named.get("attention_mask"), named.get("input_ids")

@@ -1,4 +1,4 @@
-"""`connect`: a module's place in a fleet. The built-in tasks train through the same object."""
+"""`connect` and `Fleet`, which join a model to a run. The built-in tasks use them too."""
 
 import dataclasses
 import logging
@@ -98,9 +98,9 @@ class Fleet:
     def step(self, tokens: int, loss: float | None = None) -> None:
         """Call it after each optimizer step, on every rank, with the tokens that rank trained.
 
-        It applies the rounds that have arrived, takes the snapshots that are asked for, and
+        It applies the rounds that have arrived, encodes the deltas that are asked for, and
         returns without waiting for the network. It waits only while there is nothing to train.
-        After SIGTERM it hands in the unmerged work and raises SystemExit.
+        After SIGTERM it pushes the unmerged work and raises SystemExit.
         """
         if not self._is_open and not self.finished:
             raise SkerryError("This learner has left the fleet. Call step() inside the with block.")
@@ -111,17 +111,15 @@ class Fleet:
         as_planned = self._sampler is None or self._sampler.trained_as_planned()
         total, preempted = self._ranks.total([int(tokens), self._preemption.deadline is not None])
         if self._link:
-            seconds, loss = (
-                time.monotonic() - self._step_began,
-                loss if loss is None else float(loss),
-            )
+            seconds = time.monotonic() - self._step_began
+            loss = loss if loss is None else float(loss)
             self._link.stepped(int(total), seconds, loss, as_planned, self._meter.read())
         self._await_step(preempted > 0)
         if self.finished:
             self.close()
 
     def close(self) -> None:
-        """Hand in the unmerged work, and leave. The step that finishes the run does it too."""
+        """Push the unmerged work, and leave. The step that finishes the run does it too."""
         try:
             if self._is_open:
                 self._leave()
@@ -137,7 +135,7 @@ class Fleet:
         _error: BaseException | None,
         _traceback: TracebackType | None,
     ) -> None:
-        """After an exception the weights may be half updated, so nothing more is handed in."""
+        """After an exception the weights may be half updated, so nothing more is pushed."""
         self._close() if kind else self.close()
 
     def _is_told_to_leave(self) -> bool:
@@ -156,7 +154,7 @@ class Fleet:
                     scheduler.follow(dataclasses.replace(self._plan, restart=has_restarted))
                 return
             wait, must_leave = True, self._is_told_to_leave()
-        log.info("Told to stop. Handing in the unmerged work.")
+        log.info("Preempted or told to stop. Pushing the unmerged work.")
         self._leave()
         self._close()
         raise SystemExit(EXIT_RETRYABLE)

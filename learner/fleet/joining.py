@@ -1,4 +1,4 @@
-"""A model's way into a run: create the run if nobody has, and check that the model fits it."""
+"""Creates the run if it is new, and checks that the model matches it."""
 
 import dataclasses
 import signal
@@ -24,7 +24,7 @@ from skerry.learner.weights.fragments import Weights
 
 @dataclass(frozen=True)
 class JoinRequest:
-    """Who is joining which run, and what it has loaded."""
+    """Which learner joins which run, and what it has loaded."""
 
     join: Join
     description: Description
@@ -50,11 +50,8 @@ def join_run(
     codec.warm_up_learner()
     recipe, spec = request.description.run.recipe, request.description.spec
     tensors = fragments.specs(fragments.trainable(model))
-    cut = (
-        spec.layout
-        if spec
-        else layout.split(tensors, recipe.fragments, recipe.sync.layout == "strided")
-    )
+    is_strided = recipe.sync.layout == "strided"
+    cut = spec.layout if spec else layout.split(tensors, recipe.fragments, is_strided)
     held = Weights(model, cut, ranks, request.offloads_anchor)
     digests: list[str | None] = []
     offered: list[Floats] = []

@@ -1,4 +1,4 @@
-"""The notice that a spot machine gets: a signal, and then a few seconds."""
+"""Handles the SIGTERM sent before a spot preemption."""
 
 import os
 import signal

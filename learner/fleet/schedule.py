@@ -11,7 +11,7 @@ from skerry.learner.core.plan import Plan
 
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
-    """That of synchronous training."""
+    """The learning rate of synchronous training at this progress."""
     train = recipe.train
     if progress < train.warmup:
         return recipe.peak_lr * progress / train.warmup
@@ -59,8 +59,8 @@ class FleetScheduler(LRScheduler):
         return self._last_lr
 
     def step(self, epoch: int | None = None) -> None:
-        """The fleet has set the rates already."""
+        """Does nothing, since the fleet sets the rates."""
 
     def state_dict(self) -> dict[str, object]:
-        """The syncer holds the progress."""
+        """Empty, since the syncer holds the progress."""
         return {}

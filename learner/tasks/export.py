@@ -1,4 +1,4 @@
-"""Writing a run's result where the user wants it."""
+"""Exports a run's trained weights, through its task."""
 
 from pathlib import Path
 

@@ -15,7 +15,7 @@ from torch.nn.functional import linear, rms_norm
 
 
 def fuse_adapters(model: nn.Module) -> None:
-    """peft casts each adapter's input to float32, which autocast casts back and autograd keeps.
+    """Fuses LoRA layers. peft casts each input to float32, and autograd keeps that copy.
 
     It then scales and adds the result in two more passes over the output. One product does both.
     """
@@ -45,14 +45,14 @@ def _adapter_forward(self: Any, inputs: Tensor) -> Any:
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """transformers spells out in 8 kernels, mostly in float32, what torch does in one on a GPU."""
+    """Replaces transformers' RMS norms, of 8 kernels each, with torch's single kernel."""
     for layer in model.modules():
         if type(layer).__name__.endswith("RMSNorm") and _is_plain_norm(layer):
             _replace_forward(layer, _norm_forward)
 
 
 def _is_plain_norm(layer: Any) -> bool:
-    """Some families add 1 to the weight, gate the input, or take the mean over groups."""
+    """False for norms that add 1 to the weight, gate the input, or average over groups."""
     shape = getattr(getattr(layer, "weight", None), "shape", ())
     arguments = inspect.signature(layer.forward).parameters
     if len(shape) != 1 or len(arguments) != 1 or not hasattr(layer, "variance_epsilon"):

@@ -1,4 +1,4 @@
-"""All that training, scoring and export know of a task: its rows, its model and loss, its files."""
+"""The interface that every task implements: its rows, its model and loss, and its export."""
 
 import abc
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ _MOST_HELD_OUT = 256
 class Counted(Protocol):
     @property
     def tokens(self) -> int:
-        """What it counts for in budgets and in a merge."""
+        """Its size, for budgets and merge weights."""
 
     @property
     def targets(self) -> int:
-        """What its loss is a sum over."""
+        """The number of terms in its loss."""
 
 
 Example = TypeVar("Example", bound=Counted)
@@ -45,11 +45,11 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The most that one forward pass takes. It takes one row in any case."""
+    """The limits of one forward pass. A single row is always allowed."""
 
     rows: int | None = None
     tokens: int | None = None
-    """With any padding."""
+    """Padding included."""
     checkpointed: bool = False
 
     def allows(self, rows: int, tokens: int) -> bool:
@@ -75,7 +75,7 @@ class Objective(abc.ABC, Generic[Example]):
         raise NotImplementedError
 
     def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
-        """Each takes one forward pass."""
+        """Splits the examples into forward passes."""
         batches: list[list[Example]] = []
         tokens = 0
         for example in examples:
@@ -92,7 +92,7 @@ class Objective(abc.ABC, Generic[Example]):
 
     @abc.abstractmethod
     def filler(self, length: int) -> Example:
-        """An example of no meaning, with that many tokens or more."""
+        """A dummy example with at least that many tokens."""
 
     @abc.abstractmethod
     def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
@@ -110,7 +110,7 @@ class Prepared:
 
 
 class TaskInterface(abc.ABC):
-    """One kind of task. Nothing is loaded before it is asked for."""
+    """A task. It loads nothing before it is asked for it."""
 
     def __init__(self, inputs: RunInputs) -> None:
         self.inputs, self.recipe = inputs, inputs.run.recipe
@@ -123,19 +123,19 @@ class TaskInterface(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
-        """For training. Every rank calls it."""
+        """Loads the model for training. Every rank calls it."""
 
     @abc.abstractmethod
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
-        """With a run's weights, an export's, or the base model's."""
+        """Loads the model for scoring: with a run's weights, an export's, or the base model's."""
 
     @abc.abstractmethod
     def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
-        """Returns what its checks found, in words."""
+        """Writes the export to `folder`, and returns the results of its checks, in words."""
 
     @abc.abstractmethod
     def size(self) -> ModelSize:
-        """Without loading weights, where it can."""
+        """The model's sizes, found without loading weights where possible."""
 
     @abc.abstractmethod
     def prefetch(self) -> Path | None:
@@ -156,7 +156,7 @@ class TaskInterface(abc.ABC):
         return None
 
     def notes(self) -> list[str]:
-        """What training has noticed in the data."""
+        """Warnings about the data, collected during training."""
         return []
 
     def split(self, rows: int) -> tuple[range | None, range | None]:

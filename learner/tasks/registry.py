@@ -1,4 +1,4 @@
-"""Which kind of task a recipe names."""
+"""Picks the task that a recipe names."""
 
 import importlib.util
 

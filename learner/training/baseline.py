@@ -1,4 +1,4 @@
-"""The synchronous baseline: what stands in for the fleet when there is no syncer."""
+"""The synchronous baseline, which takes the fleet's place in the loop when there is no syncer."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""One step's clipped gradient: the same for any rank count and any micro-batch size."""
+"""Computes a step's clipped gradient, the same for any rank count and micro-batch size."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Gradients:
         self._retries, self._thrashing_steps = passes.memory.retries(), 0
 
     def compute(self, examples: Sequence[Counted]) -> float | None:
-        """From this rank's part of a step. Returns the step's mean loss, if it has a target."""
+        """Takes this rank's part of a step. Returns the step's mean loss, if it has a target."""
         passes, scale = self._passes, self.scale
         (targets,) = passes.ranks.total([sum(example.targets for example in examples)])
         if not targets:
@@ -40,7 +40,7 @@ class Gradients:
         self._thrashing_steps = self._thrashing_steps + 1 if is_thrashing else 0
         if self._thrashing_steps >= _THRASHING_STEPS:
             self._thrashing_steps = 0
-            passes.shrink(examples, "is short of memory in every step")
+            passes.shrink(examples, "is low on memory in every step")
         elif not is_thrashing:
             passes.after_stable_step()
         return loss

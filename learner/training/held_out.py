@@ -1,4 +1,4 @@
-"""Held-out loss: the mean over all targets."""
+"""Computes the held-out loss, as the mean over all targets."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Score:
 
 
 def score(passes: Passes, data: Rows, rows: int) -> Score:
-    """On the first `rows` rows, of which each rank takes its part."""
+    """Scores the first `rows` rows, of which each rank takes its part."""
     model, ranks, rows = passes.objective.model, passes.ranks, min(rows, len(data))
     was_training, stride = model.training, _ROWS_AT_ONCE * ranks.size
     model.eval()

@@ -1,4 +1,4 @@
-"""One learner's life: load what the recipe names, train, and stop."""
+"""Loads what the recipe names and trains it, in a fleet or as the baseline."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ _FEWEST_EVAL_ROWS = 16
 
 
 class Job:
-    """All that training needs."""
+    """The task's data and model, with the optimizer."""
 
     def __init__(self, inputs: RunInputs, ranks: Ranks, memory: DeviceMemory) -> None:
         self.task, self.recipe, self.ranks = task_for(inputs), inputs.run.recipe, ranks

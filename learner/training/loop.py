@@ -39,7 +39,7 @@ class Prefetcher:
         return [it for it in found if not isinstance(it, str)]
 
     def _read(self, spans: Spans) -> list[Any]:
-        """A row's noise goes by its place in the ledger, and so not by who trains it."""
+        """Reads examples. A row's seed depends on its place in the ledger, not on the learner."""
         own = [row for span in spans for row in range(*span)][self._ranks.rank :: self._ranks.size]
         # torch's generator takes only 32 bits of a seed.
         first = self._seed * 2654435761 + 2**31

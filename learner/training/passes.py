@@ -1,4 +1,4 @@
-"""A rank's rows, taken through the model in micro-batches that fit its memory."""
+"""Runs a rank's rows through the model, in micro-batches that fit its memory."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ DOES_NOT_FIT = (
 
 
 class Passes:
-    """All ranks keep the same limit. One that was lowered comes back after some calm steps."""
+    """All ranks keep the same limit. A lowered limit is restored after some stable steps."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Passes:
     def attempt(
         self, examples: Sequence[Counted], limit: MicroBatch, factor: float | None
     ) -> Tensor | None:
-        """None on every rank if any ran out of memory."""
+        """Tries the rows once. Returns None on every rank if any ran out of memory."""
         if limit.checkpointed != self._is_checkpointed:
             self._is_checkpointed = limit.checkpointed
             self.objective.checkpoint(limit.checkpointed)
@@ -89,7 +89,7 @@ class Passes:
         return loss.detach()
 
     def shrink(self, examples: Sequence[Counted], reason: str) -> bool:
-        """False if nothing is left that would lower the memory of these rows."""
+        """Lowers the limit. False if nothing is left that would save memory on these rows."""
         batches, cost = self.objective.batches(examples, self.limit), self.objective.cost
         several, single = (
             max(self.ranks.each(max([0, *(cost(it) for it in batches if (len(it) > 1) == many)])))

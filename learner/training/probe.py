@@ -1,4 +1,4 @@
-"""Choosing what one pass takes: on a GPU by real steps that leave no trace on the run."""
+"""Chooses the micro-batch size: on a GPU, by trial steps that do not change the run."""
 
 import math
 
@@ -19,7 +19,7 @@ _BUSY_TOKENS = 1024
 
 
 def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatch:
-    """Every rank calls it, and gets the same."""
+    """Every rank calls it, and gets the same result."""
     train, length = recipe.train, prepared.longest
     choices = [False, True] if passes.may_checkpoint else [train.gradient_checkpointing is True]
     choices = [it and passes.objective.can_checkpoint for it in choices]
@@ -84,7 +84,7 @@ class _Probe:
         return ran
 
     def _two_steps(self, limit: MicroBatch, rows: int) -> bool:
-        """The optimizer's state exists only from the second step on."""
+        """Takes two steps, since the optimizer's state exists only from the second on."""
         passes, length = self._passes, self._length
         optimizer = make_optimizer(self._recipe, passes.objective.model)
         for group in optimizer.param_groups:

@@ -1,4 +1,4 @@
-"""A fragment's anchor, and the arithmetic between it and the weights, on the host or a device."""
+"""A fragment's anchor: encodes deltas against it and applies updates, on the host or a GPU."""
 
 from collections.abc import Iterator, Sequence
 
@@ -89,7 +89,7 @@ class Anchor:
         return stored.to(self._device, non_blocking=True)
 
     def _difference(self, parts: Segments, anchor: Tensor) -> Tensor:
-        """Zero where this rank holds no weight."""
+        """`w - A` in one window. It is zero where this rank holds no weight."""
         flat = anchor.clone()
         if parts:
             torch._foreach_copy_([flat[at : at + len(w)] for w, at in parts], [w for w, _ in parts])

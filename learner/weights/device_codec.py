@@ -1,4 +1,4 @@
-"""The codecs in torch, so that on a GPU only codes cross to the host.
+"""The codecs in torch, and the copies of their codes between a device and the host.
 
 They produce and decode the same bits as the CPU kernels. `common/codec.py` gives the format.
 """
@@ -112,7 +112,7 @@ def _regions(payload: Payload, offset: int, count: int) -> list[Tensor]:
 
 
 class HostCopier:
-    """Each copy has ended when its call returns."""
+    """Copies codes to and from the host, synchronously."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -139,7 +139,7 @@ class CudaCopier(HostCopier):
     """Copies run on a side stream, through pinned memory, and the host waits for none.
 
     The codec's kernels read and write the weights, so they keep their place in the training
-    stream. A snapshot's codes cross during the next step, and each window is sent as it lands.
+    stream. A delta's codes cross during the next step, and each window is sent as it lands.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -161,10 +161,8 @@ class CudaCopier(HostCopier):
                 with torch.cuda.device(self._device):  # A new thread would start on the first GPU.
                     next(event for end, event in landings if end >= wanted).synchronize()
 
-        payload, offset = (
-            Payload(codec, values, self.allocate(encoded_size(codec, values)), wait),
-            0,
-        )
+        payload = Payload(codec, values, self.allocate(encoded_size(codec, values)), wait)
+        offset = 0
         for planes in windows:
             count = len(planes[0]) * BLOCK
             self._side.wait_stream(torch.cuda.current_stream(self._device))
@@ -177,10 +175,8 @@ class CudaCopier(HostCopier):
         return payload
 
     def to_device(self, payload: Payload, offset: int, count: int) -> list[Tensor]:
-        training, regions = (
-            torch.cuda.current_stream(self._device),
-            _regions(payload, offset, count),
-        )
+        training = torch.cuda.current_stream(self._device)
+        regions = _regions(payload, offset, count)
         with torch.cuda.stream(self._side):
             planes = [region.to(self._device, non_blocking=True) for region in regions]
         training.wait_event(self._hold(payload))

@@ -1,4 +1,4 @@
-"""A module's trainable tensors under their plain names, seen as the layout's fragments."""
+"""Maps a module's trainable tensors to the layout's fragments, and carries out plans on them."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By the names that they have without any wrapper. A tied tensor appears once."""
+    """The trainable parameters, by their names without any wrapper. A tied one appears once."""
     while isinstance(
         inner := getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel
     ):
@@ -64,7 +64,7 @@ def unpack(layout: Layout, fragments: Iterable[Floats]) -> dict[str, Tensor]:
 
 
 def _local(parameter: Tensor) -> Tensor:
-    """Flat. It is looked up at each use, because a parameter's storage may be replaced."""
+    """This rank's flat view of a parameter. It is not kept, as the storage may be replaced."""
     tensor = parameter.detach()
     local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return local.view(-1)
@@ -102,14 +102,14 @@ class Weights:
                 )
 
     def initial_values(self, fragment: int) -> Floats | None:
-        """Before any update. Of a sharded model only rank 0 gets them."""
+        """The fragment before any update. If the model is sharded, only rank 0 gets it."""
         values = Payload.exact(self.anchors[fragment].values.cpu().numpy())
         own, whole = self.relay.gather(fragment, values, self._shared_values(fragment, None))
         own.wait(own.values)
         return whole.data.view(np.float32) if whole else None
 
     def carry_out(self, plan: Plan) -> list[Payload | None]:
-        """For a plan from `relay.share`. Returns each snapshot's payload, at least on rank 0."""
+        """Carries out a plan from `relay.share`. Returns the encoded deltas, at least on rank 0."""
         if self._sharded and (plan.applies or plan.restart):
             reshard(self._model)
         for update in plan.applies:
@@ -120,7 +120,7 @@ class Weights:
 
     @contextlib.contextmanager
     def at_anchor(self) -> Iterator[None]:
-        """For a while the model holds the published weights, with none of its own work."""
+        """Swaps the anchor into the model for the block, so that it holds the published weights."""
         self._swap()
         try:
             yield

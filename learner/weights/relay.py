@@ -34,7 +34,7 @@ class Relay:
         self._sizes, self._shards, self._allocate = sizes, shards, allocate
         self._pool = ThreadPoolExecutor(1, "skerry-relay")
         self._numbers: dict[Payload, int] = {}
-        """On rank 0, of the downloads that it has announced."""
+        """On rank 0, the number of each download that it has announced."""
         self._counter = itertools.count()
         self._parts: dict[int, Future[Payload]] = {}
         self._pushed: dict[int, Payload] = {}

@@ -52,7 +52,7 @@ class ShardedFragment:
                     )
                     self.size += (last - first) * BLOCK
         self.sizes = [BLOCK * sum(last - first for first, last in it) for it in self._runs]
-        """Of each rank's part."""
+        """The number of values in each rank's part."""
         shared = sorted(block for block, count in edges.items() if count > 1)
         rows = {block: row for row, block in enumerate(shared)}
         self._shared_blocks = len(shared)

@@ -1,4 +1,4 @@
-"""How far along a run is, by whichever of its budgets is nearest to being spent."""
+"""Tracks a run's progress against its budgets, and checks the orders that change them."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -31,12 +31,12 @@ class Budget:
         self.refresh()
 
     def refresh(self) -> None:
-        """After an extension."""
+        """Reads the budgets again, after an extension."""
         recipe = self._state.budgeted(self._recipe)
         self.total_rows, self._train = recipe.total_rows(self.rows_per_epoch), recipe.train
 
     def is_met(self) -> bool:
-        """By merged work, which no kill can take back."""
+        """Whether merged work has spent a budget. No kill can take that back."""
         state, train = self._state, self._train
         return (
             state.stopping
@@ -84,7 +84,7 @@ class Budget:
         return 1.0 if self._state.finished else min(1.0, self._leading(peers, ())[0])
 
     def seconds_left(self, peers: Collection[Peer], seconds_per_round: float) -> float | None:
-        """At the speed of the learners that are training now."""
+        """The time left, at the speed of the learners that are training now."""
         training = [peer for peer in peers if peer.report.step_seconds and not peer.report.idle]
         progress, per_step = self._leading(peers, training)
         speed = per_step * sum(step_rates(training).values())

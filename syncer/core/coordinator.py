@@ -1,6 +1,6 @@
-"""Every decision of the syncer, with no socket, disk, thread or clock in it.
+"""The syncer's state machine. It has no socket, disk, thread or clock.
 
-The shell around it follows three rules:
+The driver around it follows three rules:
 
 1. It passes each event in as it happens, and calls `advance` often.
 2. It asks `propose` for a record, makes that durable, and then calls `committed`. Only one record
@@ -17,15 +17,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from skerry.common.config.run import Run, Spec
-from skerry.common.protocol.messages import (
-    Clock,
-    Directive,
-    Hello,
-    Push,
-    Report,
-    SyncerMessage,
-    Update,
-)
+from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer
 from . import learning_rates, leasing, pacing, screening
 from .budget import Budget, effective_size
@@ -66,24 +58,26 @@ class Coordinator:
 
     # Events
 
-    def hello(self, connection: int, hello: Hello) -> None:
+    def hello(self, connection: int, hello: messages.Hello) -> None:
         self.members.hello(connection, hello)
 
     def disconnected(self, connection: int) -> None:
         self.members.disconnect(connection)
 
-    def report(self, connection: int, report: Report, now: float) -> None:
+    def report(self, connection: int, report: messages.Report, now: float) -> None:
         if peer := self.members.connected.get(connection):
             if report.boundaries != peer.report.boundaries or not peer.report.ready:
                 peer.moved_at = now
             peer.report, peer.has_reported = _sanitized(report), True
             peer.saw(report, now)
 
-    def lacks(self, connection: int, push: Push) -> bool:
+    def lacks(self, connection: int, push: messages.Push) -> bool:
         peer = self.members.connected.get(connection)
         return bool(peer and not peer.end_reason and push.sequence > _received(peer, push.fragment))
 
-    def push(self, connection: int, push: Push, payload: Payload, rms: float, now: float) -> None:
+    def push(
+        self, connection: int, push: messages.Push, payload: Payload, rms: float, now: float
+    ) -> None:
         if not self.lacks(connection, push):
             return
         peer = self.members.connected[connection]
@@ -122,7 +116,7 @@ class Coordinator:
     # Decisions
 
     def wants_snapshot(self) -> bool:
-        """For a held-out measurement. Like `propose`, it is asked only between commits."""
+        """Whether a held-out measurement needs a snapshot. Ask only between commits."""
         is_open = self.state.timeline == self._timeline and not self.state.finished
         return is_open and self.evaluation.wants_snapshot(self.view, self._is_done())
 
@@ -236,7 +230,7 @@ class Coordinator:
 
     # What learners are told
 
-    def message_for(self, connection: int) -> SyncerMessage | None:
+    def message_for(self, connection: int) -> messages.SyncerMessage | None:
         """A Welcome or a Dismissal is returned once. A Directive is the present state."""
         if reply := self.members.replies.pop(connection, None):
             return reply
@@ -244,7 +238,7 @@ class Coordinator:
         if peer is None or not peer.has_reported:
             return None
         codec, shares = self.recipe.sync.codec, peer.member.shares
-        return Directive(
+        return messages.Directive(
             revision=state.revision,
             train=view.train and not state.finished,
             draining=view.draining,
@@ -255,20 +249,20 @@ class Coordinator:
             received=tuple(_received(peer, fragment) for fragment in range(len(shares))),
             leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
             keep_rows=self._lease_targets.keep_rows(peer.name) if self._lease_targets else None,
-            clock=view.clocks.get(peer.name, Clock()),
+            clock=view.clocks.get(peer.name, messages.Clock()),
             evaluate=self.evaluation.versions_for(peer),
         )
 
     def update_for(
         self, connection: int, fragment: int, version: int, whole: bool, codec: str
-    ) -> Update | None:
+    ) -> messages.Update | None:
         """The header under which a version's values go to this connection."""
         peer = self.members.connected.get(connection)
         if peer is None:
             return None
         last = peer.member.shares[fragment]
         resolved = last.sequence - (last.version > version)
-        return Update(fragment, version, whole, codec, resolved, self.state.revision)
+        return messages.Update(fragment, version, whole, codec, resolved, self.state.revision)
 
     def next_deadline(self) -> float:
         """When `advance` should next be called, if no event comes sooner."""
@@ -279,8 +273,8 @@ def _received(peer: Peer, fragment: int) -> int:
     return peer.member.shares[fragment].sequence + (fragment in peer.held)
 
 
-def _sanitized(report: Report) -> Report:
-    """Without the numbers that would poison an average or the log's JSON."""
+def _sanitized(report: messages.Report) -> messages.Report:
+    """Drops the numbers that would corrupt an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)
     if not abs(report.evaluated_loss or 0) < 1e30 or not 0 <= report.evaluated_seconds < 1e7:

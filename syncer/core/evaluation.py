@@ -1,4 +1,4 @@
-"""When the held-out loss is measured, and by whom.
+"""Decides when the held-out loss is measured, and by which learner.
 
 A measurement is of the published weights of one snapshot, so the best can be exported as it was.
 One learner holds its anchor at those versions, and scores it.
@@ -12,7 +12,7 @@ from .records import Evaluated
 from .state import RunState
 
 TIME_SHARE = 0.05
-"""Of one learner's time, at most, besides the first and the last measurement."""
+"""The most of one learner's time that scoring takes, besides the first and last measurement."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The rates of a fleet, where the recipe leaves them to Skerry. docs/quality.md has the evidence.
+"""The automatic inner and outer learning rates. docs/quality.md has the evidence.
 
 `train.lr` means the rate of synchronous training at the fleet's total batch. Early on, learners
 agree, and the mean of their steps is that training's step. Later their gradients are mostly noise.

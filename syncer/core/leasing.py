@@ -1,4 +1,4 @@
-"""Who gets which rows: enough to train through an outage, and near the end a fair share."""
+"""Leases rows to learners: enough to train through an outage, and near the end a fair share."""
 
 import math
 from collections import deque
@@ -25,7 +25,7 @@ def releases(peers: Collection[Peer]) -> Leased | None:
 
 
 class LeaseTargets:
-    """What each working learner should hold, as of one moment.
+    """The rows that each working learner should hold, at one moment.
 
     A learner is topped up when it has used half of that, so grants are rare.
     """

@@ -1,4 +1,4 @@
-"""Who is in the run: connections, admissions, and the ends of incarnations.
+"""Tracks who is in the run: connections, joins, and the ends of incarnations.
 
 A name has at most one incarnation, and an incarnation at most one connection. The newest of
 each wins, and whatever arrives on an older one is ignored.

@@ -1,4 +1,4 @@
-"""When the next round may start, and how long a round waits for stragglers."""
+"""Decides when the next round starts, and how long a round waits for stragglers."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ MIN_MERGES = 12
 """A short run shortens its interval until each fragment merges this many times."""
 
 _SHORTEST_ROUND_SECONDS = 0.1
-"""For an `auto` interval, since each round costs the syncer a write to its disk."""
+"""The floor under an `auto` interval, since each round is a write to the syncer's disk."""
 
 OUTLIER = 5.0
 """A learner this many times slower than the median does not set the pace."""

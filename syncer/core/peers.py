@@ -1,4 +1,4 @@
-"""What the syncer knows of a learner besides the log. A restart forgets all of it."""
+"""The syncer's live view of each learner, and of the fleet. A restart forgets all of it."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from .records import Cause, Usage
 from .state import Member
 
 SILENT_SECONDS = 3.0
-"""After this long without a word, rounds stop counting on a learner. Its lease runs on."""
+"""After this long with no message, rounds stop waiting for a learner. It keeps its lease."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Peer:
         self.connection: int | None = None
         self.report = Report(ready=member.queue_end > 0 or member.merged_steps > 0)
         self.has_reported = False
-        """On the current connection."""
+        """Whether it has reported on the current connection."""
         self.heard_at = self.moved_at = now
         # The highest counts that any report or push has shown.
         self.steps = max(last.steps for last in member.shares)
@@ -98,12 +98,12 @@ class FleetView:
     pace_setter: Peer | None = None
     """The learner whose steps measure the interval."""
     hold: str | None = None
-    """Why no round may start."""
+    """The reason why no round may start, if there is one."""
     train: bool = False
     spent: bool = False
     """The active learners have trained all that is left for them."""
     draining: bool = False
-    """And they have all stopped, so only last rounds remain."""
+    """They have also all stopped, so only final rounds remain."""
     progress: float = 0.0
     fleet_size: float = 1.0
     """How many equal learners would average their noise as far as these do."""

@@ -1,4 +1,4 @@
-"""The decisions that change a run for good. Each is in the log before any learner hears of it.
+"""The records of the log. Each is durable before any learner hears of it.
 
 These classes are a stored format: add fields with defaults, and never change a meaning.
 """
@@ -50,7 +50,7 @@ class Leased:
 
 @dataclass(frozen=True)
 class Usage:
-    """What an incarnation has used so far. It is only shown."""
+    """An incarnation's step time, bytes and memory so far, for display."""
 
     step_seconds: float = 0.0
     bytes_up: int = 0
@@ -84,10 +84,10 @@ class Agreement:
 
     norms: tuple[float, ...]
     cosines: tuple[float, ...]
-    """Of pushes 0 and 1, 0 and 2, ..., 1 and 2, ... Empty for more than 8 pushes."""
+    """Between pushes 0 and 1, 0 and 2, ..., 1 and 2, ... Empty for more than 8 pushes."""
     mean_cosine: float | None
     momentum_cosine: float
-    """Of their weighted mean with the momentum."""
+    """Between their weighted mean and the momentum."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The life of a round: it opens, reaches its quorum, waits out its grace, and is merged."""
+"""Opens rounds, waits for their quorum and grace, and decides their merges."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from .state import RunState
 class Round:
     opened_at: float
     out_of_turn: bool
-    """Opened out of turn, for a learner that is leaving or for the drain."""
+    """Opened at once, for a learner that is leaving or for the final rounds."""
     closes_at: float | None = None
     """Set at quorum."""
 
@@ -31,7 +31,7 @@ class Rounds:
         self._next_start: float | None = None
         self.open: dict[int, Round] = {}
         self.closing = False
-        """Only the drain's rounds are left of `train.max_rounds`, so training must stop."""
+        """Only the final rounds are left of `train.max_rounds`, so training must stop."""
 
     def advance(self, view: FleetView) -> None:
         """Drop the rounds that nobody will answer, and open those that are due."""

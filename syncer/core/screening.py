@@ -1,4 +1,4 @@
-"""Which pushes may be merged. One bad delta would reach every learner."""
+"""Refuses pushes that are out of sequence, not finite or too large."""
 
 import math
 

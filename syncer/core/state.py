@@ -1,29 +1,20 @@
-"""The durable state of a run, tensors aside. Only `apply` changes it, and only by a record."""
+"""The run's durable state without its tensors, with the row ledger. Only records change it.
+
+The field names are the stored format of a snapshot's manifest.
+"""
 
 from dataclasses import dataclass, field
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.protocol.messages import Lease
-from .records import (
-    Ended,
-    Entry,
-    Evaluated,
-    Finished,
-    Joined,
-    Leased,
-    Merged,
-    Started,
-    Steered,
-    Traffic,
-    Usage,
-)
+from . import records
 
 Span = tuple[int, int]
 
 
 @dataclass
 class Ledger:
-    """Each row is in one place: never leased, returned, in one learner's queue, or merged."""
+    """Rows run over all epochs. Each is never leased, returned, in a queue, or merged."""
 
     next_row: int = 0
     """No row from here on was ever leased."""
@@ -32,7 +23,7 @@ class Ledger:
     merged: int = 0
     """Rows whose update every fragment holds."""
     repeated: int = 0
-    """Rows that a learner trained and took to its end before every fragment held them."""
+    """Rows that a learner trained, and that were lost with it before all fragments held them."""
 
     def free(self, total: int) -> list[Span]:
         return [*self.returned, (self.next_row, total)] if self.next_row < total else self.returned
@@ -81,10 +72,11 @@ class Member:
     instance: str
     incarnation: int
     shares: list[LastPush]
+    """Its last merged push of each fragment."""
     leases: list[Lease] = field(default_factory=list)
     """Its rows that some fragment still lacks, in the order in which it trains them."""
     queue_end: int = 0
-    usage: Usage = field(default_factory=Usage)
+    usage: records.Usage = field(default_factory=records.Usage)
     """As of its last merged push."""
     interval: float | None = None
     """Its steps between two merges of a fragment, smoothed."""
@@ -112,7 +104,7 @@ class Member:
 
 @dataclass
 class PastTotals:
-    """What is known of a name, over all its incarnations that have ended."""
+    """The totals of a name, over all its incarnations that have ended."""
 
     incarnations: int = 0
     merged_steps: int = 0
@@ -121,7 +113,7 @@ class PastTotals:
     reason: str = ""
     bytes_up: int = 0
     bytes_down: int = 0
-    last_usage: Usage = field(default_factory=Usage)
+    last_usage: records.Usage = field(default_factory=records.Usage)
     last_interval: float | None = None
 
 
@@ -141,14 +133,14 @@ class RunState:
     careers: dict[str, PastTotals] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     merged_tokens: int = 0
-    traffic: Traffic = field(default_factory=Traffic)
+    traffic: records.Traffic = field(default_factory=records.Traffic)
     progress: float = 0.0
     loss: float | None = None
     target_sum: float = 0.0
     realized_sum: float = 0.0
     realized_count: int = 0
-    held_out: Evaluated | None = None
-    best_held_out: Evaluated | None = None
+    held_out: records.Evaluated | None = None
+    best_held_out: records.Evaluated | None = None
     base_loss: float | None = None
     paused: bool = False
     stopping: bool = False
@@ -167,36 +159,36 @@ class RunState:
         return timeline == 0 or revision <= dict(self.past_timelines).get(timeline, -1)
 
     def budgeted(self, recipe: Recipe) -> Recipe:
-        """With the larger of each budget and its extension."""
+        """The recipe with the larger of each budget and its extension."""
         train = recipe.train
         raised = {key: max(it, getattr(train, key) or 0) for key, it in self.extensions.items()}
         return recipe.model_copy(update={"train": train.model_copy(update=raised)})
 
-    def apply(self, entry: Entry) -> None:
+    def apply(self, entry: records.Entry) -> None:
         match record := entry.record:
-            case Started():
+            case records.Started():
                 self.close_timeline()
                 self.timeline, self.finished = record.timeline, record.finished
-            case Joined():
+            case records.Joined():
                 self.incarnations += 1
                 shares = [LastPush() for _ in self.versions]
                 member = Member(record.name, record.instance, self.incarnations, shares)
                 self.members[record.name] = member
-            case Ended():
+            case records.Ended():
                 self.end(record)
-            case Leased():
+            case records.Leased():
                 self._lease(record)
-            case Merged():
+            case records.Merged():
                 self._merge(record)
-            case Evaluated():
+            case records.Evaluated():
                 self._evaluate(record)
-            case Finished():
+            case records.Finished():
                 self.finished, self.progress = True, 1.0
-            case Steered():
+            case records.Steered():
                 self._steer(record)
         self.revision, self.traffic = entry.revision, entry.traffic
 
-    def _steer(self, record: Steered) -> None:
+    def _steer(self, record: records.Steered) -> None:
         if record.action == "pause":
             self.paused = True
         elif record.action == "finish":
@@ -214,7 +206,7 @@ class RunState:
             del self.past_timelines[:-_TIMELINES_KEPT]
         self.timeline = 0
 
-    def end(self, record: Ended) -> None:
+    def end(self, record: records.Ended) -> None:
         member = self.members.pop(record.name)
         self.ledger.repeated += member.rows_between(0, record.cursor)
         for lease in member.leases:
@@ -232,7 +224,7 @@ class RunState:
         if len(self.careers) > _DEPARTED_KEPT:
             del self.careers[next(iter(self.careers))]
 
-    def _evaluate(self, record: Evaluated) -> None:
+    def _evaluate(self, record: records.Evaluated) -> None:
         self.held_out = record
         if record.global_step == 0:
             self.base_loss = record.loss
@@ -250,7 +242,7 @@ class RunState:
             "Try a lower train.lr or fewer epochs."
         )
 
-    def _lease(self, record: Leased) -> None:
+    def _lease(self, record: records.Leased) -> None:
         for name, low, high in record.releases:
             for lease in self.members[name].remove(low, high):
                 self.ledger.give_back(lease.start, lease.start + lease.count)
@@ -260,7 +252,7 @@ class RunState:
             member.leases.append(Lease(member.queue_end, start, stop - start))
             member.queue_end += stop - start
 
-    def _merge(self, record: Merged) -> None:
+    def _merge(self, record: records.Merged) -> None:
         fragment = record.fragment
         self.versions[fragment] += 1
         self.global_step, self.progress = record.global_step, record.progress

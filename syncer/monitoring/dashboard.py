@@ -1,4 +1,4 @@
-"""A run as one page, for the dashboard and for `skerry report`. It needs no other file."""
+"""Renders a run as one self-contained page, for the dashboard and `skerry report`."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""A status in words and short numbers, the same for the terminal and the page."""
+"""Formats a status for the terminal and the dashboard."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _size(value: int | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In its two largest units."""
+    """Formats a duration in its two largest units."""
     whole = round(seconds)
     parts = (whole // 86400, "d"), (whole // 3600 % 24, "h"), (whole // 60 % 60, "min")
     parts_and_seconds = [*parts, (whole % 60, "s")]
@@ -38,33 +38,22 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
         found["training loss"] = f"{status['loss']:.4f}", "smoothed"
     if it := status["held_out"]:
         best = f"best {it['best_loss']:.4f} at step {it['best_step']}"
-        found["held-out loss"] = (
-            f"{it['loss']:.4f}",
-            f"{best}, base {_number(it['base_loss'], '.4f')}",
-        )
+        base = _number(it["base_loss"], ".4f")
+        found["held-out loss"] = f"{it['loss']:.4f}", f"{best}, base {base}"
     if rows["total"]:
-        found["rows merged"] = (
-            f"{rows['merged']:,}",
-            "of {total:,}, {repeated:,} repeated".format(**rows),
-        )
-    found["tokens"] = (
-        f"{status['tokens']:,}",
-        f"{status['trainable_params']:,} trainable parameters",
-    )
+        remark = "of {total:,}, {repeated:,} repeated".format(**rows)
+        found["rows merged"] = f"{rows['merged']:,}", remark
+    remark = f"{status['trainable_params']:,} trainable parameters"
+    found["tokens"] = f"{status['tokens']:,}", remark
     if status["kind"] == "fleet":
-        found["interval"] = (
-            f"{_number(interval['mean'], '.1f')} steps",
-            f"target {interval['target']}",
-        )
-        found["deltas"] = (
-            f"{decimal(sent['up'])} up",
-            f"{decimal(sent['down'])} down, {status['codec']}",
-        )
+        mean, up, down = _number(interval["mean"], ".1f"), sent["up"], sent["down"]
+        found["interval"] = f"{mean} steps", f"target {interval['target']}"
+        found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
     return found
 
 
 def cells(learner: dict[str, Any]) -> tuple[str, ...]:
-    """Under `HEADINGS`."""
+    """A learner's row under `HEADINGS`."""
     return (
         learner["name"],
         learner["state"],

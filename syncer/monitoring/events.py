@@ -1,4 +1,4 @@
-"""`events.jsonl`: one line for each round, join and leave. It is for people and scripts."""
+"""Writes `events.jsonl`, for people and scripts, and reads it back for the dashboard's plots."""
 
 import contextlib
 import dataclasses
@@ -43,11 +43,11 @@ class EventLog:
             case Joined():
                 log.info("%s joined.", record.name)
             case Ended():
-                log.info("%s is out (%s): %s.", record.name, record.cause, record.reason)
+                log.info("%s left the run (%s): %s.", record.name, record.cause, record.reason)
             case Evaluated():
                 log.info("Held-out loss at step %d: %.4f", record.global_step, record.loss)
             case Steered():
-                log.info("An operator says: %s.", record.action)
+                log.info("Operator command: %s.", record.action)
             case Finished():
                 log.info("The run is finished.")
         if line := _line(entry):

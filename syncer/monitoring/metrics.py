@@ -1,4 +1,4 @@
-"""A status as numbers, for Prometheus and for experiment trackers."""
+"""Turns a status into metrics, for Prometheus and experiment trackers."""
 
 from collections.abc import Iterator
 

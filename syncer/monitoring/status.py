@@ -1,4 +1,4 @@
-"""The document that `skerry status --json` prints."""
+"""Builds the document that `skerry status --json` prints, with its warnings."""
 
 from collections.abc import Iterator
 from statistics import median_low
@@ -92,7 +92,7 @@ def _seconds_left(core: Coordinator) -> float | None:
 
 
 def _tidy(value: float) -> float:
-    """Whole where it is nearly so."""
+    """Rounds to a whole number if it is near one, and else to one decimal."""
     return round(value) if abs(value - round(value)) < 0.05 * value else round(value, 1)
 
 
@@ -175,15 +175,15 @@ def _named(learners: list[dict[str, Any]]) -> str:
 
 
 def learner_warnings(learners: list[dict[str, Any]], target_interval: float) -> Iterator[str]:
-    """For a run that is under way."""
+    """Warnings about the learners of a run that is under way."""
     training = [it for it in learners if it["state"] == "training" and it["step_seconds"]]
     usual = median_low([it["step_seconds"] for it in training] or [0])
     if found := [it for it in learners if it["state"] == "silent"]:
-        yield f"Nothing is heard from {_named(found)}. Rounds go on, and its rows will return."
+        yield f"No heartbeat from {_named(found)}. Its rows will be reassigned."
     for it in [it for it in learners if it["state"] == "evicted"][:_NAMES_SHOWN]:
         yield f"{it['name']} is evicted: {it['reason']}."
     if found := [it for it in training if it["step_seconds"] > OUTLIER * usual]:
-        yield f"{_named(found)}: over {OUTLIER:g} times slower than the rest, so its work is old."
+        yield f"{_named(found)}: over {OUTLIER:g} times slower than the rest, with stale deltas."
     if found := [it for it in training if (it["gpu_use"] or 0) < _IDLE_GPU and it["gpu_use"]]:
         yield f"{_named(found)}: the GPU is mostly idle. A larger train.batch_size may fill it."
     # A fast learner takes more steps between two merges by design, so seconds are compared.

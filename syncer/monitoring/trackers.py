@@ -67,7 +67,7 @@ class WeightsAndBiases:
 
 
 def wanted(recipe: Recipe) -> dict[str, type[Tracker]]:
-    """By the name of the package that each needs."""
+    """The recipe's trackers, by the name of the package that each needs."""
     kinds: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
     is_on = recipe.log.tensorboard, recipe.log.wandb_project
     return {name: kind for (name, kind), on in zip(kinds.items(), is_on, strict=True) if on}
@@ -80,7 +80,7 @@ def require_packages(recipe: Recipe) -> None:
 
 
 class Trackers:
-    """A thread for each, which samples the status."""
+    """Runs a thread for each tracker, which samples the status."""
 
     def __init__(self, run: Run, directory: RunDir, status: Callable[[], Status]) -> None:
         self._run, self._directory, self._status = run, directory, status

@@ -1,4 +1,4 @@
-"""The read-only HTTP side: the dashboard, the status, metrics and probes."""
+"""The read-only HTTP server: the dashboard, the status, metrics and probes."""
 
 import base64
 import contextlib
@@ -59,7 +59,7 @@ class _Server(ThreadingHTTPServer):
         super().__init__((host.strip("[]"), port), _Handler)
 
     def server_bind(self) -> None:
-        """Without HTTPServer's look-up of its own name, which can take seconds."""
+        """Skips HTTPServer's look-up of its own name, which can take seconds."""
         socketserver.TCPServer.server_bind(self)
 
 

@@ -1,4 +1,4 @@
-"""Starting and stopping the syncer. A start that is refused changes nothing in the run."""
+"""Starts and stops the syncer. A start that is refused changes nothing in the run."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
 
 
 def _allow_many_connections() -> None:
-    """Each learner opens several, and the usual soft limit is 1,024 files."""
+    """Raises the limit on open files, usually 1,024. Each learner opens several connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -62,7 +62,7 @@ def _allow_many_connections() -> None:
 
 
 def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
-    """The run to serve, and whether a learner has created it. Refuses a recipe that misfits."""
+    """The run to serve, and whether a learner has created it. Refuses an unfit recipe."""
     trackers.require_packages(run.recipe)
     exists = _is_created(run, directory)
     # Until then there is nothing that a new recipe could misfit.

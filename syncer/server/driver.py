@@ -1,4 +1,4 @@
-"""The shell that drives the coordinator: the clock, the disk, and threads for heavy work.
+"""Drives the coordinator with the clock, the disk, and threads for heavy work.
 
 Everything that touches the coordinator runs on the event loop, and nothing there blocks.
 """
@@ -17,15 +17,7 @@ from weakref import WeakValueDictionary
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError
-from skerry.common.protocol.messages import (
-    HEARTBEAT_SECONDS,
-    Action,
-    Dismissal,
-    FetchRequest,
-    Next,
-    Order,
-    Update,
-)
+from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload
 from skerry.syncer.core import budget
 from skerry.syncer.core.coordinator import Coordinator, Proposal
@@ -37,7 +29,7 @@ from .transfers import Broadcast, Outbox, Outgoing, WholeFragment
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = HEARTBEAT_SECONDS / 2
+_TICK_SECONDS = messages.HEARTBEAT_SECONDS / 2
 _DISK_RETRY_SECONDS = 1.0
 
 
@@ -93,16 +85,16 @@ class Driver:
         if self._directory.export_problem.exists():
             yield self._directory.export_problem.read_text(errors="replace")
 
-    async def steer(self, order: Order) -> int:
+    async def steer(self, order: messages.Order) -> int:
         """Returns the global step at which the order has become durable."""
         core = self.core
-        if order.action == Action.SNAPSHOT:
+        if order.action == messages.Action.SNAPSHOT:
             self._asked_snapshots.append(asked := asyncio.get_running_loop().create_future())
             await self._until(asked.done)
             revision, global_step = asked.result()
             await asyncio.to_thread(self._store.keep_snapshot, revision)
             return int(global_step)
-        if order.action == Action.EVICT:
+        if order.action == messages.Action.EVICT:
             core.members.evict(order.learner)
             await self._until(lambda: order.learner not in core.members.peers)
         else:
@@ -145,7 +137,7 @@ class Driver:
                     async with asyncio.timeout(wait):
                         await self._woken.wait()
         for outbox in self._outboxes.values():
-            outbox.put(Dismissal(Next.RECONNECT, "the syncer is stopping"), 0.0)
+            outbox.put(messages.Dismissal(messages.Next.RECONNECT, "the syncer is stopping"), 0.0)
 
     async def _write_snapshot(
         self, asked: list[asyncio.Future[tuple[int, int]]], moment: tuple[int, int]
@@ -187,8 +179,10 @@ class Driver:
                 log.warning("%s", self.core.state.regression)
             return
 
-    async def update(self, request: FetchRequest) -> tuple[Update, Outgoing] | None:
-        """The next thing that a learner needs of a fragment, if there is any."""
+    async def update(
+        self, request: messages.FetchRequest
+    ) -> tuple[messages.Update, Outgoing] | None:
+        """The next version that a learner needs of a fragment, if there is one."""
         fragment, held = request.fragment, request.version
         async with self._merging[fragment]:
             newest = self.core.state.versions[fragment]

@@ -1,4 +1,4 @@
-"""One run in one process: from before its creation, through rollbacks, to the process's end."""
+"""Holds the run in this process: creates it, opens it, and reopens it after a rollback."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ class Host:
         self.changing = asyncio.Lock()
         """Held while the run is created or rolled back."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Done when the process should exit. It holds the engine's exception, if it had one."""
+        """Done when the process should exit. It holds the driver's exception, if that had one."""
         self._directory, self._wait_for = directory, wait_for
         self._disk = Disk(directory.path)
         self._task: asyncio.Task[None] | None = None

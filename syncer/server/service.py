@@ -1,4 +1,4 @@
-"""The gRPC methods: who may call them, the limits on what they take, and protobuf's last stop."""
+"""The gRPC methods, with their access checks and input limits."""
 
 import asyncio
 import hmac
@@ -18,15 +18,6 @@ from skerry.common.errors import MalformedError, RetryableError, SkerryError
 from skerry.common.protocol import messages, slabs, wire
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol.credentials import Credentials
-from skerry.common.protocol.messages import (
-    Action,
-    Dismissal,
-    FetchRequest,
-    Hello,
-    Order,
-    Push,
-    Report,
-)
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
@@ -181,10 +172,10 @@ class Service:
             greeted = False
             async for envelope in incoming:
                 message = wire.unwrap(envelope)
-                if isinstance(message, Hello) and not greeted:
+                if isinstance(message, messages.Hello) and not greeted:
                     greeted = True
                     driver.core.hello(connection, message)
-                elif isinstance(message, Report):
+                elif isinstance(message, messages.Report):
                     driver.core.report(connection, message, time.monotonic())
                 driver.wake()
 
@@ -192,7 +183,7 @@ class Service:
             while True:
                 message = await outbox.get()
                 await context.write(wire.wrap(pb.SyncerMessage, message))
-                if isinstance(message, Dismissal):
+                if isinstance(message, messages.Dismissal):
                     return
 
         tasks = asyncio.create_task(listen()), asyncio.create_task(speak())
@@ -209,15 +200,21 @@ class Service:
         driver = await self._driver(context)
         try:
             first = await _next(frames)
-            await self._upload(driver, first.connection, wire.read(Push, first.push), frames)
+            await self._upload(
+                driver, first.connection, wire.read(messages.Push, first.push), frames
+            )
         except EOFError as error:
             await _refuse(context, Code.ABORTED, str(error))
         return pb.Empty()
 
     async def _upload(
-        self, driver: Driver, connection: int, push: Push, frames: AsyncIterator[pb.UploadFrame]
+        self,
+        driver: Driver,
+        connection: int,
+        push: messages.Push,
+        frames: AsyncIterator[pb.UploadFrame],
     ) -> None:
-        """One lane of a push. The lane that brings the last slab hands the push in."""
+        """One lane of a push. The lane that brings the last slab submits the push."""
         core, sizes = driver.core, driver.spec.layout.sizes
         begun = self._incoming.get(connection, {})
         if not core.heard(connection, time.monotonic()):
@@ -248,7 +245,7 @@ class Service:
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         driver = await self._driver(context)
-        wanted, found = wire.read(FetchRequest, request), None
+        wanted, found = wire.read(messages.FetchRequest, request), None
         lanes = wanted.lanes or 1
         if not wanted.lane < lanes <= slabs.MAX_LANES:
             reason = f"a fetch has at most {slabs.MAX_LANES} lanes, numbered from 0."
@@ -282,12 +279,12 @@ class Service:
 
     async def Steer(self, request: pb.Order, context: Context) -> pb.Answer:
         await self._admit(context, admin=True)
-        if not Action.UNKNOWN < request.action <= max(Action):
+        if not messages.Action.UNKNOWN < request.action <= max(messages.Action):
             await _refuse(context, Code.INVALID_ARGUMENT, "it does not know that order.")
         if self._host.driver is None:
             await _refuse(context, Code.FAILED_PRECONDITION, "no learner has joined the run yet.")
         try:
-            order = asyncio.shield(self._host.driver.steer(wire.read(Order, request)))
+            order = asyncio.shield(self._host.driver.steer(wire.read(messages.Order, request)))
             return pb.Answer(global_step=await order)
         except RetryableError as error:
             await _refuse(context, Code.UNAVAILABLE, str(error))

@@ -1,4 +1,4 @@
-"""A version's values, ready for any number of learners to fetch."""
+"""Buffers for a connection's traffic: pushes coming in, and updates and directives going out."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ _THREADED_VALUES = 1 << 18
 
 
 class Incoming:
-    """Each slab is unpacked and measured as it arrives. A repeated slab is ignored."""
+    """Assembles one push. Each slab is unpacked as it arrives, and a repeated one is ignored."""
 
     def __init__(self, push: Push, values: int) -> None:
         self.push, self.payload = push, Payload.blank(push.codec, values)
@@ -57,7 +57,7 @@ class Incoming:
 
 
 Frame = tuple[pb.FetchFrame, int]
-"""With its size on the wire."""
+"""A frame, and its size on the wire."""
 
 
 def _frame(slab: pb.Slab) -> Frame:
@@ -65,7 +65,7 @@ def _frame(slab: pb.Slab) -> Frame:
 
 
 class Broadcast:
-    """Packed once, on all cores. The first slab can leave before the last is packed."""
+    """A broadcast, compressed once on all cores. Its first slab can leave at once."""
 
     whole = False
 
@@ -84,7 +84,7 @@ class Broadcast:
 
 
 class WholeFragment:
-    """Published weights, frozen in a nameless file: readers of many versions cost no memory."""
+    """A copy of the published weights in a temporary file, so that downloads take no memory."""
 
     whole, codec = True, "fp32"
 
@@ -110,7 +110,7 @@ Outgoing = Broadcast | WholeFragment
 
 
 class Outbox:
-    """A slow reader's old directive is replaced."""
+    """A connection's unsent control messages. A newer directive replaces an unsent one."""
 
     def __init__(self) -> None:
         self._messages: deque[SyncerMessage] = deque()

@@ -1,4 +1,4 @@
-"""Reading a run back: the newest good snapshot, then the log. Nothing here writes."""
+"""Recovers a run from its newest good snapshot and the log. It writes nothing."""
 
 import math
 from collections.abc import Container
@@ -25,7 +25,7 @@ class Recovered:
     snapshot_revision: int
     snapshot_step: int
     frames: list[Frame] = field(default_factory=list)
-    """Those after the snapshot."""
+    """The log's frames after the snapshot."""
     broadcasts: list[Logged] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)

@@ -103,7 +103,7 @@ def read_manifest(disk: Disk, revision: int) -> Manifest:
 
 
 def keep(disk: Disk, revision: int) -> None:
-    """Spare it from pruning, until the user deletes the file that this writes."""
+    """Protects a snapshot from pruning, until the user deletes the file that this writes."""
     disk.write(f"{folder(revision)}/{_KEEP}", 0, [])
     disk.sync(f"{folder(revision)}/{_KEEP}", is_new=True)
 

@@ -37,7 +37,7 @@ _LOG_ENTRIES = 10_000
 
 
 def log_limit(values: int) -> int:
-    """The bytes of log that bring a snapshot."""
+    """The size of the log at which a snapshot is due."""
     return max(_LOG_BYTES_FLOOR, _LOG_BYTES_PER_VALUE * values)
 
 

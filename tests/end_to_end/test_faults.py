@@ -249,7 +249,7 @@ def test_a_log_that_lost_rounds_resets_the_learners_that_saw_them(cluster, toy):
 
 
 def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, monkeypatch):
-    monkeypatch.setattr("skerry.learner.client.link.HEARTBEAT_SECONDS", 60)
+    monkeypatch.setattr("skerry.common.protocol.messages.HEARTBEAT_SECONDS", 60)
     monkeypatch.setattr("skerry.learner.client.link._SILENT_SECONDS", 60)
     cluster.start(sync=FAST)
     learner = toy("a")

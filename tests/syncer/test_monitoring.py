@@ -62,7 +62,7 @@ def test_the_dashboard_follows_a_live_run_through_a_kill(cluster, toy, page):
     expect(row).to_contain_text("training")
     cluster.await_rounds(4, pushed_by=TAG)
     victim.kill()
-    expect(page.locator("main .warning")).to_contain_text(f"Nothing is heard from {TAG}")
+    expect(page.locator("main .warning")).to_contain_text(f"No heartbeat from {TAG}")
     expect(row).to_contain_text("lost")
     expect(page.locator("path.kill")).to_have_count(1)
     assert len(page.locator("#loss").get_attribute("points").split()) > 4

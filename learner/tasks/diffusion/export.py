@@ -1,4 +1,4 @@
-"""Writing a denoiser so that stock diffusers loads it, checking that, and drawing samples."""
+"""Exports a denoiser for stock diffusers, checks the export, and draws samples."""
 
 import inspect
 import shutil
@@ -25,7 +25,7 @@ _FRAMES_SHOWN = 8
 
 
 def reload(pipeline: Pipeline, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    """Through the stock loaders, as a user of the export would."""
+    """Loads an export with the stock loaders, as its user would."""
     if (folder / PipelineBase.MARKER).exists():
         return pipeline.load(dtype, folder)
     loaded = pipeline.load(dtype)

@@ -1,4 +1,4 @@
-"""Latents and text embeddings on disk. Each is computed once on a machine, for all its runs."""
+"""Caches latents and text embeddings on disk, for all runs on this machine."""
 
 import gc
 import hashlib
@@ -66,7 +66,7 @@ def _load(path: Path) -> Any:
 
 class Latents:
     def __init__(self, model: object, buckets: Buckets, tracer: Callable[[], Tracer]) -> None:
-        """`model` tells the encoders from any others. `tracer` is called if they are needed."""
+        """`model` identifies the encoders in the cache key. `tracer` is called only on a miss."""
         self._folder = cache_folder() / "latents" / _digest(_FORMAT, model, buckets)
         self._buckets, self._make_tracer = buckets, tracer
         self._tracer: Tracer | None = None

@@ -49,7 +49,7 @@ def _shapes(value: Any) -> Any:
 
 
 def collate(values: Sequence[Any], device: torch.device) -> Any:
-    """What has a length of one in a row's arguments is per row. The rest is shared."""
+    """Batches rows' arguments. Those with a first dimension of 1 are joined, others shared."""
     first = values[0]
     if isinstance(first, dict):
         return {key: collate([it[key] for it in values], device) for key in first}

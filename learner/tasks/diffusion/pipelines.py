@@ -1,4 +1,4 @@
-"""A diffusers pipeline as its generic parts: denoiser, autoencoder, text encoders, scheduler."""
+"""Loads a diffusers pipeline by its parts: denoiser, autoencoder, text encoders, scheduler."""
 
 import functools
 import inspect
@@ -79,7 +79,7 @@ class Pipeline:
         return found
 
     def from_config(self, name: str) -> Any:
-        """With random weights; under `torch.device("meta")`, with none."""
+        """Builds a part with random weights, or with none under `torch.device("meta")`."""
         with loading(self.base.name):
             return self._class(name).from_config(
                 self._class(name).load_config(self._configs / name)
@@ -90,7 +90,7 @@ class Pipeline:
             return self.from_config(name)
 
     def denoiser(self, recipe: Recipe, dtype: torch.dtype, folder: Path | None = None) -> Any:
-        """Before any adapter. `folder` holds an exported pipeline."""
+        """Loads the denoiser with no adapter. `folder` holds an exported pipeline."""
         assert recipe.model is not None
         if recipe.model.init == "random" and folder is None:
             torch.manual_seed(recipe.train.seed)
@@ -101,7 +101,7 @@ class Pipeline:
             return kind.from_pretrained(path, dtype=dtype, use_safetensors=True)
 
     def load(self, dtype: torch.dtype, folder: Path | None = None, **parts: Any) -> Any:
-        """Through the stock loader. `parts` stand in for those on disk."""
+        """Loads the pipeline with the stock loader. `parts` replace those on disk."""
         with loading(self.base.name), spill.loaded_weights(writable=False):
             loaded = self.kind.from_pretrained(
                 folder or self.base.folder(weights=True),
@@ -113,7 +113,7 @@ class Pipeline:
         return loaded
 
     def encoders(self, dtype: torch.dtype) -> Any:
-        """With a denoiser that has no weights, and an autoencoder in float32, as many need."""
+        """Loads the pipeline with an empty denoiser, and the autoencoder in float32."""
         with loading(self.base.name):
             path = self.base.folder(weights=True) / "vae"
             vae = self._class("vae").from_pretrained(path, use_safetensors=True)

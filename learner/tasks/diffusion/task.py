@@ -108,7 +108,7 @@ class DiffusionTask(TaskInterface):
         return [f"The metadata leaves out {len(names)} pictures, such as {it}." for it in names[:1]]
 
     def _encode(self, *parts: _Rows | None) -> Encoded:
-        """Returns the largest row."""
+        """Encodes the rows into the cache, and returns the largest."""
         Process(self.pipeline)  # An unsupported scheduler is refused before the long part.
         items = [item for rows in parts if rows for item in rows.items]
         return self.latents.get(self.latents.fill(items, self.data.caption_dropout > 0))

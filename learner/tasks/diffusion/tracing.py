@@ -1,4 +1,4 @@
-"""Learning how a pipeline drives its denoiser, by watching it do so.
+"""Traces one call of a pipeline, to find how it calls its denoiser.
 
 Pipelines differ in what they pass to the denoiser, in how they scale timesteps, and in how they
 scale and fold latents. None of that is written down here. The pipeline's own call runs for one
@@ -35,11 +35,11 @@ class _Seen:
     arguments: dict[str, Any]
     sample: Tensor
     timestep: float
-    """The scheduler's."""
+    """The scheduler's timestep."""
     prediction: Tensor
     """What the pipeline made of an output of ones."""
     decoded: Tensor
-    """What it gave to the autoencoder."""
+    """The latents that the pipeline gave to the autoencoder."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Folding:
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    """Pipelines look at the signatures of what they call."""
+    """Replaces a method for a while. It keeps the signature, which pipelines inspect."""
     object.__setattr__(owner, name, functools.wraps(getattr(owner, name))(stand_in))
     try:
         yield

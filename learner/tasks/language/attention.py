@@ -19,7 +19,7 @@ from torch.nn.attention import varlen
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 NAME = "skerry_packed"
-"""As transformers' `attn_implementation`."""
+"""The name under which transformers' `attn_implementation` finds it."""
 
 _VARLEN_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _SHORT_ROW = 512
@@ -31,11 +31,11 @@ class PackedRows:
     """The model hands it down to its attention layers, as the argument `packed_rows`."""
 
     lengths: Sequence[int]
-    """What each row has in the sequence."""
+    """Each row's length in the packed sequence."""
     key_lengths: Sequence[int]
-    """With the tokens that it shares."""
+    """Each row's length with the shared prefix."""
     offsets: Tensor
-    """Of each row, and last the total. In int32, on the device."""
+    """Where each row starts, and last the total. In int32, on the device."""
     key_offsets: Tensor
     key_places: Tensor | None
     """Where in the sequence each row's keys are, if any are shared."""
@@ -108,10 +108,8 @@ def _all_rows(
     scaling: float | None,
 ) -> Tensor:
     """Where a row has more keys than queries, the kernel lines up their ends."""
-    longest, flat = (
-        max(rows.key_lengths),
-        [it.squeeze(0).transpose(0, 1) for it in (query, key, value)],
-    )
+    longest = max(rows.key_lengths)
+    flat = [it.squeeze(0).transpose(0, 1) for it in (query, key, value)]
     options: dict[str, Any] = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
     reach = -1 if window is None or window >= longest else window - 1
     bounds = rows.offsets, rows.key_offsets, max(rows.lengths), longest

@@ -1,4 +1,4 @@
-"""A pass's rows as a language model's arguments, its places that predict a target, and the targets.
+"""Collates rows into a language model's arguments, the target positions, and the targets.
 
 All are worked out on the host and cross in one copy, so nothing waits for the device.
 """
@@ -34,7 +34,7 @@ def padded(examples: Sequence[Example], device: torch.device) -> Collated:
 
 
 def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Collated:
-    """As one sequence, for the attention that transformers knows by the name `kernel`."""
+    """Packs the rows into one sequence, for the attention implementation named `kernel`."""
     shared = _shared_tokens(examples) if kernel == attention.NAME else 0
     rows = list(zip(examples, [0, *[shared] * (len(examples) - 1)], strict=True))
     lengths, whole = [it.tokens - skip for it, skip in rows], [it.tokens for it in examples]
@@ -68,7 +68,7 @@ def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Co
 
 
 def _shared_tokens(examples: Sequence[Example]) -> int:
-    """How many all rows begin with, before any of them predicts a target."""
+    """The length of the prefix that all rows share, up to the first target."""
     common = len(os.path.commonprefix([it.input_ids for it in examples]))
     for it in examples:
         common = next((at for at in range(common) if it.labels[at + 1] != IGNORED), common)

@@ -1,4 +1,4 @@
-"""Writing a language model as a folder that stock transformers or peft loads, and checking it."""
+"""Exports a language model for stock transformers or peft, and checks the export."""
 
 import importlib.util
 import shutil
@@ -20,13 +20,13 @@ _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
 
 
 def base_model(recipe: Recipe, base: Base) -> Any:
-    """On the CPU, in float32, and in files rather than in memory."""
+    """Loads the base model on the CPU, in float32, backed by files."""
     with spill.loaded_weights(writable=True):
         return models.load(models.portable(recipe), base, torch.float32)
 
 
 def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
-    """Through the stock loaders, as a user of the export would."""
+    """Loads an export with the stock loaders, as its user would."""
     if (folder / "adapter_config.json").exists():
         import peft
 
@@ -37,7 +37,7 @@ def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
 
 
 def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
-    """By default on the base model unquantized, in float32."""
+    """Puts the trained weights on `untuned`, or on the unquantized base in float32."""
     recipe = trained.run.recipe
     return trained.load_into(models.tune(untuned or base_model(recipe, base), recipe, base))
 
@@ -81,7 +81,7 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def _merged(model: Any) -> Any:
-    """In float32, into the unquantized base."""
+    """Merges the adapter into the unquantized base, in float32."""
     inner = models.language_model(model)
     for end in (inner.get_input_embeddings(), inner.get_output_embeddings()):
         # An adapter on one of two tied weights must not be added to both.

@@ -1,4 +1,4 @@
-"""Loading a language model onto this learner's hardware, without ever holding it twice."""
+"""Loads a language model onto this learner's devices, without ever holding it twice."""
 
 import logging
 

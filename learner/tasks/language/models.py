@@ -1,4 +1,4 @@
-"""Building the model that a recipe names: which class, which weights train, which adapter."""
+"""Builds the language model that a recipe names, with its adapter or trainable weights."""
 
 import re
 from typing import Any
@@ -54,7 +54,7 @@ def set_checkpointing(model: Any, on: bool) -> None:
 
 
 def portable(recipe: Recipe) -> Recipe:
-    """Without the attention kernel that training chose, which may need a GPU."""
+    """The recipe with the default attention kernel, since its own may need a GPU."""
     assert recipe.model is not None
     model = recipe.model.model_copy(update={"attn_implementation": "auto"})
     return recipe.model_copy(update={"model": model})
@@ -67,7 +67,7 @@ def _options(recipe: Recipe) -> dict[str, Any]:
 
 
 def from_config(recipe: Recipe, base: Base) -> Any:
-    """With random weights; under `torch.device("meta")`, with none."""
+    """Builds the model with random weights, or with none under `torch.device("meta")`."""
     config = base.config()
     torch.manual_seed(recipe.train.seed)
     with loading(base.name):

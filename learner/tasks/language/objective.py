@@ -1,4 +1,4 @@
-"""A language model's loss on some rows, by the fastest way that equals its plain forward pass."""
+"""Computes a language model's loss, by the fastest way that equals its plain forward pass."""
 
 import functools
 import logging
@@ -20,12 +20,12 @@ from .head_loss import LogitTransform, find_transform, head_loss
 log = logging.getLogger(__name__)
 
 _MOST_PADDING = 512
-"""More tokens than this cost more than another pass does."""
+"""A pass with more padding tokens than this is split in two."""
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class CausalLM(Objective[Example]):
-    """It begins with padded rows and whole logits. `choose_fast_paths` leaves both if it can."""
+    """Uses padded rows and whole logits, until `choose_fast_paths` finds it can do without."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device, self.dtype = model, device, dtype
@@ -67,7 +67,7 @@ class CausalLM(Objective[Example]):
         return super().cost(batch) if self.packs else len(batch) * max(it.tokens for it in batch)
 
     def filler(self, length: int) -> Example:
-        """An example of no meaning, in which every token is a target."""
+        """A dummy example in which every token is a target."""
         ids = [1 + index % 16 for index in range(length)]
         return Example(ids, ids)
 
@@ -110,7 +110,7 @@ class CausalLM(Objective[Example]):
         return collate.packed(examples, self.device, self._config._attn_implementation)
 
     def choose_fast_paths(self, strategy: Replicated, packing: bool | str, max_length: int) -> None:
-        """Each is kept only if it gives what the plain forward pass gives. Every rank calls it."""
+        """Turns on each fast path that matches the plain forward pass. Every rank calls it."""
 
         def holds(check: Callable[[], None], otherwise: str) -> bool:
             def note(error: Exception) -> bool:

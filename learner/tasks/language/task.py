@@ -1,4 +1,4 @@
-"""The language-model task: a run's base model and data, as this machine finds them."""
+"""The causal language-model task."""
 
 import functools
 from pathlib import Path
@@ -106,17 +106,15 @@ class LanguageTask(TaskInterface):
         )
 
     def notes(self) -> list[str]:
-        return [f"The chat template has no place for {it}." for it in sorted(self.encoder.notes)]
+        return [f"The chat template does not support {it}." for it in sorted(self.encoder.notes)]
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """The data is read first, so that a bad row costs no download."""
         rows = self.training_rows()
         rows.require_targets()
         placed = loading.place(self.recipe, self.base, ranks, memory)
-        objective, limit = (
-            CausalLM(placed.model, memory.device, placed.dtype),
-            self.encoder.max_length,
-        )
+        objective = CausalLM(placed.model, memory.device, placed.dtype)
+        limit = self.encoder.max_length
         objective.choose_fast_paths(placed.strategy, self.data.packing, limit)
         longest = limit if self.data.packing is True else rows.longest_length()
         row_bytes = _row_bytes(placed.model, longest, placed.dtype.itemsize, checkpointed=False)

@@ -1,4 +1,4 @@
-"""A user's `Task`, as a kind of task like the built-in ones."""
+"""Adapts a user's `Task` to the task interface."""
 
 import functools
 import importlib
