@@ -10,7 +10,7 @@ from skerry.common.config.recipe import keys
 INTRODUCTION = """\
 # The recipe
 
-<!-- Written by `make generate` from common/recipe.py. -->
+<!-- Written by `make generate` from common/config/recipe.py. -->
 
 A recipe is a YAML file. Only `model.name` and `data.path` are required. Every command that takes a
 recipe also takes `--set a.b=value`, where a path is relative to the working directory. An unknown

@@ -38,11 +38,8 @@ def measure(system, megabits, job, **options):
             cluster.start(f"--advertise={address}:7000", "--wait-for=2", prefix=head, sync=sync)
         job = job | {"system": system, "parameters": PARAMETERS, "options": options}
         job |= {"join": str(cluster.join), "first": own[0], "interface": interface}
-        command = [
-            TORCHFT if system == "torchft" else sys.executable,
-            "-m",
-            "benchmarks.speed.worker",
-        ]
+        python = TORCHFT if system == "torchft" else sys.executable
+        command = [python, "-m", "benchmarks.speed.worker"]
         replicas = [
             cluster.spawn(
                 f"replica-{index}",

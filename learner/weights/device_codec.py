@@ -1,6 +1,6 @@
 """The codecs in torch, and the copies of their codes between a device and the host.
 
-They produce and decode the same bits as the CPU kernels. `common/codec.py` gives the format.
+They give the same bits as the CPU kernels. `common/tensors/codec.py` describes the format.
 """
 
 import functools
