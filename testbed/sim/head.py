@@ -1,4 +1,4 @@
-"""The syncer's shell, as `engine.py` is, with each asynchronous gap made an event."""
+"""The syncer's shell, as `server/driver.py` is, with each asynchronous gap made an event."""
 
 from skerry.common.protocol.messages import Directive, Dismissal
 from skerry.common.tensors import codec
