@@ -79,7 +79,7 @@ def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model,
     status = json.loads(call(*slurm, *SKERRY, "status", HOSTILE, "--json"))
     assert status["state"] == "finished" and status["rows"]["repeated"] == 0
     assert (folder / "run/export/adapter_model.safetensors").exists()
-    assert "Handing in" in call(*slurm, *SKERRY, "logs", HOSTILE, "--learner=1")
+    assert "Pushing the unmerged work" in call(*slurm, *SKERRY, "logs", HOSTILE, "--learner=1")
     assert "Its files stay" in call(*slurm, *SKERRY, "down", HOSTILE)
     assert not list(tmp_path.rglob("expanded"))
 

@@ -49,10 +49,10 @@ def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
 
 RANK = """
 import os, time
-from skerry.learner import world
+from skerry.learner.device import process_group
 del os.environ["GLOO_SOCKET_IFNAME"]
-world._LEAST_SILENCE_SECONDS = world._GRACE_SECONDS = 1
-with world.joined(silence_seconds=4) as (ranks, _):
+process_group._LEAST_SILENCE_SECONDS = process_group._GRACE_SECONDS = 1
+with process_group.joined(silence_seconds=4) as (ranks, _):
     print("met", ranks.total([1]), os.environ["GLOO_SOCKET_IFNAME"], flush=True)
     time.sleep(6 * ranks.rank)  # A rank that is only slow is waited for.
     print("again", ranks.total([1]), flush=True)

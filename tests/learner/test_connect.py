@@ -25,7 +25,7 @@ def anchors(learner):
 
 @pytest.mark.process
 def test_the_syncer_imports_no_torch():
-    script = "import sys, skerry.syncer.daemon, skerry.cli.supervisor; print(*sys.modules)"
+    script = "import sys, skerry.syncer.server.daemon, skerry.cli.local.fleet; print(*sys.modules)"
     assert not {"torch", "transformers"} & set(call(sys.executable, "-c", script).split())
 
 

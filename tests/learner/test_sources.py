@@ -345,11 +345,11 @@ def test_a_prefetched_model_loads_without_a_question_to_the_hub(model, tmp_path,
 GROWTH = """
 import sys, tracemalloc
 from pathlib import Path
-from skerry.common.recipe import Data
-from skerry.learner.corpus import Corpus
+from skerry.common.config.recipe import Data
+from skerry.learner.data.row_cache import RowCache
 for path in sys.argv[1:]:
     tracemalloc.start()
-    Corpus([(Path(path), path)], Data(path=path), None)[0]
+    RowCache([(Path(path), path)], Data(path=path), None)[0]
     print(tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 """

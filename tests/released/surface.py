@@ -40,7 +40,7 @@ def entry_points():
     for module in ENTRY_POINTS:
         with (
             mock.patch.object(sys, "argv", [module, "--help"]),
-            mock.patch("skerry.common.exits.log_to_stderr"),
+            mock.patch("skerry.common.process.exits.log_to_stderr"),
             contextlib.redirect_stdout(io.StringIO()) as printed,
             contextlib.suppress(SystemExit),
             warnings.catch_warnings(action="ignore"),
