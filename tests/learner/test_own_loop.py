@@ -78,10 +78,9 @@ def test_the_sampler_covers_every_row_through_a_reset_and_the_rate_follows(clust
         optimizer = torch.optim.SGD(model.parameters(), lr=5.0)
         with connect(model, cluster.join, name=name, rows=301) as fleet:
             scheduler = fleet.scheduler(optimizer)
-            loader, steps = (
-                DataLoader(range(301), batch_sampler=fleet.sampler, num_workers=workers),
-                0,
-            )
+            # As in a real learner, only one thread of this process forks.
+            forked, steps = workers * (name == "b"), 0
+            loader = DataLoader(range(301), batch_sampler=fleet.sampler, num_workers=forked)
             while not fleet.finished:
                 for batch in loader:
                     seen.update(batch.tolist())
