@@ -1,12 +1,12 @@
 """Held-out loss of each codec against fp32, on the tiny fine-tunes of `quality.py`.
 
-Give it that script's folder and its first text.
+Give it that script's folder and its tuning text.
 """
 
 import sys
 from pathlib import Path
 
-from benchmarks.quality import SEEDS, Results, fleet, pretrained, tuned_rate
+from benchmarks.quality import SEEDS, Results, fleet
 from testbed.tiny_fleet import STEP_SECONDS, Arm, Task
 
 CODECS = {
@@ -18,7 +18,7 @@ CODECS = {
 
 
 def main(folder, text):
-    start, results = pretrained(folder), Results(folder / "results.jsonl")
+    start = (results := Results(folder)).pretrained()
     lora, full = Task(text, "lora", start), Task(text, "full", start)
     cases = {
         "LoRA, 2 learners": (lora, (1, 1), {}, None),
@@ -28,7 +28,7 @@ def main(folder, text):
 
     def loss(case, codec):
         task, speeds, sync, kill_every = case
-        arm, lr = Arm(speeds, sync | codec, kill_every=kill_every), tuned_rate(results, task)
+        arm, lr = Arm(speeds, sync | codec, {"merge": "mean"}, kill_every), results.best_rate(task)
         return sum(results.get(fleet, task, lr, seed, arm)[0] for seed in SEEDS)
 
     print("| Codec |", " | ".join(cases), "|")

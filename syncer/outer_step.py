@@ -14,6 +14,7 @@ from skerry.common.tensors import codec
 from skerry.common.tensors.codec import FragmentState, Payload
 from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import BLOCK, Layout, padded
+from . import isotropic
 from .core.records import Agreement, Merged
 
 _EMBEDDING = re.compile(r"embed|lm_head|\bwte\b|\bwpe\b")
@@ -26,8 +27,15 @@ def step(
 ) -> None:
     """Move `state` by one round, and encode the broadcast."""
     weighted = [(it.weight, push) for it, push in zip(record.pushes, pushes, strict=True)]
-    if record.rda or record.heloco:
-        weighted = [(1.0, Payload.exact(_by_tensor(layout, record, weighted, state.momentum)))]
+    if (by_tensor := record.rda or record.heloco) or record.isotropic:
+        mean = (
+            _by_tensor(layout, record, weighted, state.momentum)
+            if by_tensor
+            else codec.weighted_sum(weighted)
+        )
+        if record.isotropic:
+            isotropic.equalize(layout, record.fragment, mean)
+        weighted = [(1.0, Payload.exact(mean))]
     codec.outer_step(state, weighted, record.lr, record.momentum, into)
 
 

@@ -14,18 +14,18 @@ from torch.nn import functional
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Spec
+from skerry.common.protocol import slabs
 from skerry.common.tensors import layout
+from skerry.common.tensors.codec import encoded_size
 from skerry.learner.core.rows import RowOrder
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet import schedule
-from skerry.learner.training import loop
+from skerry.learner.training import optimizers
 from skerry.learner.weights import fragments
 from testbed.sim.learner import Learner
 from testbed.sim.world import World
 
 WIDTH, LENGTH, HEADS, SYMBOLS, RANK = 48, 32, 2, 96, 8
-BATCH = 16
-"""Rows in one step of the baseline, and of the whole fleet."""
 STEP_SECONDS = 0.5
 LATENCY_SECONDS = 0.05
 
@@ -95,6 +95,20 @@ class Task:
     """Weights to fine-tune."""
     steps: int = 400
     schedule: str = "cosine"
+    batch: int = 16
+    """Rows in one step of the baseline, and of the whole fleet."""
+    optimizer: str = "adamw"
+
+    @property
+    def first_rate(self):
+        """Where the search for the best one begins."""
+        return 0.016 if self.method == "lora" else 0.008
+
+    def rows(self):
+        return rows_of(self.text)[0]
+
+    def loss(self, model, indexes):
+        return model(self.rows()[indexes])
 
     def model(self, seed):
         torch.manual_seed(seed)
@@ -114,27 +128,36 @@ class Task:
         return sum(model(part).item() * len(part) for part in rows.split(128)) / len(rows)
 
     def train_section(self, lr, seed, learners):
-        epochs = self.steps * BATCH / len(rows_of(self.text)[0])
-        batch = {"batch_size": BATCH // learners, "epochs": epochs}
-        return {"lr": lr, "seed": seed, "schedule": self.schedule, **batch}
+        epochs = self.steps * self.batch / len(self.rows())
+        own = {"schedule": self.schedule, "optimizer": self.optimizer, "epochs": epochs}
+        return {"lr": lr, "seed": seed, "batch_size": self.batch // learners, **own}
 
     def step(self, model, optimizer, recipe, spans, rate):
-        rows = rows_of(self.text)[0]
-        optimizer.zero_grad()
-        model(rows[RowOrder(len(rows), recipe.train.seed).indexes(spans)]).backward()
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
-        optimizer.param_groups[0]["lr"] = rate
+        parameters = [it for group in optimizer.param_groups for it in group["params"]]
+        for parameter in parameters:
+            parameter.grad = None
+        self.loss(model, RowOrder(len(self.rows()), recipe.train.seed).indexes(spans)).backward()
+        gradients = [it.grad for it in parameters]
+        if (norm := math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())) > 1:
+            torch._foreach_div_(gradients, norm)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
         optimizer.step()
 
 
 def baseline(task, lr, seed):
     recipe = Recipe(model={"name": "m"}, data={"path": "d"}, train=task.train_section(lr, seed, 1))
-    model = task.model(seed)
-    optimizer = loop.make_optimizer(recipe, model)
+    model, batch = task.model(seed), task.batch
+    optimizer = optimizers.make_optimizer(recipe, model)
     for step in range(task.steps):
         rate = schedule.learning_rate(recipe, (step + 0.5) / task.steps)
-        task.step(model, optimizer, recipe, ((step * BATCH, (step + 1) * BATCH),), rate)
+        task.step(model, optimizer, recipe, ((step * batch, (step + 1) * batch),), rate)
     return model
+
+
+def wire_bytes(payload):
+    count = slabs.count(payload.codec, payload.values)
+    return sum(slabs.wire_bytes(slabs.pack(payload, index)) for index in range(count))
 
 
 @dataclass(frozen=True)
@@ -144,6 +167,8 @@ class Arm:
     outer: dict = field(default_factory=dict)
     kill_every: float | None = None
     """Seconds."""
+    budget: float | None = None
+    """`sync.auto_bytes_per_second`, as a multiple of what int4 takes at interval 24."""
 
 
 class Trainer(Learner):
@@ -152,7 +177,7 @@ class Trainer(Learner):
     def __init__(self, world, name, step_seconds):
         self.model = world.task.model(world.run.recipe.train.seed)
         self.held = fragments.Weights(self.model, world.spec.layout, Ranks(), offload=False)
-        self.optimizer = loop.make_optimizer(world.run.recipe, self.model)
+        self.optimizer = optimizers.make_optimizer(world.run.recipe, self.model)
         self.rate = schedule.Schedule(world.run.recipe)
         super().__init__(world, name, step_seconds)
 
@@ -163,7 +188,8 @@ class Trainer(Learner):
         if plan.restart:
             self.optimizer.state.clear()
         payloads = self.held.carry_out(plan)
-        self.world.bytes += sum(len(payload.data) for payload in payloads)
+        received = [it.values for it in plan.applies if not it.whole]
+        self.world.bytes += sum(map(wire_bytes, [*payloads, *received]))
         return payloads
 
     def train(self, plan):
@@ -173,7 +199,7 @@ class Trainer(Learner):
 
 
 def fleet(task, lr, seed, arm):
-    """The merged model, the realized interval, and the bytes pushed per parameter and learner."""
+    """The merged model, the realized interval, and a learner's bytes per parameter, both ways."""
     model, learners = task.model(seed), len(arm.speeds)
     sections = {
         "train": task.train_section(lr, seed, learners),
@@ -188,9 +214,12 @@ def fleet(task, lr, seed, arm):
         recipe.fragments,
         recipe.sync.layout == "strided",
     )
+    if arm.budget:
+        rate = arm.budget * encoded_size("int4", sum(cut.sizes)) / (24 * STEP_SECONDS)
+        sections["sync"] = arm.sync | {"auto_bytes_per_second": rate}
     held = fragments.Weights(model, cut, Ranks(), offload=False)
     initial = [held.initial_values(fragment) for fragment in range(recipe.fragments)]
-    spec = Spec(cut, (), len(rows_of(task.text)[0]))
+    spec = Spec(cut, (), len(task.rows()))
     world = World(
         seed, wait_for=learners, latency=LATENCY_SECONDS, start=(spec, initial), **sections
     )

@@ -18,7 +18,7 @@ class Arm:
     """The number of intervals between two kills."""
 
 
-_CLASSIC = "outer.lr=0.7", "outer.momentum=0.9", "sync.interval_steps=24"
+_CLASSIC = "outer.lr=0.7", "outer.momentum=0.9", "sync.interval_steps=24", "sync.codec=int4"
 _PLAIN = "outer.lr=1", "outer.momentum=0"
 
 ARMS = {
@@ -28,6 +28,8 @@ ARMS = {
     "serial": Arm(
         "One round at a time, with every learner", ("sync.pipeline=1", "sync.quorum=all")
     ),
+    "mean": Arm("The mean of int4 deltas", ("outer.merge=mean", "sync.codec=int4")),
+    "muon": Arm("Muon as the inner optimizer", ("train.optimizer=muon",)),
     "average": Arm("Plain averaging", _PLAIN),
     **{
         f"interval-{n}": Arm(f"{n} steps apart", (f"sync.interval_steps={n}",)) for n in (2, 24, 96)

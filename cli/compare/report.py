@@ -10,7 +10,10 @@ from rich.filesize import decimal
 
 from .trial import BASELINE, Result
 
-_HEADINGS = "Arm", "Seeds", "Held-out loss", "Against the baseline", "Interval", "Bytes", "Seconds"
+_HEADINGS = (
+    *("Arm", "Seeds", "Held-out loss", "Against the baseline", "Share of rows"),
+    *("Interval", "Bytes", "Seconds"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,22 @@ class Line:
     def gap(self) -> float:
         return statistics.fmean(self.gaps)
 
-    @property
-    def spread(self) -> str:
-        return f"{self.gap:+.2f}%" + f" ({min(self.gaps):+.2f} to {max(self.gaps):+.2f})" * (
-            len(self.gaps) > 1
-        )
+
+def spread(gaps: Sequence[float]) -> str:
+    span = f" ({min(gaps):+.2f} to {max(gaps):+.2f})" if len(gaps) > 1 else ""
+    return f"{statistics.fmean(gaps):+.2f}%{span}"
+
+
+def share_of_rows(gap: float, gap_at_half: float) -> float | None:
+    """The share of the rows with which the baseline ends `gap` above its loss on all of them.
+
+    Its loss falls about evenly with each doubling of the rows. None if more rows did not help.
+    """
+    return 0.5 ** max(-2.0, gap / gap_at_half) if gap_at_half > 0 and math.isfinite(gap) else None
+
+
+def percent(share: float | None) -> str:
+    return "unknown" if share is None else f"{share:.0%}"
 
 
 def summarize(results: Sequence[Result]) -> list[Line]:
@@ -52,15 +66,19 @@ def summarize(results: Sequence[Result]) -> list[Line]:
     return lines
 
 
-def write(folder: Path, results: Sequence[Result], tuning: Sequence[Result]) -> str:
-    """Writes report.md and plot.png, and returns the table."""
+def write(folder: Path, results: Sequence[Result], tuning: Sequence[Result], half: Result) -> str:
+    """Writes report.md and plot.png, and returns the table. `half` had half of the rows."""
+    gap_at_half = 100 * ((half.loss or math.nan) / (results[0].loss or math.nan) - 1)
     lines = summarize(results)
-    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *map(_cells, lines)]
+    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *(_cells(it, gap_at_half) for it in lines)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     tried = ", ".join(f"{it.loss or math.nan:.4f} at {it.lr:g}" for it in tuning)
     notes = (
         f"Every trial has the same rows, total batch and budget, and train.lr {results[0].lr:g}. "
-        f"On the first seed the baseline's loss was {tried}.\n\n"
+        f"On the first seed the baseline's loss was {tried}, and on half of the rows "
+        f"{half.loss or math.nan:.4f}.\n\n"
+        "The share of rows is that with which the baseline would do as well: at 80%, a fifth of "
+        "the fleet's compute is lost. It is interpolated from those two losses. "
         "Each arm is set against the baseline of its own seed; the range is over seeds. "
         "Bytes are all learners' deltas, up and down. Seconds include start-up.\n"
     )
@@ -70,17 +88,18 @@ def write(folder: Path, results: Sequence[Result], tuning: Sequence[Result]) -> 
     return table
 
 
-def _cells(line: Line) -> tuple[str, ...]:
-    fleet = line.spread, f"{line.interval:.1f}", decimal(int(line.bytes))
-    shown = ("", "", "") if line.arm == BASELINE else fleet
+def _cells(line: Line, gap_at_half: float) -> tuple[str, ...]:
+    share = percent(share_of_rows(line.gap, gap_at_half))
+    fleet = spread(line.gaps), share, f"{line.interval:.1f}", decimal(int(line.bytes))
+    shown = ("",) * len(fleet) if line.arm == BASELINE else fleet
     return line.arm, str(len(line.gaps)), f"{line.loss:.4f}", *shown, f"{line.seconds:.0f}"
 
 
-def plot(path: Path, lines: Sequence[Line], panels: int = 4) -> None:
+def plot(path: Path, lines: Sequence[Line]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3 + 2.3 * panels, 1.2 + 0.32 * len(lines)), layout="constrained")
-    axes = figure.subplots(1, panels, sharey=True, width_ratios=[2] + [1] * (panels - 1))
+    figure = Figure(figsize=(12.2, 1.2 + 0.32 * len(lines)), layout="constrained")
+    axes = figure.subplots(1, 4, sharey=True, width_ratios=[2, 1, 1, 1])
     names = [line.arm for line in lines]
     columns = {
         "Loss against the baseline, %": [line.gap for line in lines],
@@ -88,7 +107,7 @@ def plot(path: Path, lines: Sequence[Line], panels: int = 4) -> None:
         "Deltas, MB": [line.bytes / 1e6 for line in lines],
         "Seconds": [line.seconds for line in lines],
     }
-    for axis, (title, values) in zip(axes, columns.items(), strict=False):
+    for axis, (title, values) in zip(axes, columns.items(), strict=True):
         axis.barh(names, values, color="#7aa6c2", height=0.6)
         axis.set_title(title, fontsize=10)
         axis.spines[["top", "right"]].set_visible(False)

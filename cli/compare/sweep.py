@@ -16,7 +16,7 @@ from . import report
 from .arms import Arm
 from .trial import BASELINE, Result, Trial, TrialRunner
 
-RESULTS = "results.jsonl"
+RESULTS, HALF = "results.jsonl", "half-rows"
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,13 @@ class Comparison:
         self._own = _read_results(runner.out)
         if earlier and not (earlier / RESULTS).is_file():
             raise SkerryError(f"--baseline-from: {earlier} has no {RESULTS}.")
-        reused = [it for it in _read_results(earlier) if it.arm == BASELINE] if earlier else []
+        reused = (
+            [it for it in _read_results(earlier) if it.arm in (BASELINE, HALF)] if earlier else []
+        )
         self._known = {result.key: result for result in (*reused, *self._own)}
         self._trials(sweep.recipe.peak_lr)  # Refuses a batch that does not divide, before any work.
 
-    def _trial(self, name: str, seed: int, lr: float) -> Trial:
+    def _trial(self, name: str, seed: int, lr: float, *more: str) -> Trial:
         sweep, arm = self._sweep, self._sweep.arms.get(name)
         total = sweep.recipe.train.batch_size * sweep.learners
         learners = (arm and arm.learners) or sweep.learners
@@ -59,6 +61,7 @@ class Comparison:
             f"train.lr={lr!r}",
             "eval.every=0",
             *(arm.overrides if arm else ()),
+            *more,
         ]
         recipe = amend(sweep.recipe, Path(name), overrides)
         return Trial(name, dataclasses.replace(self._run, recipe=recipe), learners, arm)
@@ -67,6 +70,14 @@ class Comparison:
         return [
             self._trial(BASELINE, 0, lr) for lr in self._sweep.rates or [self._sweep.recipe.peak_lr]
         ]
+
+    def _on_half(self, lr: float) -> Trial:
+        """The baseline on half of the budget, which tells what a gap in loss costs in rows."""
+        train = self._sweep.recipe.train
+        halves = [f"train.max_tokens={-(-train.max_tokens // 2)}"] if train.max_tokens else []
+        if train.epochs or not halves:
+            halves.append(f"train.epochs={(train.epochs or 1) / 2}")
+        return self._trial(HALF, 0, lr, *halves)
 
     def _trials(self, lr: float) -> list[Trial]:
         names = BASELINE, *self._sweep.arms
@@ -77,7 +88,7 @@ class Comparison:
         done = [self._known[it.key] for it in tuning if it.key in self._known]
         is_settled = len(tuning) in (1, len(done))
         lr = _best(done).lr if done else tuning[0].run.recipe.peak_lr
-        for trial in [*tuning, *self._trials(lr)[1:]]:
+        for trial in [*tuning, self._on_half(lr), *self._trials(lr)[1:]]:
             train, is_sure = trial.run.recipe.train, is_settled or trial in tuning
             state = "measured" if is_sure and trial.key in self._known else "to run"
             shape = f"{trial.learners if trial.arm else 1} x batch {train.batch_size}"
@@ -89,10 +100,10 @@ class Comparison:
         self._require_held_out_rows()
         with RunDir(self._runner.out).locked():
             tuning = [self._result(trial) for trial in self._tuning_trials()]
-            results = []
+            results, half = [], self._result(self._on_half(_best(tuning).lr))
             for trial in self._trials(_best(tuning).lr):
                 results.append(self._result(trial))
-                text = report.write(self._runner.out, results, tuning)
+                text = report.write(self._runner.out, results, tuning, half)
         print(f"\n{text}\nThe report and the plot are in {self._runner.out}")
 
     def _require_held_out_rows(self) -> None:

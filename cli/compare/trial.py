@@ -65,7 +65,8 @@ class Trial:
         fleet = self.arm and (self.learners, self.arm.speeds, self.arm.kill_every)
         files = [(file.role, file.sha256) for file in self.run.files]
         name = (self.run.recipe.task_class or "").rpartition(":")[2]
-        recipe = as_in_format_1(self.run.recipe)  # The same gradients, and an old sweep resumes.
+        # The new defaults of these sections give the same gradients, so an old baseline is reused.
+        recipe = as_in_format_1(self.run.recipe, ("data", "train"))
         identity = recipe.model_dump_json(exclude=ignored), name, files, fleet
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,13 +13,14 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    model_serializer,
     model_validator,
 )
 from pydantic.fields import FieldInfo
 
 from skerry.common.tensors import Codec
 from skerry.common.tensors.layout import MAX_FRAGMENTS
-from .optimizer import ADAMW, InnerOptimizer
+from .optimizer import OPTIMIZERS, InnerOptimizer
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -157,7 +158,7 @@ class Data(Section):
 
 
 class Train(Section):
-    """The budget, and each learner's AdamW. The first budget that is reached ends the run."""
+    """The budget, and each learner's optimizer. The first budget that is reached ends the run."""
 
     epochs: Positive | None = None
     """Passes over the data, by the whole fleet together. With no budget set, it is 1."""
@@ -179,6 +180,8 @@ class Train(Section):
     """Recompute activations in the backward pass, to save memory. `auto` does if it must."""
     compile: bool = False
     """Compile each layer with torch.compile."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the hidden matrices, with steps as long as AdamW's, which takes the rest."""
     lr: Number | None = None
     """The peak learning rate of synchronous training at the fleet's total batch. Unset,
     it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
@@ -187,13 +190,20 @@ class Train(Section):
     warmup: Fraction = 0.03
     """The share of the run over which the rate rises."""
     weight_decay: Number = 0.0
-    """AdamW's weight decay, on matrices only."""
+    """Decoupled weight decay, on matrices only."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's betas."""
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm. `null` turns clipping off."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Seeds the initial weights and the order of the rows."""
+
+    @model_serializer(mode="wrap")
+    def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A learner of format 1 refuses a key that it does not know, and `terms` would change."""
+        return {
+            key: it for key, it in serialize(self).items() if (key, it) != ("optimizer", "adamw")
+        }
 
 
 class Sync(Section):
@@ -202,12 +212,14 @@ class Sync(Section):
     interval_steps: Count | Literal["auto"] = "auto"
     """Steps of the slowest learner between two merges of a fragment. `auto` is the fewest, from 2
     to 24, that the link and `auto_bytes_per_second` allow. A short run uses fewer."""
-    auto_bytes_per_second: Positive = 1e6
-    """What one learner may send, and receive, to have an `auto` interval below 24."""
+    auto_bytes_per_second: Positive | Literal["auto"] = "auto"
+    """What one learner may send, and receive. An `auto` interval and codec keep within it, as far
+    as an interval of 24 can. `auto` is 1 MB/s, or what int4 takes at interval 24 if more."""
     fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
     """The trainable weights are cut into this many parts, which merge in turn."""
-    codec: Codec = "int4"
-    """The encoding of deltas."""
+    codec: Codec | Literal["auto"] = "auto"
+    """The encoding of deltas. `auto` is the finest of int4, int2 and ternary that fits the link
+    and `auto_bytes_per_second`, once the interval is as short as it can be."""
     broadcast_codec: Codec | None = None
     """The encoding of broadcasts. Unset, it is `codec`; but int2 where that is `sparse`, since
     learners each keep other values."""
@@ -234,8 +246,12 @@ class Sync(Section):
     """Learners beyond this number are refused."""
 
     @property
-    def down_codec(self) -> Codec:
-        return self.broadcast_codec or ("int2" if self.codec == "sparse" else self.codec)
+    def codecs(self) -> tuple[Codec, ...]:
+        """Those that the syncer may choose from, the finest first."""
+        return ("int4", "int2", "ternary") if self.codec == "auto" else (self.codec,)
+
+    def down_codec(self, up_codec: Codec) -> Codec:
+        return self.broadcast_codec or ("int2" if up_codec == "sparse" else up_codec)
 
 
 class Outer(Section):
@@ -243,11 +259,13 @@ class Outer(Section):
     inner rate, and fixes an `auto` interval at 24."""
 
     lr: Positive | Literal["auto"] = "auto"
-    """The outer learning rate. `auto` is 1."""
+    """The outer learning rate. `auto` is 1, and for an isotropic merge up to 1.5."""
     momentum: Fraction | Literal["auto"] = "auto"
     """The outer momentum. `auto` goes from 0.05 at an interval of 2 to 0.35 at 24."""
-    merge: Literal["mean", "rda"] = "mean"
-    """`rda` averages the deltas' lengths and directions apart, and needs a lower `lr`."""
+    merge: Literal["auto", "mean", "isotropic", "rda"] = "auto"
+    """`isotropic` makes the singular values of the mean delta equal. `auto` is that, with AdamW
+    and automatic rates, and else the `mean`.
+    `rda` averages the deltas' lengths and directions apart, and needs a lower `lr`."""
     correction: Literal["none", "heloco"] = "none"
     """`heloco` turns each delta that disagrees with the momentum towards it."""
     weights: Literal["tokens", "tokens_squared_per_step"] = "tokens"
@@ -333,7 +351,12 @@ class Recipe(Section):
 
     @property
     def optimizer(self) -> InnerOptimizer:
-        return ADAMW
+        return OPTIMIZERS[self.train.optimizer]
+
+    @property
+    def is_isotropic(self) -> bool:
+        suits = self.outer.is_automatic and not self.optimizer.is_isotropic
+        return self.outer.merge == "isotropic" or (self.outer.merge == "auto" and suits)
 
     @property
     def peak_lr(self) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +16,12 @@ Role = Literal["model", "data", "eval", "template", "code"]
 # A change to one of these would make the stored weights or the ledger mean something else.
 _FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments", "sync.layout")
 _FREE = ("model.dtype", "model.attn_implementation", "data.packing")
+_FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
+    "data": {"packing": False},
+    "train": {"gradient_checkpointing": False},
+    "sync": {"codec": "int4", "auto_bytes_per_second": 1e6},
+    "outer": {"merge": "mean"},
+}
 # Files are compared by content, so that they may move.
 _ROLES = {
     "task_class": "code",
@@ -100,11 +107,13 @@ class Description:
     finished: bool
 
 
-def as_in_format_1(recipe: Recipe) -> Recipe:
-    """Replaces `auto` with `false` in the keys where learners of format 1 do not accept it."""
-    for name, key in ("data", "packing"), ("train", "gradient_checkpointing"):
-        if getattr(section := getattr(recipe, name), key, None) == "auto":
-            recipe = recipe.model_copy(update={name: section.model_copy(update={key: False})})
+def as_in_format_1(recipe: Recipe, sections: Collection[str] = _FORMAT_1_DEFAULTS) -> Recipe:
+    """Replaces `auto` with the old default, in the keys where learners of format 1 refuse it."""
+    for name in sections:
+        if section := getattr(recipe, name):
+            old = _FORMAT_1_DEFAULTS[name]
+            changes = {key: it for key, it in old.items() if getattr(section, key) == "auto"}
+            recipe = recipe.model_copy(update={name: section.model_copy(update=changes)})
     return recipe
 
 

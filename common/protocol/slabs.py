@@ -17,6 +17,8 @@ MAX_LANES = 32
 
 # Compression is first tried on this much of a plane, since most codes gain little from it.
 _SAMPLE_BYTES = 32 << 10
+# Codes repeat only by chance, and a short match costs more than Huffman's code for its bytes.
+_ENTROPY_CODING = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
 def _blocks_per_slab(codec: str) -> int:
@@ -47,7 +49,7 @@ def pack(payload: Payload, index: int) -> pb.Slab:
     """Each plane is a chunk of its own: scales compress even where codes do not."""
     span = blocks(payload, index)
     payload.wait(span.stop * BLOCK)
-    compress = zstandard.ZstdCompressor(level=1).compress
+    compress = zstandard.ZstdCompressor(compression_params=_ENTROPY_CODING).compress
     slab = pb.Slab(index=index)
     for plane in payload.planes:
         data = plane[span].reshape(-1).data

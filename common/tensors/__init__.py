@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Codec = Literal["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
+Codec = Literal["sparse", "ternary", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]

@@ -7,6 +7,8 @@ for each value, or one byte for values i and i + 32 of a block (low and high nib
 `int2` and `sparse` also begin with the scales, and their 2-bit codes c stand for 2c - 3. In `int2`
 a byte holds values i, i + 16, i + 32 and i + 48, from the low bits up. `sparse` has three bytes for
 each block, each a place in it (the high 6 bits) and a code; the other values are 0.
+`ternary` is laid out as `int2`, with the codes 0, 1 and 2 for 0, 1 and -1. Most are 0, and the
+wire codes them in about 1.2 bits each.
 A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
 """
 
@@ -31,6 +33,7 @@ _IDS = {
     "e3m0": kernels.E3M0,
     "int2": kernels.INT2,
     "sparse": kernels.SPARSE,
+    "ternary": kernels.TERNARY,
 }
 _BLOCK_BYTES = {
     "int4": 2 + BLOCK // 2,
@@ -40,6 +43,7 @@ _BLOCK_BYTES = {
     "e3m0": 2 + BLOCK // 2,
     "int2": 2 + BLOCK // 4,
     "sparse": 2 + kernels.KEPT,
+    "ternary": 2 + BLOCK // 4,
 }
 _VALUES_PER_TASK = 1 << 20
 
@@ -48,6 +52,11 @@ def encoded_size(codec: str, values: int) -> int:
     if codec not in _BLOCK_BYTES:
         raise MalformedError(f"the codec {codec[:20]!r} is unknown")
     return values // BLOCK * _BLOCK_BYTES[codec]
+
+
+def wire_size(codec: str, values: int) -> int:
+    """What to expect on the wire, at most. Only `ternary` counts on being compressed."""
+    return int(0.17 * values) if codec == "ternary" else encoded_size(codec, values)
 
 
 def finer(codec: Codec) -> Codec:
@@ -171,7 +180,25 @@ def rebase(
 
 
 def accumulate(payload: Payload, target: Floats) -> None:
-    kernels.accumulate(payload.raw, _address(target, payload.values))
+    kernels.accumulate(
+        payload.raw, 0, payload.values, kernels.ONE, _address(target, payload.values)
+    )
+
+
+def weighted_sum(pushes: Sequence[tuple[float, Payload]]) -> Floats:
+    """On all cores."""
+    size = pushes[0][1].values
+    if any(push.values != size for _, push in pushes):
+        raise ValueError("the pushes of one round differ in size")
+    total = np.zeros(size, np.float32)
+
+    def run(start: int) -> None:
+        part = total[start : start + _VALUES_PER_TASK // 8]
+        for weight, push in pushes:
+            kernels.accumulate(push.raw, start, len(part), np.float32(weight), part.ctypes.data)
+
+    thread_pool.spread(run, range(0, size, _VALUES_PER_TASK // 8))
+    return total
 
 
 def decode(payload: Payload) -> Floats:

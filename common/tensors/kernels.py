@@ -22,10 +22,12 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Raw = tuple[int, int, int]
 
-INT4, INT8, BF16, FP32, E3M0, INT2, SPARSE = range(7)
+INT4, INT8, BF16, FP32, E3M0, INT2, SPARSE, TERNARY = range(8)
 HALF, QUARTER = BLOCK // 2, BLOCK // 4
 KEPT = 3
 """The values of a block that `sparse` sends."""
+TERNARY_GAIN = np.float32(1.2)
+"""On the mean of the kept values. Work then arrives sooner, and feedback takes the excess back."""
 TILE = 2048
 
 # A block below this is sent as zeros, so that the reciprocal of a scale is always finite.
@@ -92,6 +94,12 @@ def _odd(code: int) -> np.float32:
 
 
 @_kernel
+def _trit(code: int) -> np.float32:
+    """The value of a ternary code in the low bits: bit 0 adds 1, and bit 1 takes 1 away."""
+    return np.float32(np.int32((code & 1) - (code >> 1 & 1)))
+
+
+@_kernel
 def _odd_code(value: np.float32, threshold: np.float32) -> int:
     return np.uint8((value >= -threshold) + (value >= ZERO) + (value > threshold))  # type: ignore[return-value]
 
@@ -133,6 +141,12 @@ def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) 
                 four = fours[i]
                 for part in range(4):
                     row[QUARTER * part + i] += _odd(four >> 2 * part) * scale
+        elif codec == TERNARY:
+            fours = _u8(codes_address + start // 4 + QUARTER * block)
+            for i in range(QUARTER):
+                four = fours[i]
+                for part in range(4):
+                    row[QUARTER * part + i] += _trit(four >> 2 * part) * scale
         elif codec == SPARSE:
             entries = _u8(codes_address + KEPT * (start // BLOCK + block))
             for i in range(KEPT):
@@ -170,6 +184,35 @@ def _encode_int2(source: int, scale_address: int, codes_address: int, work: int)
         for part in range(4):
             four |= _odd_code(row[QUARTER * part + i], threshold) << 2 * part
         fours[i] = four
+
+
+@_kernel
+def _encode_ternary(source: int, scale_address: int, codes_address: int, work: int) -> None:
+    """One block. Values over 1.13 times the root mean square, or near the largest, keep their sign.
+
+    Sizes are summed as integers of 12 bits, so any order of the sums gives the same bits.
+    """
+    row, bits, fours, sizes = _f32(source), _u32(source), _u8(codes_address), _u32(work)
+    top = np.uint32(0)
+    for i in range(BLOCK):
+        top = max(top, np.uint32(bits[i] & 0x7FFFFFFF))
+    exponent = min(max(np.int64(top) >> 23, np.int64(12)), np.int64(254))
+    inverse = np.uint32((265 - exponent) << 23).view(np.float32)
+    squares = np.uint32(0)
+    for i in range(BLOCK):
+        size = sizes[i] = np.uint32(np.int32(abs(row[i]) * inverse))
+        squares = np.uint32(squares + np.uint32(size * size))
+    largest = np.int64(np.uint32(min(top, np.uint32(0x7F7FFFFF))).view(np.float32) * inverse)
+    limit, kept = np.uint32(min(np.int64(squares) * 82 >> 12, largest * largest >> 1)), np.uint32(0)
+    for i in range(BLOCK):
+        is_kept = np.uint32(sizes[i] * sizes[i]) > limit
+        kept = np.uint32(kept + (np.uint32(sizes[i] + (1 << 20)) if is_kept else np.uint32(0)))
+        sizes[i] = np.uint32(1 + (bits[i] >> 31)) if is_kept else np.uint32(0)
+    for i in range(QUARTER):
+        low = np.uint32(sizes[i] | sizes[QUARTER + i] << 2)
+        fours[i] = low | np.uint32(sizes[2 * QUARTER + i] << 4 | sizes[3 * QUARTER + i] << 6)
+    mean = np.float32(kept & 0xFFFFF) / np.float32(max(np.int64(kept) >> 20, np.int64(1)))
+    _u16(scale_address)[0] = _coarse(mean * TERNARY_GAIN / inverse) if top < 0x7F800000 else 0x7F80
 
 
 @_kernel
@@ -211,14 +254,14 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
             halves[i] = 0x7FC0 if is_nan else (word + 0x7FFF + ((word >> 16) & 1)) >> 16
         return
     scales = _u16(address + 2 * (start // BLOCK))
-    codes_address = address + 2 * (total // BLOCK)
-    if codec in (INT2, SPARSE):
+    codes_address, work = address + 2 * (total // BLOCK), source + 4 * TILE
+    if codec in (INT2, SPARSE, TERNARY):
         for block in range(start // BLOCK, (start + count) // BLOCK):
             values_at, scale_at = source + 4 * (BLOCK * block - start), address + 2 * block
-            if codec == INT2:
-                _encode_int2(
-                    values_at, scale_at, codes_address + QUARTER * block, source + 4 * TILE
-                )
+            if codec == TERNARY:
+                _encode_ternary(values_at, scale_at, codes_address + QUARTER * block, work)
+            elif codec == INT2:
+                _encode_int2(values_at, scale_at, codes_address + QUARTER * block, work)
             else:
                 _encode_sparse(values_at, scale_at, codes_address + KEPT * block)
         return
@@ -274,8 +317,8 @@ def encode_difference(
 
 
 @_kernel
-def accumulate(payload: Raw, target: int) -> None:
-    _add(payload, 0, payload[2], ONE, target)
+def accumulate(payload: Raw, start: int, count: int, weight: np.float32, target: int) -> None:
+    _add(payload, start, count, weight, target)
 
 
 @_kernel
@@ -352,6 +395,12 @@ def _code_squares(codec: int, codes_address: int, block: int) -> np.int32:
             low, high = np.int16((pairs[i] & 15) - 8), np.int16((pairs[i] >> 4) - 8)
             squares = np.int32(squares + np.int16(low * low + high * high))
         return squares
+    if codec == TERNARY:
+        fours = _u8(codes_address + QUARTER * block)
+        for i in range(QUARTER):
+            odd = (fours[i] ^ fours[i] >> 1) & 0x55
+            squares = np.int32(squares + (odd & 1) + (odd >> 2 & 1) + (odd >> 4 & 1) + (odd >> 6))
+        return squares
     # A 2-bit code is -3 or 3 where its two bits are equal.
     size, parts = (QUARTER, 4) if codec == INT2 else (KEPT, 1)
     codes = _u8(codes_address + size * block)
@@ -365,7 +414,7 @@ def _code_squares(codec: int, codes_address: int, block: int) -> np.int32:
 def _sum_of_squares(payload: Raw, span: tuple[int, int], scratch: int) -> float:
     codec, address, total = payload
     result = 0.0
-    if codec in (INT4, INT2, SPARSE):
+    if codec in (INT4, INT2, SPARSE, TERNARY):
         scales, codes_address = _u16(address), address + 2 * (total // BLOCK)
         for block in range(span[0] // BLOCK, span[1] // BLOCK):
             squares = _code_squares(codec, codes_address, block)

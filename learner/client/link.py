@@ -254,6 +254,7 @@ class Link:
             return on_disk(size) if update.whole else self._allocate(size)
 
         size = self._sizes[request.fragment]
-        update, values = transfers.fetch(channels, request, size, self._sync.down_codec, allocate)
+        usual = self._sync.down_codec(self._sync.codecs[-1])
+        update, values = transfers.fetch(channels, request, size, usual, allocate)
         with self._changing() as replica:
             replica.fetched(request, update, values)

@@ -293,7 +293,7 @@ class Replica:
 
     def _encodes(self, directive: messages.Directive) -> tuple[Encode, ...]:
         final = (directive.draining and not self._in_step) or self._leaving
-        codec = finer(self._recipe.sync.codec) if self._leaving else directive.codec
+        codec = finer(self._recipe.sync.codecs[0]) if self._leaving else directive.codec
         encodes = []
         for index, fragment in enumerate(self._fragments):
             last = fragment.last_push

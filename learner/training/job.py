@@ -26,7 +26,7 @@ from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.joining import JoinRequest
 from skerry.learner.tasks.registry import task_for
 from skerry.learner.weights import fragments
-from . import held_out, loop, probe
+from . import held_out, loop, optimizers, probe
 from .baseline import Baseline
 from .gradients import Gradients
 from .loop import Prefetcher
@@ -51,7 +51,7 @@ class Job:
         self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
         log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
         self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
-        self.optimizer = loop.make_optimizer(self.recipe, self.objective.model)
+        self.optimizer = optimizers.make_optimizer(self.recipe, self.objective.model)
 
     def train(self, fleet: PlannedFleet | Baseline, slowdown: float = 1.0) -> None:
         prefetcher = Prefetcher(self.dataset, self.recipe.train.seed, self.ranks)

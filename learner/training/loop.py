@@ -4,12 +4,10 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import nn
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
@@ -49,16 +47,6 @@ class Prefetcher:
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 10.0
-
-
-def make_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
-    parameters, train = [it for it in model.parameters() if it.requires_grad], recipe.train
-    groups = [
-        {"params": [it for it in parameters if it.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [it for it in parameters if it.ndim <= 1], "weight_decay": 0.0},
-    ]
-    make: Callable[..., torch.optim.Optimizer] = getattr(torch.optim, recipe.optimizer.torch_class)
-    return make([it for it in groups if it["params"]], recipe.peak_lr, train.betas, fused=True)
 
 
 def train(

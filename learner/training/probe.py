@@ -9,7 +9,7 @@ from skerry.common.errors import SkerryError
 from skerry.learner.device import sizing
 from skerry.learner.device.memory import is_out_of_memory
 from skerry.learner.tasks.interface import MicroBatch, Prepared
-from .loop import make_optimizer
+from .optimizers import make_optimizer
 from .passes import DOES_NOT_FIT, Passes
 
 _HOST_TOKENS, _HOST_BYTES = 4096, 7 << 28

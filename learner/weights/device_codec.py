@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from skerry.common.tensors.codec import Payload, encoded_size
-from skerry.common.tensors.kernels import HALF, KEPT, QUARTER, SMALLEST, Bytes
+from skerry.common.tensors.kernels import HALF, KEPT, QUARTER, SMALLEST, TERNARY_GAIN, Bytes
 from skerry.common.tensors.layout import BLOCK
 
 _LARGEST_CODE = {"int8": 127, "int4": 7, "e3m0": 1}
@@ -47,8 +47,24 @@ def _sum_in_order(parts: Sequence[Tensor]) -> Tensor:
 def _int2(rows: Tensor) -> tuple[Tensor, Tensor]:
     total = _sum_in_order(_sum_in_order(rows.square().split(8, dim=1)).split(1, dim=1))
     scale = _coarse(total.sqrt() / 16)
-    first, second, third, fourth = _odd_codes(rows, 2 * scale).split(QUARTER, dim=1)
-    return scale, first | second << 2 | third << 4 | fourth << 6
+    return scale, _in_fours(_odd_codes(rows, 2 * scale))
+
+
+def _in_fours(codes: Tensor) -> Tensor:
+    first, second, third, fourth = codes.split(QUARTER, dim=1)
+    return first | second << 2 | third << 4 | fourth << 6
+
+
+def _ternary(rows: Tensor) -> tuple[Tensor, Tensor]:
+    top = (rows.view(torch.int32) & 0x7FFFFFFF).amax(dim=1, keepdim=True)
+    inverse = ((265 - (top >> 23).clamp(12, 254)) << 23).view(torch.float32)
+    sizes = (rows.abs() * inverse).to(torch.int32)
+    squares = sizes * sizes
+    limit = torch.minimum(squares.sum(1, True) * 82 >> 12, squares.amax(1, True) >> 1)
+    is_kept = squares > limit
+    mean = (sizes * is_kept).sum(1, True).float() / is_kept.sum(1, True).clamp(min=1)
+    scale = torch.where(top < 0x7F800000, _coarse(mean * float(TERNARY_GAIN) / inverse), torch.inf)
+    return scale, _in_fours(is_kept.to(torch.uint8) << (rows < 0))
 
 
 def _sparse(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +97,7 @@ def encode(values: Tensor, codec: str) -> list[Tensor]:
     rows = values.view(-1, BLOCK)
     if codec in ("fp32", "bf16"):
         return [(rows if codec == "fp32" else rows.bfloat16()).view(torch.uint8)]
-    special = {"int2": _int2, "sparse": _sparse}.get(codec)
+    special = {"int2": _int2, "sparse": _sparse, "ternary": _ternary}.get(codec)
     scale, codes = special(rows) if special else _by_largest(rows, codec)
     return [scale.bfloat16().view(torch.uint8), codes.view(torch.uint8)]
 
@@ -95,8 +111,9 @@ def decode(planes: Sequence[Tensor], codec: str) -> Tensor:
         rows = torch.full((len(codes), BLOCK), -0.0, device=codes.device)
         kept = (2 * (codes & 3).float() - 3) * scale
         return rows.scatter_add_(1, (codes >> 2).long(), kept).view(-1)
-    if codec == "int2":
-        values = 2 * torch.cat([codes >> shift & 3 for shift in (0, 2, 4, 6)], dim=1).float() - 3
+    if codec in ("int2", "ternary"):
+        twos = torch.cat([codes >> shift & 3 for shift in (0, 2, 4, 6)], dim=1)
+        values = 2 * twos.float() - 3 if codec == "int2" else (twos & 1).float() - (twos >> 1)
     elif codec == "int8":
         values = codes.view(torch.int8).float()
     else:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from skerry.common.config.run import Run, Spec
 from skerry.common.protocol import messages
-from skerry.common.tensors.codec import Payload, finer
+from skerry.common.tensors.codec import Payload, finer, wire_size
 from . import learning_rates, leasing, pacing, screening
 from .budget import Budget, effective_size
 from .evaluation import Evaluation
@@ -48,7 +48,7 @@ class Coordinator:
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
-        self.view = FleetView(now, run.recipe.longest_interval)
+        self.view = FleetView(now, run.recipe.longest_interval, run.recipe.sync.codecs[0])
         self.orders: deque[Steered] = deque()
         """Accepted, and not yet committed."""
         self._timeline, self._sizes = timeline, spec.layout.sizes
@@ -87,7 +87,9 @@ class Coordinator:
         peer.held[push.fragment] = HeldPush(push, rms, payload)
         peer.saw(push, now)
         seconds = now - peer.asked_at.pop(push.fragment, now)
-        peer.answer_seconds += (seconds - peer.answer_seconds) * (0.3 if peer.answer_seconds else 1)
+        weight = 0.3 if peer.answer_seconds else 1
+        peer.answer_seconds += weight * (seconds - peer.answer_seconds)
+        peer.answer_bytes += weight * (wire_size(push.codec, payload.values) - peer.answer_bytes)
 
     def malformed(self, connection: int, fragment: int, problem: str) -> None:
         if peer := self.members.connected.get(connection):
@@ -199,12 +201,14 @@ class Coordinator:
             )
         run_steps = self.budget.steps_per_learner(staying)
         setter = pacing.pace_setter(active)
-        interval = pacing.target_interval(self.recipe, self._sizes, run_steps, setter)
+        timing = pacing.Timing.of(setter) if setter else None
+        interval, codec = pacing.choose(self.recipe, self._sizes, run_steps, timing)
         size, progress = effective_size(working), self.budget.progress(peers)
         lr_scale = learning_rates.inner_scale(self.recipe, size, interval, progress)
         return FleetView(
             now=now,
             interval=interval,
+            codec=codec,
             fleet_size=size,
             peers=peers,
             active=active,
@@ -237,7 +241,7 @@ class Coordinator:
         peer, view, state = self.members.connected.get(connection), self.view, self.state
         if peer is None or not peer.has_reported:
             return None
-        codec, shares = self.recipe.sync.codec, peer.member.shares
+        codec, shares = view.codec, peer.member.shares
         return messages.Directive(
             revision=state.revision,
             train=view.train and not state.finished,

@@ -1,11 +1,13 @@
-"""Decides when the next round starts, and how long a round waits for stragglers."""
+"""Chooses the interval and the codec, when the next round starts, and its wait for stragglers."""
 
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from skerry.common.config.recipe import Recipe, Sync
-from skerry.common.tensors.codec import encoded_size
+from skerry.common.tensors import Codec
+from skerry.common.tensors.codec import wire_size
 from .peers import Peer
 
 MIN_MERGES = 12
@@ -14,33 +16,57 @@ MIN_MERGES = 12
 _SHORTEST_ROUND_SECONDS = 0.1
 """The floor under an `auto` interval, since each round is a write to the syncer's disk."""
 
+_USUAL_RATE = 1e6
+
 OUTLIER = 5.0
 """A learner this many times slower than the median does not set the pace."""
 
 
-def target_interval(
-    recipe: Recipe, sizes: Sequence[int], run_steps: float, setter: Peer | None
-) -> int:
-    """`sizes` are the fragments', and `run_steps` is the run's length for one learner."""
-    timing = (setter.report.step_seconds, setter.answer_seconds) if setter else None
-    return interval_for(recipe, sizes, run_steps, timing)
+@dataclass(frozen=True)
+class Timing:
+    """Of the learner that sets the pace."""
+
+    step_seconds: float
+    seconds_per_byte: float = 0.0
+    """What a push takes on its link."""
+    realized_steps: float = 0.0
+    """Between two merges, which a slow head makes more than the interval."""
+
+    @classmethod
+    def of(cls, peer: Peer) -> "Timing":
+        step = peer.report.step_seconds
+        on_link = max(0.0, peer.answer_seconds - step)  # An answer waits up to a step.
+        return cls(step, on_link / max(1.0, peer.answer_bytes), peer.member.interval or 0.0)
 
 
-def interval_for(
-    recipe: Recipe, sizes: Sequence[int], run_steps: float, timing: tuple[float, float] | None
-) -> int:
-    """`timing` is the seconds that a step takes, and that a request for a push takes."""
-    sync = recipe.sync
+def choose(
+    recipe: Recipe, sizes: Sequence[int], run_steps: float, timing: Timing | None
+) -> tuple[int, Codec]:
+    """The interval and the codec. Frequent, coarse deltas train better than rare, fine ones.
+
+    `sizes` are the fragments', and `run_steps` is the run's length for one learner.
+    """
+    sync, values = recipe.sync, sum(sizes)
+
+    def steps_for(codec: Codec) -> float:
+        """The interval at which a codec keeps within the budget, and fills half of the link."""
+        if timing is None:
+            return 0.0
+        up, down = (wire_size(it, values) for it in (codec, sync.down_codec(codec)))
+        rate = sync.auto_bytes_per_second
+        budgeted = max(up, down) / (_USUAL_RATE if rate == "auto" else rate) / timing.step_seconds
+        if rate == "auto":
+            budgeted = min(budgeted, 24 * max(up, down) / wire_size("int4", values))
+        return max(budgeted, 2 * up * timing.seconds_per_byte / timing.step_seconds)
+
     wanted = run_steps / MIN_MERGES
     if sync.interval_steps == "auto" and recipe.outer.is_automatic and timing:
-        step, answer_seconds = timing
-        size = max(encoded_size(it, sum(sizes)) for it in (sync.codec, sync.down_codec))
-        budgeted = size / sync.auto_bytes_per_second
-        # An answer takes up to a step. The rest is the link, which may be half full.
-        per_round = max(_SHORTEST_ROUND_SECONDS, 2 * (answer_seconds - step))
-        wanted = min(wanted, max(2, math.ceil(max(budgeted, len(sizes) * per_round) / step)))
+        on_disk = len(sizes) * _SHORTEST_ROUND_SECONDS / timing.step_seconds
+        wanted = min(wanted, math.ceil(max(2, on_disk, steps_for(sync.codecs[-1]))))
     # A learner answers `pipeline` rounds at one step boundary, and no more.
-    return int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))
+    interval = int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))
+    room = max(interval, timing.realized_steps if timing else 0)
+    return interval, next((it for it in sync.codecs if steps_for(it) <= room), sync.codecs[-1])
 
 
 def pace_setter(peers: Sequence[Peer]) -> Peer | None:

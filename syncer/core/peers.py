@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from skerry.common.protocol.messages import Clock, Push, Report
+from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
 from .records import Cause, Usage
 from .state import Member
@@ -39,6 +40,8 @@ class Peer:
         """The fragments for which a push is wanted. A request stands until it is answered."""
         self.answer_seconds = 0.0
         """Smoothed time from a request to its complete push."""
+        self.answer_bytes = 0.0
+        """The size of those pushes, smoothed alike."""
         self.since = [version - 1 for version in versions]
         """For each fragment, the version after which its unmerged work began."""
         self.end_reason: tuple[Cause, str] | None = None
@@ -92,6 +95,7 @@ class Peer:
 class FleetView:
     now: float
     interval: int
+    codec: Codec
     peers: list[Peer] = field(default_factory=list)
     active: list[Peer] = field(default_factory=list)
     """Those that are live and hold the weights."""

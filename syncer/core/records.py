@@ -106,6 +106,7 @@ class Merged:
     progress: float
     rda: bool = False
     heloco: bool = False
+    isotropic: bool = False
     agreement: Agreement | None = None
     """Added by the store, which sees the tensors."""
     event: Literal["round"] = "round"

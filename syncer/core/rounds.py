@@ -118,7 +118,7 @@ class Rounds:
         holders = _holders(view, fragment)
         weights = merge_weights(view, fragment, self._recipe.outer)
         pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
-        sync, outer = self._recipe.sync, self._recipe.outer
+        codec, outer = self._recipe.sync.down_codec(view.codec), self._recipe.outer
         lr, momentum = learning_rates.outer_rates(self._recipe, view.fleet_size, view.interval)
         return Merged(
             fragment=fragment,
@@ -127,12 +127,13 @@ class Rounds:
             lr=lr,
             # A last round may carry only residues. With no new work, momentum would coast.
             momentum=momentum if any(push.new_steps for push in pushes) else 0.0,
-            codec=finer(sync.down_codec) if view.draining else sync.down_codec,
+            codec=finer(codec) if view.draining else codec,
             target_steps=view.interval,
             realized_steps=self._realized(view, fragment),
             progress=view.progress,
             rda=outer.merge == "rda",
             heloco=outer.correction == "heloco",
+            isotropic=learning_rates.is_isotropic(self._recipe, view.fleet_size),
         )
 
     def _realized(self, view: FleetView, fragment: int) -> float | None:

@@ -147,6 +147,8 @@ class RunState:
     """Told to finish, whatever is left of the budget."""
     extensions: dict[str, int | float] = field(default_factory=dict)
     """Budgets that an operator has raised, by their keys in the recipe's `train`."""
+    codec: str | None = None
+    """That of the last push that was not a final one."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -270,6 +272,7 @@ class RunState:
             )
             self.merged_tokens += member.merged_tokens
             member.usage = push.usage
+            self.codec = self.codec if push.final else push.codec
             if push.sequence > 1 and not push.final:
                 last = member.interval or push.new_steps
                 member.interval = last + 0.1 * (push.new_steps - last)

@@ -47,7 +47,10 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
     found["tokens"] = f"{status['tokens']:,}", remark
     if status["kind"] == "fleet":
         mean, up, down = _number(interval["mean"], ".1f"), sent["up"], sent["down"]
-        found["interval"] = f"{mean} steps", f"target {interval['target']}"
+        found["interval"] = (
+            f"{mean} steps",
+            f"target {interval['target']}, {status.get('merge', 'mean')} merge",
+        )
         found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
     return found
 

@@ -31,7 +31,10 @@ def before_creation(run: Run, live: bool) -> Status:
         "tokens": 0,
         "trainable_params": 0,
         "fragments": run.recipe.fragments,
-        "codec": run.recipe.sync.codec,
+        "codec": run.recipe.sync.codecs[0],
+        "merge": "isotropic"
+        if run.recipe.is_isotropic
+        else run.recipe.outer.merge.replace("auto", "mean"),
         "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},
@@ -67,6 +70,7 @@ def of_fleet(
         "tokens": state.merged_tokens,
         "trainable_params": spec.layout.parameters,
         "fragments": len(state.versions),
+        "codec": view.codec if is_in_force and view.pace_setter else state.codec or view.codec,
         "interval_steps": {
             "target": view.interval if is_in_force else _tidy(state.target_sum / measured),
             "mean": state.realized_sum / measured if measured else None,
