@@ -273,6 +273,7 @@ def plan(
     head_bandwidth: Annotated[
         str, typer.Option(metavar="RATE", help="The head's bandwidth.")
     ] = "10Gbit",
+    head_cores: Annotated[int, typer.Option(min=1, help="The head's CPU cores.")] = 2,
     step_seconds: Annotated[float, typer.Option(help="The time of one optimizer step.")] = 1.0,
     nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
     egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
@@ -289,7 +290,7 @@ def plan(
     from .plan.summary import show_plan
 
     rates = parse_rate(bandwidth, "--bandwidth"), parse_rate(head_bandwidth, "--head-bandwidth")
-    setting = Setting(learners, *rates, step_seconds, nproc, egress_price)
+    setting = Setting(learners, *rates, step_seconds, nproc, head_cores, egress_price)
     show_plan(load_recipe(recipe, overrides or ()), setting, parameters, as_json, trust_remote_code)
 
 

@@ -11,6 +11,7 @@ from . import network
 PARAMETERS = 30_000_000
 TORCHFT = Path(__file__).parents[2] / ".venv-torchft/bin/python"
 SLOW = {"step_seconds": 0.25, "interval": 24, "fragments": 4, "warm_up": 1, "syncs": 4}
+DEFAULT = SLOW | {"warm_up": 3, "syncs": 12}
 SERIAL = {"step_seconds": 0.0, "warm_up": 3, "syncs": 15}
 
 
@@ -54,6 +55,7 @@ def measure(system, megabits, job, **options):
 def slow_link():
     """100 Mbit/s each way for each replica."""
     yield "no syncer", measure("alone", 100, SLOW)
+    yield "Skerry, default", measure("skerry", 100, DEFAULT, interval_steps="auto")
     for codec in ("int4", "int2", "sparse"):
         yield f"Skerry, {codec}", measure("skerry", 100, SLOW, codec=codec)
     for delay in (0, 5):
@@ -70,7 +72,8 @@ def shortest_interval():
 
 def blocked_time():
     """On loopback, where torchft's transfers end in the time that it gives them."""
-    yield "Skerry", measure("skerry", None, SLOW)
+    yield "Skerry, default", measure("skerry", None, DEFAULT, interval_steps="auto")
+    yield "Skerry, int4", measure("skerry", None, SLOW, codec="int4")
     for buckets in (False, True):
         options = {"fragment_sync_delay": 5, "use_bucketization": buckets}
         yield "torchft" + ", buckets" * buckets, measure("torchft", None, SLOW, **options)
@@ -81,6 +84,9 @@ def serial_sync():
     for fragments in (1, 4):
         job = SERIAL | {"fragments": fragments, "interval": fragments}
         # Skerry's learners never wait, so with no pause they would spin.
-        paced, serial = job | {"step_seconds": 0.02}, {"quorum": "all", "pipeline": fragments}
+        paced, serial = (
+            job | {"step_seconds": 0.02},
+            {"quorum": "all", "pipeline": fragments, "codec": "int4"},
+        )
         yield f"Skerry, fragments {fragments}", measure("skerry", None, paced, **serial)
         yield f"torchft, fragments {fragments}", measure("torchft", None, job)

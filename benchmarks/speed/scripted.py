@@ -28,7 +28,7 @@ def create(join, parameters):
     values = noise(max(cut.sizes))
     weights = [values[:size] for size in cut.sizes]
     bootstrap.create(join, 60, Spec(cut, tuple(map(codec.digest, weights)), 0), weights)
-    pushes = {size: Payload.blank(recipe.sync.codec, size) for size in cut.sizes}
+    pushes = {size: Payload.blank(recipe.sync.codecs[0], size) for size in cut.sizes}
     for size, push in pushes.items():
         codec.encode_difference(values[:size], np.zeros(size, np.float32), push)
     return bootstrap.describe(join), [pushes[size] for size in cut.sizes]

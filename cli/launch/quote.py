@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _USED_SHARE_OF_FLOPS = 0.3
 _SHORTEST_STEP_SECONDS = 0.2
-_CLOUD_LINK = 1e9 / 8
+_CLOUD_LINK, _HEAD_CORES = 1e9 / 8, 4
 # Estimates, for the head and for SkyPilot's controller of managed jobs.
 _DOLLARS_PER_GB_HOUR, _CONTROLLER_DOLLARS = 0.012, 0.2
 
@@ -50,7 +50,13 @@ class Quote:
         speed = _USED_SHARE_OF_FLOPS * 1e12 * min(map(self._teraflops, learners))
         seconds = min(1e5, max(_SHORTEST_STEP_SECONDS, work / speed))
         price = self.egress_price or 0
-        setting = Setting(len(learners), _CLOUD_LINK, step_seconds=seconds, egress_price=price)
+        setting = Setting(
+            len(learners),
+            _CLOUD_LINK,
+            step_seconds=seconds,
+            head_cores=_HEAD_CORES,
+            egress_price=price,
+        )
         return forecast(self.recipe, self.size, self.rows, setting)
 
     def sizes(self, learners: Sequence[Machines], merge: bool) -> tuple[int, int, int]:
@@ -105,7 +111,9 @@ class Quote:
                 log.warning("%s has more GPUs than train.batch_size has rows.", it)
         memory, disk, _ = self.sizes(learners, merge=False)
         lines["head"] = f"{memory} GB of memory and {disk} GB of disk, or more"
-        lines["interval"] = f"about {found.interval_steps} steps"
+        lines["interval"] = f"about {found.interval_steps} steps, in {found.codec}"
+        for warning in found.warnings:
+            log.warning("%s", warning)
         if self.egress_price is not None:
             lines["egress"] = f"about ${found.egress_dollars_per_hour:.2f} an hour"
             if found.total_egress_dollars is not None:

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.common.tensors.codec import encoded_size, finer
+from skerry.common.tensors.codec import encoded_size, finer, wire_size
 from skerry.common.tensors.layout import padded
 from skerry.learner.device.sizing import Footprint, ModelSize
 from skerry.syncer.core import pacing
 from skerry.syncer.storage import store
 
 _PROCESS_BYTES = 300_000_000
-_PAYLOAD_SHARE = 0.93
-"""The share of a link that is left after headers and acknowledgements."""
-_MERGED_VALUES_PER_SECOND = 500e6
-"""How fast a small head validates, merges and logs pushes."""
+_USABLE_SHARE = 0.7
+"""Of a link: headers, acknowledgements and the gaps between transfers take the rest."""
+_MERGED_VALUES_PER_SECOND, _EQUALIZED_VALUES_PER_SECOND = 250e6, 100e6
+"""How fast one core of a head validates, merges and logs pushes, and makes a delta isotropic."""
+_LEAST_STEPS_PER_DRIFT = 3
+"""Steps of a run, over learners times interval. docs/quality.md shows the loss below that."""
 
 
 def parse_rate(text: str, flag: str) -> float:
@@ -37,6 +39,7 @@ class Setting:
     head_link: float = 10e9 / 8
     step_seconds: float = 1.0
     ranks: int = 1
+    head_cores: int = 2
     egress_price: float = 0.09
     """Dollars a gigabyte."""
 
@@ -58,16 +61,19 @@ class Forecast:
     gpu_state_bytes: int
     """The part of that memory which holds weights, gradients, optimizer state and anchor."""
     bytes_up_per_sync: int
-    """For one learner, before compression."""
+    """For one learner, at most."""
     bytes_down_per_sync: int
     shortest_interval_steps: int
     limited_by: str
     interval_steps: int
+    codec: str
+    merge: str
     egress_dollars_per_hour: float
     steps_per_learner: int | None
     total_bytes: int | None
     """Over all learners and both ways, with the first upload."""
     total_egress_dollars: float | None
+    warnings: tuple[str, ...]
 
 
 def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bool = True) -> int:
@@ -82,22 +88,24 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     sync, count, learners = recipe.sync, recipe.fragments, setting.learners
     fragment = padded(math.ceil(size.trainable / count))
     values, step = fragment * count, setting.step_seconds
-    up, down = (encoded_size(codec, values) for codec in (sync.codec, sync.down_codec))
-    last_up, last_down = (encoded_size(finer(it), values) for it in (sync.codec, sync.down_codec))
-
-    link = _PAYLOAD_SHARE * setting.link
+    link, steps = _USABLE_SHARE * setting.link, _steps(recipe, size, rows, learners)
+    merging = (learners + 2) * values / _MERGED_VALUES_PER_SECOND
+    merging += (recipe.is_isotropic and learners > 1) * values / _EQUALIZED_VALUES_PER_SECOND
+    timing = pacing.Timing(step, 1 / link, merging / setting.head_cores / step)
+    interval, codec = pacing.choose(recipe, [fragment] * count, steps, timing)
+    up, down = (wire_size(it, values) for it in (codec, sync.down_codec(codec)))
+    last_up, last_down = (encoded_size(finer(it), values) for it in (codec, sync.down_codec(codec)))
     seconds = {
         # A fragment's next push waits for its broadcast, and both for a step boundary.
         "the learners' links": max(max(up, down) / link, (up + down) / count / link + step),
-        "the head's link": learners * max(up, down) / (_PAYLOAD_SHARE * setting.head_link),
-        "the head's merging": (learners + 2) * values / _MERGED_VALUES_PER_SECOND,
+        "the head's link": learners * max(up, down) / (_USABLE_SHARE * setting.head_link),
+        "the head's merging": merging / setting.head_cores,
         "sync.pipeline": step * math.ceil(count / sync.pipeline),
         "sync.min_round_interval": count * sync.min_round_interval,
     }
     limit = max(seconds, key=seconds.__getitem__)
     shortest = math.ceil(seconds[limit] / step - 1e-9)
-    steps, timing = _steps(recipe, size, rows, learners), (step, step + up / count / link)
-    interval = max(shortest, pacing.interval_for(recipe, [fragment] * count, steps, timing))
+    interval = max(shortest, interval)
     if recipe.train.max_rounds:
         steps = min(steps, recipe.train.max_rounds / count * interval)
     total = None
@@ -106,16 +114,19 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         total = int(4 * values + learners * (syncs * (up + down) + last_up + last_down))
 
     in_flight = learners * min(count, sync.pipeline) * last_up // count + 2 * last_down
-    segment = min(
-        recipe.snapshots.every_rounds * (learners * up + down) // count,
-        store.log_limit(values) + (learners * up + down) // count,
-    )
+    logged = (
+        learners * encoded_size(codec, values) + encoded_size(sync.down_codec(codec), values)
+    ) // count
+    segment = min(recipe.snapshots.every_rounds * logged, store.log_limit(values) + logged)
     # Besides those kept: one being written, and with held-out rows the best and one being scored.
     snapshots = recipe.snapshots.keep + 1 + 2 * (recipe.task != "custom" and recipe.eval.every > 0)
     state, price = gpu_state_bytes(recipe, size, setting.ranks), setting.egress_price / 1e9
     return Forecast(
         trainable_params=size.trainable,
-        head_memory_bytes=12 * values + 4 * fragment + in_flight + _PROCESS_BYTES,
+        head_memory_bytes=12 * values
+        + 4 * fragment * (1 + recipe.is_isotropic)
+        + in_flight
+        + _PROCESS_BYTES,
         head_disk_bytes=12 * values * snapshots + 2 * segment + 4 * values,
         gpu_memory_bytes=state + size.least_row_bytes(recipe.train.gradient_checkpointing),
         gpu_memory_bytes_without_checkpointing=state + size.row_bytes,
@@ -125,10 +136,25 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         shortest_interval_steps=shortest,
         limited_by=limit,
         interval_steps=interval,
+        codec=codec,
+        merge=recipe.merge,
+        warnings=_warnings(steps, learners, interval),
         egress_dollars_per_hour=price * learners * (up + down) * 3600 / (interval * step),
         steps_per_learner=math.ceil(steps) if math.isfinite(steps) else None,
         total_bytes=total,
         total_egress_dollars=None if total is None else price * total,
+    )
+
+
+def _warnings(steps: float, learners: int, interval: int) -> tuple[str, ...]:
+    """Learners drift apart between merges, and a run needs steps in which to make up for that."""
+    if learners <= 4 or steps >= _LEAST_STEPS_PER_DRIFT * learners * interval:
+        return ()
+    fitting = max(4, math.isqrt(int(steps * learners / (_LEAST_STEPS_PER_DRIFT * interval))))
+    return (
+        f"{learners} learners are too many for a run of {math.ceil(steps):,} steps each at an "
+        f"interval of {interval}: much of their compute will be lost. Use about {fitting}, or more "
+        "rows, a smaller train.batch_size or a higher sync.auto_bytes_per_second.",
     )
 
 

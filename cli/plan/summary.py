@@ -63,7 +63,7 @@ def describe(it: Forecast, setting: Setting) -> str:
         ),
         "each sync": (
             f"{decimal(it.bytes_up_per_sync)} up and {decimal(it.bytes_down_per_sync)} down for "
-            "each learner, before compression"
+            f"each learner, in {it.codec}, with the {it.merge} merge"
         ),
         "interval": (
             f"{it.interval_steps} steps; {it.shortest_interval_steps} at the shortest, because of "
@@ -80,4 +80,5 @@ def describe(it: Forecast, setting: Setting) -> str:
         f"{setting.learners} learners, steps of {setting.step_seconds:.3g} s, "
         f"{setting.link * 8e-6:,g} Mbit/s, ${setting.egress_price:g} a GB"
     )
+    facts |= {"warning": " ".join(it.warnings)} if it.warnings else {}
     return "\n".join(f"{label:<10} {text}" for label, text in facts.items())

@@ -354,9 +354,17 @@ class Recipe(Section):
         return OPTIMIZERS[self.train.optimizer]
 
     @property
+    def merge(self) -> str:
+        """`outer.merge`, with `auto` resolved."""
+        if self.outer.merge != "auto":
+            return self.outer.merge
+        return (
+            "isotropic" if self.outer.is_automatic and not self.optimizer.is_isotropic else "mean"
+        )
+
+    @property
     def is_isotropic(self) -> bool:
-        suits = self.outer.is_automatic and not self.optimizer.is_isotropic
-        return self.outer.merge == "isotropic" or (self.outer.merge == "auto" and suits)
+        return self.merge == "isotropic"
 
     @property
     def peak_lr(self) -> float:

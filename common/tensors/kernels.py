@@ -32,6 +32,7 @@ TILE = 2048
 
 # A block below this is sent as zeros, so that the reciprocal of a scale is always finite.
 SMALLEST = np.float32(1e-30)
+_LARGEST = np.uint32(0x7F7FFFFF)
 ZERO, ONE = np.float32(0), np.float32(1)
 # Adding this to a float of small magnitude rounds it to an integer, held in the low bits.
 ROUNDER = np.float32(1.5 * 2**23)
@@ -56,7 +57,7 @@ def _pointer_to(element: Any) -> Any:
 
 
 _f32, _u32, _u16 = (_pointer_to(t) for t in (types.float32, types.uint32, types.uint16))
-_i8, _u8 = _pointer_to(types.int8), _pointer_to(types.uint8)
+_i32, _i8, _u8 = (_pointer_to(t) for t in (types.int32, types.int8, types.uint8))
 
 
 @_kernel
@@ -187,32 +188,54 @@ def _encode_int2(source: int, scale_address: int, codes_address: int, work: int)
 
 
 @_kernel
-def _encode_ternary(source: int, scale_address: int, codes_address: int, work: int) -> None:
-    """One block. Values over 1.13 times the root mean square, or near the largest, keep their sign.
+def _encode_ternary(source: int, scales_address: int, codes_address: int, blocks: int) -> None:
+    """Values over 1.13 times their block's root mean square, or near its largest, keep their sign.
 
-    Sizes are summed as integers of 12 bits, so any order of the sums gives the same bits.
+    Sizes are summed as integers of 12 bits, so any order of the sums gives the same bits. Each
+    stage runs over the whole tile, so that the processor overlaps the blocks. The tile is lost.
     """
-    row, bits, fours, sizes = _f32(source), _u32(source), _u8(codes_address), _u32(work)
-    top = np.uint32(0)
-    for i in range(BLOCK):
-        top = max(top, np.uint32(bits[i] & 0x7FFFFFFF))
+    tops, limits = _u32(source + 4 * TILE), _u32(source + 4 * TILE + 4 * HALF)
+    for block in range(blocks):
+        bits, top = _u32(source + 4 * BLOCK * block), np.uint32(0)
+        for i in range(BLOCK):
+            top = max(top, np.uint32(bits[i] & 0x7FFFFFFF))
+        tops[block] = top
+    for block in range(blocks):
+        row, sizes = _f32(source + 4 * BLOCK * block), _i32(source + 4 * BLOCK * block)
+        inverse, squares = _to_12_bits(tops[block]), np.int32(0)
+        for i in range(BLOCK):
+            size = sizes[i] = np.int32(row[i] * inverse)
+            squares = np.int32(squares + np.int32(size * size))
+        largest = np.int64(np.uint32(min(tops[block], _LARGEST)).view(np.float32) * inverse)
+        limits[block] = min(np.int64(squares) * 82 >> 12, largest * largest >> 1)
+    for block in range(blocks):
+        sizes = _i32(source + 4 * BLOCK * block)
+        limit, kept = np.int32(limits[block]), np.int32(0)
+        for i in range(BLOCK):
+            size = sizes[i]
+            is_kept = np.int32(size * size) > limit
+            kept = np.int32(kept + (np.int32(abs(size) + (1 << 20)) if is_kept else np.int32(0)))
+            sizes[i] = np.int32(1 + (size < 0)) if is_kept else np.int32(0)
+        limits[block] = kept
+    for block in range(blocks):
+        codes, fours = _i32(source + 4 * BLOCK * block), _u8(codes_address + QUARTER * block)
+        for i in range(QUARTER):
+            low = codes[i] | codes[QUARTER + i] << 2
+            codes[i] = low | codes[2 * QUARTER + i] << 4 | codes[3 * QUARTER + i] << 6
+        for i in range(QUARTER):
+            fours[i] = codes[i]
+    for block in range(blocks):
+        count = max(np.int64(limits[block]) >> 20, np.int64(1))
+        mean = np.float32(limits[block] & 0xFFFFF) / np.float32(count)
+        scale = _coarse(mean * TERNARY_GAIN / _to_12_bits(tops[block]))
+        _u16(scales_address)[block] = scale if tops[block] <= _LARGEST else 0x7F80
+
+
+@_kernel
+def _to_12_bits(top: np.uint32) -> np.float32:
+    """The power of two that takes a value with these bits to between 2 ** 11 and 2 ** 12."""
     exponent = min(max(np.int64(top) >> 23, np.int64(12)), np.int64(254))
-    inverse = np.uint32((265 - exponent) << 23).view(np.float32)
-    squares = np.uint32(0)
-    for i in range(BLOCK):
-        size = sizes[i] = np.uint32(np.int32(abs(row[i]) * inverse))
-        squares = np.uint32(squares + np.uint32(size * size))
-    largest = np.int64(np.uint32(min(top, np.uint32(0x7F7FFFFF))).view(np.float32) * inverse)
-    limit, kept = np.uint32(min(np.int64(squares) * 82 >> 12, largest * largest >> 1)), np.uint32(0)
-    for i in range(BLOCK):
-        is_kept = np.uint32(sizes[i] * sizes[i]) > limit
-        kept = np.uint32(kept + (np.uint32(sizes[i] + (1 << 20)) if is_kept else np.uint32(0)))
-        sizes[i] = np.uint32(1 + (bits[i] >> 31)) if is_kept else np.uint32(0)
-    for i in range(QUARTER):
-        low = np.uint32(sizes[i] | sizes[QUARTER + i] << 2)
-        fours[i] = low | np.uint32(sizes[2 * QUARTER + i] << 4 | sizes[3 * QUARTER + i] << 6)
-    mean = np.float32(kept & 0xFFFFF) / np.float32(max(np.int64(kept) >> 20, np.int64(1)))
-    _u16(scale_address)[0] = _coarse(mean * TERNARY_GAIN / inverse) if top < 0x7F800000 else 0x7F80
+    return np.uint32((265 - exponent) << 23).view(np.float32)
 
 
 @_kernel
@@ -255,12 +278,15 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
         return
     scales = _u16(address + 2 * (start // BLOCK))
     codes_address, work = address + 2 * (total // BLOCK), source + 4 * TILE
-    if codec in (INT2, SPARSE, TERNARY):
+    if codec == TERNARY:
+        _encode_ternary(
+            source, address + 2 * (start // BLOCK), codes_address + start // 4, count // BLOCK
+        )
+        return
+    if codec in (INT2, SPARSE):
         for block in range(start // BLOCK, (start + count) // BLOCK):
             values_at, scale_at = source + 4 * (BLOCK * block - start), address + 2 * block
-            if codec == TERNARY:
-                _encode_ternary(values_at, scale_at, codes_address + QUARTER * block, work)
-            elif codec == INT2:
+            if codec == INT2:
                 _encode_int2(values_at, scale_at, codes_address + QUARTER * block, work)
             else:
                 _encode_sparse(values_at, scale_at, codes_address + KEPT * block)

@@ -32,9 +32,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "trainable_params": 0,
         "fragments": run.recipe.fragments,
         "codec": run.recipe.sync.codecs[0],
-        "merge": "isotropic"
-        if run.recipe.is_isotropic
-        else run.recipe.outer.merge.replace("auto", "mean"),
+        "merge": run.recipe.merge,
         "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},

@@ -27,7 +27,9 @@ def _world(seed):
         sync={
             "fragments": pick.randint(1, 4),
             "interval_steps": pick.choice(["auto", 2, 3, 4, 6]),
-            "codec": pick.choice(["int4", "int2", "sparse", "int8", "bf16", "fp32"]),
+            "codec": pick.choice(
+                ["auto", "ternary", "int4", "int2", "sparse", "int8", "bf16", "fp32"]
+            ),
             "quorum": pick.choice([1, 1, 1, 2, "all"]),
             "pipeline": pick.randint(1, 3),
             "lease_seconds": pick.choice([1.5, 4]),

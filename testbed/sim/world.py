@@ -29,7 +29,7 @@ class World:
         recipe = Recipe(**{"model": {"name": "m"}, "data": {"path": "d"}} | sections)
         recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
-        tensors = [layout.TensorSpec("w", (64 * recipe.fragments,))]
+        tensors = [layout.TensorSpec("w", (8 * recipe.fragments, 8))]
         self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows, eval_rows=eval_rows)
         noise = np.random.default_rng(seed)
         self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]

@@ -24,7 +24,10 @@ def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_
 
     printed = call(*command, "--out", out)
     assert "== baseline" not in printed and results.read_text().startswith(first)
-    baseline, fleet = map(json.loads, results.read_text().splitlines())
+    baseline, half, fleet = map(json.loads, results.read_text().splitlines())
+    assert half["tokens"] == pytest.approx(baseline["tokens"] / 2, rel=0.05)
+    share = report.share_of_rows(*(it["loss"] - baseline["loss"] for it in (fleet, half)))
+    assert f"| {report.percent(share)} |" in printed
     assert fleet["rows_repeated"] > 0 and fleet["tokens"] >= baseline["tokens"]
     assert fleet["loss"] == pytest.approx(baseline["loss"], rel=0.1)
     assert (
@@ -41,7 +44,13 @@ def test_a_dry_run_lists_every_arm_at_one_total_batch_and_writes_nothing(cluster
     cluster.write_recipe(**tiny.sections(tmp_path, model))
     command = [*SKERRY, "compare", cluster.recipe, "--out", tmp_path / "out", "--dry-run"]
     lines = call(*command, "--arms=all", "--seeds=2").splitlines()
-    assert [line.split()[0] for line in lines] == ["baseline", *ARMS] * 2
+    assert [line.split()[0] for line in lines] == [
+        "baseline",
+        "half-rows",
+        *ARMS,
+        "baseline",
+        *ARMS,
+    ]
     assert {int(line.split()[5]) * int(line.split()[8]) for line in lines} == {16}
     assert "There is no arm 'int5'" in refusal(*command, "--arms=int5")
     assert "total batch of 6 among 4" in refusal(
@@ -53,4 +62,9 @@ def test_a_dry_run_lists_every_arm_at_one_total_batch_and_writes_nothing(cluster
 def test_each_arm_is_set_against_the_baseline_of_its_own_seed():
     losses = {("baseline", 0): 2.0, ("a", 0): 2.02, ("baseline", 1): 1.0, ("a", 1): 1.03}
     results = [Result("", *key, 1.0, 2, loss, 8, 1, 1, 1, 0, 1) for key, loss in losses.items()]
-    assert report.summarize(results)[1].spread == "+2.00% (+1.00 to +3.00)"
+    assert report.spread(report.summarize(results)[1].gaps) == "+2.00% (+1.00 to +3.00)"
+
+
+def test_a_gap_as_a_share_of_the_rows():
+    assert [report.share_of_rows(gap, 4.0) for gap in (0, 4, 8, -4)] == [1, 0.5, 0.25, 2]
+    assert report.percent(report.share_of_rows(1.0, gap_at_half=-0.1)) == "unknown"

@@ -52,11 +52,13 @@ def test_a_large_model_is_planned_from_its_config(cluster, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "large", ignore=shutil.ignore_patterns("*.safe*"))
     transformers.LlamaConfig().save_pretrained(folder)
     cluster.write_recipe(**tiny.sections(tmp_path, folder, rows=640, tuning={"method": "full"}))
-    planned = json.loads(call(*SKERRY, "plan", cluster.recipe, "--nproc=8", "--json"))
+    planned = json.loads(
+        call(*SKERRY, "plan", cluster.recipe, "--nproc=8", "--head-cores=16", "--json")
+    )
     assert planned["trainable_params"] == 6_738_415_616
     assert planned["gpu_state_bytes"] == 20 * 6_738_415_616 // 8
     assert (planned["steps_per_learner"], planned["limited_by"]) == (40, "the learners' links")
-    assert planned["shortest_interval_steps"] == 308
+    assert (planned["shortest_interval_steps"], planned["codec"]) == (131, "ternary")
 
 
 def test_lora_on_8b_fits_an_l4_and_flash_attention_is_planned_without_a_gpu(tmp_path):
@@ -100,3 +102,14 @@ def test_a_large_fleet_is_limited_by_the_head():
     recipe = Recipe(task="custom", train={"max_rounds": 400})
     found = forecast(recipe, ModelSize(10**9), None, Setting(128, link=1e9, head_link=1e8))
     assert found.limited_by == "the head's link" and found.interval_steps > 680
+
+
+def test_plan_names_what_is_chosen_and_warns_of_a_fleet_that_is_too_large():
+    recipe, size = Recipe(model={"name": "m"}, data={"path": "d"}), ModelSize(40 * 10**6)
+    fitting, large = (Setting(count, step_seconds=0.8, head_cores=16) for count in (8, 64))
+    found = forecast(recipe, size, 25_600, fitting)
+    assert (found.interval_steps, found.codec, found.merge) == (8, "ternary", "isotropic")
+    assert not found.warnings and "in ternary" in summary.describe(found, fitting)
+    assert "64 learners are too many" in summary.describe(
+        forecast(recipe, size, 25_600, large), large
+    )

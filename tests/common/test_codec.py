@@ -1,4 +1,5 @@
 import math
+import typing
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry.common.errors import MalformedError
-from skerry.common.tensors import codec
+from skerry.common.protocol import slabs
+from skerry.common.tensors import Codec, codec
 from skerry.common.tensors.codec import FragmentState, Payload
 from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
@@ -15,7 +17,7 @@ from skerry.learner.weights import anchors, device_codec
 from skerry.learner.weights.anchors import Anchor, HostAnchor
 from skerry.learner.weights.device_codec import CudaCopier, HostCopier
 
-CODECS = ["sparse", "int2", "int4", "e3m0", "int8", "bf16", "fp32"]
+CODECS = typing.get_args(Codec)
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -45,7 +47,7 @@ def test_error_is_at_most_half_a_level(name, levels):
     assert (error <= np.maximum(0.505 * largest / levels, 1e-30)).all()
 
 
-@pytest.mark.parametrize(("name", "left"), [("int2", 0.125), ("sparse", 0.76)])
+@pytest.mark.parametrize(("name", "left"), [("int2", 0.125), ("sparse", 0.76), ("ternary", 0.37)])
 def test_coarse_codecs_shrink_every_block_so_that_feedback_converges(name, left):
     def shares(values):
         error = codec.decode(encode(values, name)).astype(np.float64) - values
@@ -65,6 +67,26 @@ def test_int2_and_sparse_have_the_documented_bytes():
     assert encode(values, "int2").data.tobytes() == b"\x80\x3f" + b"\xe4" * 16
     values[[5, 63, 1]] = -25, 23, 9
     assert encode(values, "sparse").data.tobytes() == b"\x00\x41" + bytes([5 << 2, 255, 1 << 2 | 2])
+
+
+def test_ternary_has_the_documented_bytes():
+    values = np.full(64, 0.1, np.float32)
+    values[[0, 16, 17, 63]] = 4, -6, 5, -5
+    data = encode(values, "ternary").data.tobytes()
+    assert data == b"\xc0\x40" + bytes([1 | 2 << 2, 1 << 2, *[0] * 13, 2 << 6])
+
+
+def test_ternary_keeps_to_a_third_of_int4_on_the_wire_and_its_residue_stays_small():
+    random, size = np.random.default_rng(0), 1 << 16
+    residue, sent = np.zeros(size, np.float32), []
+    for _ in range(30):
+        residue += random.standard_normal(size, np.float32)
+        sent.append(slabs.wire_bytes(slabs.pack(push := encode(residue, "ternary"), 0)))
+        residue -= codec.decode(push)
+    fine = encode(random.standard_normal(size, np.float32), "int4")
+    third = slabs.wire_bytes(slabs.pack(fine, 0)) / 3
+    assert max(sent) <= codec.wire_size("ternary", size) and np.mean(sent) < 1.04 * third
+    assert residue.std() < 0.8
 
 
 def test_a_round_has_the_same_bits_on_any_number_of_cores(monkeypatch):
@@ -157,7 +179,7 @@ def test_the_outer_step_is_nesterov_sgd(momentum):
     for _ in range(10):
         pushes = [
             (share, encode(random.standard_normal(64 * 70, np.float32), name))
-            for share, name in zip((0.1, 0.1, 0.1, 0.1, 0.3, 0.2, 0.1), CODECS, strict=True)
+            for share, name in zip((0.1, 0.1, 0.1, 0.1, 0.1, 0.2, 0.2, 0.1), CODECS, strict=True)
         ]
         before, broadcast = state.published.copy(), Payload.blank("int4", 64 * 70)
         codec.outer_step(state, pushes, 0.7, momentum, broadcast)

@@ -55,6 +55,8 @@ UNUSED = {
     f"unused {dtype}": ([FULL, FSDP, ONE, f"model.dtype={dtype}"], "unused")
     for dtype in ("float32", "bfloat16")
 }
+MUON = FULL, "train.optimizer=muon"
+WITH_MUON = {f"muon {it}": ([*MUON, f"train.shard={it}"], None) for it in ("ddp", "fsdp")}
 FROM_SCRATCH = {"scratch": ([FULL, FSDP, "model.init=random", "train.lr=0.01"], None)}
 
 
@@ -144,7 +146,7 @@ def test_one_rank_matches_a_plain_loop(recipe, plain, method, flags):
 def two_ranks(recipe):
     out, cases = (
         recipe.with_name("results.pt"),
-        json.dumps(TWO_RANKS | FROM_SCRATCH | IN_16_BITS | UNUSED),
+        json.dumps(TWO_RANKS | FROM_SCRATCH | IN_16_BITS | UNUSED | WITH_MUON),
     )
     cache = {"SKERRY_CACHE": str(recipe.with_name("cache"))}
     call(*torchrun(2), Path(ranked.__file__), recipe, out, cases, env=cache, timeout=400)
@@ -152,7 +154,9 @@ def two_ranks(recipe):
 
 
 @pytest.mark.process
-def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(two_ranks, plain, subtests):
+def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(
+    two_ranks, plain, subtests, recipe
+):
     for case, (_, fault) in TWO_RANKS.items():
         with subtests.test(case):
             method, result = case.split()[0], two_ranks[case]
@@ -168,6 +172,10 @@ def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(two_ranks
     assert two_ranks["ddp join"] == [1, 1] and max(two_ranks["fsdp join"]) < 0.65
     # In one test, since each worker that took one would start the ranks again.
     check_16_bits_and_unused_weights(two_ranks, plain)
+    alone = ranked.train(recipe, *MUON)
+    for case in WITH_MUON:
+        assert two_ranks[case]["losses"] == pytest.approx(alone["losses"], rel=1e-3)
+        torch.testing.assert_close(two_ranks[case]["weights"], alone["weights"], atol=LR, rtol=0)
     check_that_sums_overlap_the_backward_pass_and_shards_do_not_vote(two_ranks)
 
 
@@ -262,3 +270,19 @@ def test_batch_norm_gets_a_warning():
         _warn_of_batch_statistics(
             torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
         )
+
+
+def test_muon_takes_the_hidden_matrices_and_its_state_is_cleared_with_the_rest(recipe):
+    job = ranked.load(recipe, *MUON)
+    job.gradients.compute([job.objective.filler(8)])
+    job.optimizer.step()
+    for name, parameter in job.objective.model.named_parameters():
+        assert ("momentum_buffer" in job.optimizer.state[parameter]) == ("_proj" in name)
+        assert ("exp_avg" in job.optimizer.state[parameter]) != ("_proj" in name)
+    job.optimizer.state.clear()
+    for group in job.optimizer.param_groups:
+        group["lr"] = 0.0
+    before = ranked.whole_weights(job.objective.model)
+    job.optimizer.step()
+    torch.testing.assert_close(ranked.whole_weights(job.objective.model), before, atol=0, rtol=0)
+    assert job.optimizer.state[job.objective.model.lm_head.weight]["step"] == 1

@@ -57,8 +57,12 @@ def resume(folder, start_learner):
     """Under the recipe and the join file that the release wrote."""
     old = expected(folder)["status"]
     join = shutil.copy(folder / "run/join.json", folder / "old-join.json")
+    recipe = json.loads((folder / "run/run.json").read_text())["recipe"]
+    recipe["sync"]["lease_seconds"] = 3
     with Cluster(folder) as cluster:
         cluster.start("--set=sync.lease_seconds=3")
+        # It has the release's defaults, and no key that a released learner would refuse.
+        assert json.loads(cluster.directory.run_file.read_text())["recipe"] == recipe
         assert cluster.directory.read().terms == expected(folder)["terms"]
         start_learner(cluster, join)
         new = cluster.status()

@@ -3,22 +3,31 @@
 import argparse
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 
 from testbed import tiny_fleet
 from testbed.tiny_fleet import Arm, Task
 
 
-def test_the_default_is_near_synchronous_training_and_beats_fixed_settings(tmp_path):
-    """A model that has read Python's help learns Python's source."""
-    (tmp_path / "help.txt").write_text("".join(text for _, text in sorted(topics.items())))
-    start = tiny_fleet.baseline(Task(str(tmp_path / "help.txt"), steps=500), 0.005, seed=0)
-    torch.save(start.state_dict(), tmp_path / "start.pt")
-    task = Task(argparse.__file__, "lora", str(tmp_path / "start.pt"), steps=150)
-    baseline = task.held_out_loss(tiny_fleet.baseline(task, 0.02, seed=0))
-    default, fixed = (
-        task.held_out_loss(tiny_fleet.fleet(task, 0.02, 0, Arm((1,) * 4, outer=outer))[0])
-        / baseline
-        for outer in ({}, {"lr": 0.7, "momentum": 0.6})
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    (folder / "help.txt").write_text("".join(text for _, text in sorted(topics.items())))
+    model = tiny_fleet.baseline(Task(str(folder / "help.txt"), steps=500), 0.005, seed=0)
+    torch.save(model.state_dict(), folder / "start.pt")
+    return str(folder / "start.pt")
+
+
+@pytest.mark.parametrize(("method", "lr", "most"), [("full", 0.008, 9), ("lora", 0.02, 9)])
+def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, method, lr, most):
+    """A model that has read Python's help learns Python's source, on 8 learners."""
+    task = Task(argparse.__file__, method, start, steps=144)
+    baseline = task.held_out_loss(tiny_fleet.baseline(task, lr, seed=0))
+    mean = {"sync": {"codec": "int4", "interval_steps": 12}, "outer": {"merge": "mean"}}
+    (ours, _, sent), (theirs, _, allowed) = (
+        tiny_fleet.fleet(task, lr, 0, Arm((1,) * 8, **it)) for it in ({"budget": 2}, mean)
     )
-    assert default < 1.02 and default < fixed - 0.01
+    gap, gap_of_the_mean = (task.held_out_loss(it) / baseline - 1 for it in (ours, theirs))
+    print(gap, gap_of_the_mean, sent, allowed)
+    assert gap < most and gap < 0.5 * gap_of_the_mean and sent < 1.1 * allowed

@@ -1,9 +1,13 @@
 """Scripted runs on the simulated clock: pacing, weights, rows and budgets."""
 
+import math
 import statistics
 
 import pytest
 
+from skerry.common.config.recipe import Recipe
+from skerry.syncer.core import pacing
+from skerry.syncer.core.pacing import Timing
 from skerry.syncer.core.records import Ended
 from testbed.sim.world import World
 
@@ -226,7 +230,7 @@ def test_learners_past_the_limit_are_turned_away():
     ("sync", "outer", "latency", "expected"),
     [
         ({}, {}, 0.01, (2, 2)),
-        ({"auto_bytes_per_second": 4 * 34 / 10}, {}, 0.01, (10, 11)),
+        ({"auto_bytes_per_second": 4 * 34 / 10, "codec": "int4"}, {}, 0.01, (10, 11)),
         ({"auto_bytes_per_second": 1}, {}, 0.01, (24, 24)),
         ({}, {}, 0.6, (3, 12)),
         ({}, {"momentum": 0.9}, 0.01, (24, 24)),
@@ -244,9 +248,37 @@ def test_an_automatic_interval(sync, outer, latency, expected):
     assert interval(rounds, "a") == pytest.approx(target, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("sync", "expected"),
+    [
+        ({}, (2, "int4")),
+        ({"auto_bytes_per_second": 40}, (2, "int2")),
+        ({"auto_bytes_per_second": 136 / 24}, (8, "ternary")),
+        ({"auto_bytes_per_second": 1}, (24, "ternary")),
+        ({"auto_bytes_per_second": 6, "interval_steps": 24}, (24, "int4")),
+        ({"auto_bytes_per_second": 1, "codec": "int8"}, (24, "int8")),
+    ],
+    ids=str,
+)
+def test_a_budget_is_spent_on_frequency_before_precision(sync, expected):
+    world = World(train=ENDLESS, sync={"interval_steps": "auto"} | sync)
+    world.add("a", 0.95), world.add("b", 1.0)
+    rounds = next_rounds(world, 40)[20:]
+    assert statistics.mode((it.target_steps, it.pushes[0].codec) for it in rounds) == expected
+    assert statistics.mode(it.codec for it in rounds) == world.state.codec == expected[1]
+    assert all(it.isotropic and it.lr > 1 for it in rounds)
+
+
+def test_a_large_model_takes_the_bytes_of_int4_at_24_unless_the_link_or_the_head_is_slower():
+    recipe, sizes = Recipe(task="custom", train=ENDLESS), [2**28] * 4
+    timings = Timing(2.0), Timing(2.0, seconds_per_byte=8e-8), Timing(2.0, realized_steps=30)
+    chosen = [pacing.choose(recipe, sizes, math.inf, it) for it in timings]
+    assert chosen == [(8, "ternary"), (15, "ternary"), (8, "int4")]
+
+
 def test_one_learner_trains_as_it_would_alone_and_a_recipes_own_rates_are_kept():
     for count, outer, rates in ((1, {}, (1, 0)), (2, {"lr": 0.7, "momentum": 0.6}, (0.7, 0.6))):
         world = World(rows=4000, wait_for=count, outer=outer)
         learners = [world.add(f"l{index}") for index in range(count)]
         assert {(it.lr, it.momentum) for it in next_rounds(world, 20)} == {rates}
-        assert learners[0].plan.lr_scale == 1
+        assert learners[0].plan.lr_scale == 1 and not any(it.isotropic for it in world.rounds)
