@@ -199,8 +199,7 @@ def prefetch(
         return
     where = load_join(join)
     found = bootstrap.describe(where)
-    revision = found.spec.model_revision if found.spec else None
-    prefetch(RunInputs(found.run, where, revision, trust_remote_code))
+    prefetch(RunInputs.of(found.run, found.spec, where, trust_remote_code))
 
 
 @app.command("eval")

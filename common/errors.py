@@ -1,5 +1,7 @@
 """Failures that a user can act on. Commands print them as one message, with no traceback."""
 
+from collections.abc import Sequence
+
 EXIT_MISCONFIGURED = 2
 """Starting the same command again would fail in the same way."""
 
@@ -27,3 +29,7 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -101,7 +101,7 @@ def write_inputs(folder: Path, recipe: Recipe) -> None:
         for path, name in zip(paths, names, strict=True):
             _link(path, folder / role / name)
         place = f"./{role}/{names[0]}" if len(names) == 1 else f"./{role}/**/*"
-        if recipe.task == "diffusion" and any(map(media.is_media, names)):
+        if is_pictures := recipe.task == "diffusion" and any(map(media.is_media, names)):
             place = f"./{role}"
         if role == "model":
             document["model"]["name"] = "./model"
@@ -111,7 +111,9 @@ def write_inputs(folder: Path, recipe: Recipe) -> None:
             document["data"]["chat_template"] = place
         else:
             prefix = "eval_" * (role == "eval")
-            document["data"] |= {f"{prefix}path": place, f"{prefix}split": None}
+            document["data"][f"{prefix}path"] = place
+            if is_pictures:  # Their split is chosen already.
+                document["data"][f"{prefix}split"] = None
     write_recipe(Recipe.model_validate(document), folder / "recipe.yaml")
 
 

@@ -2,91 +2,33 @@
 
 import itertools
 import json
-from collections import Counter
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from skerry.common.errors import SkerryError
+from skerry.common.errors import listed
 from skerry.learner.client.inputs import RunInputs
-from skerry.learner.data.tokenized import IGNORED, Dataset, Example
+from skerry.learner.data.shapes import IGNORED
 from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.tasks.registry import task_for
-
-_PLACES_SHOWN = 3
-
-
-def survey(dataset: Dataset, examples: int) -> dict[str, Any]:
-    """Tokenizes every row, and keeps only counts."""
-    lengths: Counter[int] = Counter()
-    dropped: Counter[str] = Counter()
-    places: dict[str, list[str]] = {}
-    shown: list[dict[str, list[int]]] = []
-    tokens = targets = 0
-    for index in range(len(dataset)):
-        found = dataset[index]
-        if not isinstance(found, Example):
-            dropped[found] += 1
-            if dropped[found] <= _PLACES_SHOWN:
-                places.setdefault(found, []).append(dataset.cache.where(index))
-            continue
-        lengths[found.full_length] += 1
-        tokens, targets = tokens + found.tokens, targets + found.targets
-        if len(shown) < examples:
-            shown.append({"input_ids": found.input_ids, "labels": found.labels})
-    limit = dataset.encoder.max_length
-    return {
-        "rows": len(dataset),
-        "usable": lengths.total(),
-        "dropped": dict(dropped),
-        "dropped_at": places,
-        "truncated": sum(count for length, count in lengths.items() if length > limit),
-        "tokens": tokens,
-        "target_tokens": targets,
-        "max_length": limit,
-        "lengths": {
-            name: _quantile(lengths, q) for name, q in (("median", 0.5), ("p95", 0.95), ("max", 1))
-        },
-        "examples": shown,
-    }
-
-
-def _quantile(counts: Counter[int], share: float) -> int:
-    values = sorted(counts)
-    running = itertools.accumulate(counts[value] for value in values)
-    return next((v for v, n in zip(values, running, strict=True) if n >= share * counts.total()), 0)
 
 
 def check(inputs: RunInputs, examples: int, as_json: bool) -> None:
     task = task_for(inputs)
-    if isinstance(task, LanguageTask):
-        _check_text(task, examples, as_json)
-        return
     report = task.survey(examples)
-    lines = ["{file}, {size}: {caption}".format(**it) for it in report["examples"]]
-    lines += [
-        "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out".format(**report)
-    ]
-    lines += [f"{count:,} at {size}" for size, count in report.get("buckets", {}).items()]
-    print(json.dumps(report) if as_json else _printable("\n".join(lines + report.get("notes", []))))
-
-
-def _check_text(task: LanguageTask, examples: int, as_json: bool) -> None:
-    report, held_out = survey(task.all_rows(), examples), task.held_out_rows()
-    report["training_rows"] = len(task.training_rows())
-    report["held_out_rows"] = len(held_out) if held_out else 0
-    if held_out and held_out.cache is not task.all_rows().cache:
-        survey(held_out, 0)
-    report["notes"] = task.notes()
-    if task.template_to_export() and task.data.chat_template == "auto":
-        report["notes"].append("The model has no chat template, so `plain` is used, and exported.")
     if as_json:
         print(json.dumps(report))
-    else:
+    elif isinstance(task, LanguageTask):
         _show(report, task.tokenizer)
-    if not report["usable"]:
-        raise SkerryError(f"Every row is dropped: {', '.join(report['dropped'])}.")
+    else:
+        lines = ["{file}, {size}: {caption}".format(**it) for it in report["examples"]]
+        counts = "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out"
+        lines += [counts.format(**report)]
+        lines += [f"{count:,} at {size}" for size, count in report.get("buckets", {}).items()]
+        print(_printable("\n".join(lines + report.get("notes", []))))
+    if isinstance(task, LanguageTask):
+        task.training_rows().require_targets()
 
 
 def _show(report: dict[str, Any], tokenizer: Any) -> None:
@@ -106,12 +48,17 @@ def _show(report: dict[str, Any], tokenizer: Any) -> None:
         "{truncated:,} rows are cut to {max_length:,} tokens",
     ]
     console.print("\n".join(lines).format(**report, **report["lengths"]))
-    for reason, count in report["dropped"].items():
-        console.print(
-            f"{count:,} dropped, with {reason}: {'; '.join(report['dropped_at'][reason])}"
-        )
-    for note in report["notes"]:
-        console.print(note)
+    lines = [
+        f"{count:,} dropped, with {reason}: {'; '.join(report['dropped_at'][reason])}"
+        for reason, count in report["dropped"].items()
+    ]
+    lines += [
+        f"{count:,} held-out rows dropped, with {reason}"
+        for reason, count in report.get("held_out_dropped", {}).items()
+    ]
+    lines.append(f"Files read ({report['files']['count']:,}): {listed(report['files']['read'])}")
+    lines += [f"Columns used: {listed(used)}" for used in [report["columns"]["used"]] if used]
+    console.print(_printable("\n".join(lines + report["notes"])))
 
 
 def _printable(text: str) -> str:

@@ -79,7 +79,7 @@ class LocalFleet:
         self, supervisor: Supervisor, syncer: Child, observe: Callable[[Status], None]
     ) -> None:
         columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-        global_step, tenths = 0, -1
+        global_step, tenths, notes = 0, -1, 0
         with Progress(*columns, console=self._console, transient=True) as bar:
             task = bar.add_task("starting", total=1.0)
             while self._signal is None:
@@ -94,6 +94,9 @@ class LocalFleet:
                         for learner in self.learners:
                             learner.poll(deadline - time.monotonic())
                         return
+                    for note in status["notes"][notes:]:
+                        notes += 1
+                        self._console.print(note)
                     self.learners = self.learners or self._start_learners(supervisor)
                     observe(status)
                 for child in (syncer, *(self.learners if status else ())):

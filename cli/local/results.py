@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from skerry.common import documents
 from skerry.common.config.pinning import new_run, with_data_of
 from skerry.common.config.recipe_file import amend, load_recipe
-from skerry.common.config.run import Run
+from skerry.common.config.run import Exported
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
@@ -83,17 +83,18 @@ def score(target: Path, how: Scoring) -> "Score":
     trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
     if trained:
-        run = trained.run
+        inputs = RunInputs.of(trained.run, trained.spec, None, how.trust_remote_code)
     elif (target / RUN_FILE).exists():
-        run = documents.parse(Run, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
+        found = documents.parse(Exported, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
+        inputs = RunInputs(found, None, found.revision, how.trust_remote_code, found.vocabulary)
     elif given:
-        run = new_run("baseline", given)
+        inputs = RunInputs(new_run("baseline", given), None, None, how.trust_remote_code)
     else:
         raise SkerryError(f"{target} is not Skerry's, so name its held-out rows with --recipe.")
+    run = inputs.run
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
-    revision = trained.spec.model_revision if trained else None
-    task = task_for(RunInputs(run, None, revision, how.trust_remote_code))
+    task = task_for(dataclasses.replace(inputs, run=run))
     if (rows := task.held_out_rows()) is None:
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
     what = dataclasses.replace(trained, run=run) if trained else target

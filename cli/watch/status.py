@@ -62,6 +62,7 @@ def render(status: Status, console: Console) -> Group:
         for cells in map(display.cells, status["learners"]):
             table.add_row(*(Text(cells[at]) for at in columns))
         parts += [Text(), table]
+    parts += (Text(note, style="yellow") for note in status.get("notes", ()))
     return Group(*parts, *(Text(warning, style="bold red") for warning in status["warnings"]))
 
 

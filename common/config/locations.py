@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,31 +19,21 @@ from filelock import FileLock
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError, first_line
-from . import media
+from . import folders, media
+from .folders import Skipped, format_of
 from .recipe import Data
 
 log = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz", ".zst", ".zstd"}
-FORMATS = {
-    **dict.fromkeys([".jsonl", ".json", ".ndjson", ".jsonlines"], "json"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".txt", ".text", ".md"], "text"),
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
-_NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.", re.IGNORECASE)
 _HUB_PREFIX = "hf://datasets/"
+
+Chooser = Callable[[str, list[str], str | None], tuple[list[str], Skipped]]
+"""Takes a folder, the names in it, and a split."""
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
     return Path(os.environ.get("SKERRY_CACHE") or default)
-
-
-def format_of(name: str) -> str | None:
-    path = PurePosixPath(name.lower())
-    return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix)
 
 
 def is_hub_id(text: str) -> bool:
@@ -51,54 +42,35 @@ def is_hub_id(text: str) -> bool:
 
 
 def data_files(
-    location: str, split: str | None, data: Data, of_pictures: bool = False
-) -> list[Path]:
+    location: str, split: str | None, data: Data, choose: Chooser
+) -> tuple[list[Path], Skipped]:
     """`split` is set where the user chose one, or where `location` must have it."""
     if is_hub_id(location):
-        return [_from_hub(location.removeprefix(_HUB_PREFIX), split or "train", data)]
+        return [_from_hub(location.removeprefix(_HUB_PREFIX), split or "train", data)], {}
     if "://" in location:
-        return _from_bucket(location, split, of_pictures)
+        return _from_bucket(location, split, choose)
     path = Path(location)
-    if of_pictures and media.is_metadata(path.name) and path.is_file():
+    if choose is of_pictures and media.is_metadata(path.name) and path.is_file():
         path = path.parent
     if path.is_dir():
-        names = [str(it.relative_to(path)) for it in path.rglob("*") if it.is_file()]
-        return [path / name for name in _of_folder(location, names, split, of_pictures)]
+        names, skipped = choose(location, list(folders.names_in(path)), split)
+        return [path / name for name in names], skipped
     if path.exists() or not re.search(r"[*?[]", location):
-        return [path]
+        return [path], {}
     matches = sorted(it for it in glob.glob(location, recursive=True) if os.path.isfile(it))
     if not matches:
         raise SkerryError(f"No file matches {location}.")
-    return [Path(match) for match in matches]
+    return [Path(match) for match in matches], {}
 
 
-def _of_folder(folder: str, names: list[str], split: str | None, of_pictures: bool) -> list[str]:
-    """The folder's data files. If they are named after splits, only those of one split."""
-    if of_pictures and any(map(media.is_media, names)):
-        if found := media.of_folder(folder, names, split):
-            return found
+def of_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[str], Skipped]:
+    """Chooses pictures and their captions, or else the tables that hold or list them."""
+    if not any(map(media.is_media, names)):
+        return folders.choose(folder, names, split)
+    if not (found := media.of_folder(folder, names, split)):
         raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
-
-    def is_data(path: PurePosixPath) -> bool:
-        is_hidden = any(part.startswith((".", "__", "cache-")) for part in path.parts)
-        return bool(format_of(path.name)) and not is_hidden and not _NOT_DATA.match(path.name)
-
-    def of_split(wanted: str) -> list[str]:
-        word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(ing)?(?![a-z])", re.IGNORECASE)
-        return [name for name in found if word.search(name)]
-
-    found = sorted(name for name in names if is_data(PurePosixPath(name)))
-    if not found:
-        raise SkerryError(f"{folder} holds no data files ({', '.join(FORMATS)}).")
-    chosen = of_split(split or "train")
-    has_splits = chosen and any(
-        map(of_split, ("test", "validation", "valid", "val", "dev", "eval"))
-    )
-    if split is None and not has_splits:
-        return found
-    if not chosen and split != "train":
-        raise SkerryError(f"{folder} has no files of the split {split!r}: {', '.join(found[:5])}")
-    return chosen or found
+    others = sorted(it for it in set(names).difference(found) if not folders.is_hidden(it))
+    return found, dict.fromkeys(others, f"not a picture or caption of the split {split or 'train'}")
 
 
 def _entry(kind: str, *identity: object) -> Path:
@@ -134,14 +106,14 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
     return path
 
 
-def _from_bucket(url: str, split: str | None, of_pictures: bool) -> list[Path]:
+def _from_bucket(url: str, split: str | None, choose: Chooser) -> tuple[list[Path], Skipped]:
     import fsspec
 
     listing = _entry("buckets", url, split).with_suffix(".json")
     try:
         system, path = fsspec.core.url_to_fs(url)
         with FileLock(f"{listing}.lock"):
-            remotes = _remote_files(system, path, url, split, of_pictures)
+            remotes, skipped = _remote_files(system, path, url, split, choose)
             with ThreadPoolExecutor(8) as pool:
                 files = list(pool.map(lambda remote: _copy(system, remote), remotes))
             if any(map(media.is_media, remotes)):
@@ -155,23 +127,24 @@ def _from_bucket(url: str, split: str | None, of_pictures: bool) -> list[Path]:
                 f"Cannot read {url}: {type(error).__name__}: {first_line(error)}"
             ) from None
         log.warning("Cannot reach %s. Using the copy in the cache.", url)
-        return known
+        return known, {}
     documents.replace_file(listing, json.dumps([str(file) for file in files]).encode())
-    return files
+    return files, skipped
 
 
 def _remote_files(
-    system: Any, path: str, url: str, split: str | None, of_pictures: bool
-) -> list[str]:
+    system: Any, path: str, url: str, split: str | None, choose: Chooser
+) -> tuple[list[str], Skipped]:
     if "*" in path:
         if matches := sorted(it for it in system.glob(path) if system.isfile(it)):
-            return matches
+            return matches, {}
         raise SkerryError(f"No file matches {url}.")
     if format_of(path.partition("?")[0]) or not system.isdir(path):
-        return [path]
+        return [path], {}
     root = path.rstrip("/") + "/"
     names = [found.removeprefix(root) for found in system.find(path)]
-    return [root + name for name in _of_folder(url, names, split, of_pictures)]
+    chosen, skipped = choose(url, names, split)
+    return [root + name for name in chosen], skipped
 
 
 def _side_by_side(remotes: list[str], copies: list[Path]) -> list[Path]:

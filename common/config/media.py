@@ -4,6 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from skerry.common.errors import SkerryError
+from .folders import HELD_OUT
 
 PICTURES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"}
 CLIPS = {".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v"}
@@ -12,7 +13,6 @@ MAX_FILES = 200_000
 
 _UNREADABLE = {".heic", ".heif"}
 _METADATA = re.compile(r"metadata\.(jsonl|json|csv|tsv|parquet)", re.IGNORECASE)
-_OTHER_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 def suffix(name: str) -> str:
@@ -33,7 +33,7 @@ def of_folder(folder: str, names: list[str], split: str | None) -> list[str]:
     shown = (it for it in names if not any(p.startswith((".", "__")) for p in it.split("/")))
     found = sorted(it for it in shown if is_media(it) or is_metadata(it) or suffix(it) in CAPTIONS)
     tops = {name.partition("/")[0].lower() for name in found if "/" in name}
-    wanted = split or ("train" if "train" in tops and tops & _OTHER_SPLITS else None)
+    wanted = split or ("train" if "train" in tops and tops.intersection(HELD_OUT) else None)
     if wanted and (wanted.lower() in tops or wanted != "train"):
         found = [name for name in found if name.lower().startswith(f"{wanted.lower()}/")]
     if len(found) > MAX_FILES:

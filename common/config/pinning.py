@@ -1,14 +1,21 @@
 """Finds the files that a recipe names, and pins them by their content."""
 
+import contextlib
+import dataclasses
 import hashlib
+import itertools
 import os
 import secrets
+from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
 
 from skerry.common.errors import SkerryError
-from .locations import data_files
-from .recipe import Recipe
+from . import folders, media
+from .folders import Skipped
+from .locations import Chooser, data_files, of_pictures
+from .recipe import Data, Recipe
 from .run import File, Role, Run
 
 # Of a model's folder, only what transformers may read. Pickled weights are never served.
@@ -16,18 +23,53 @@ MODEL_FILES = (
     *("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py"),
     "spk_dict.pt",  # Qwen Omni does not load without its speakers.
 )
+_OTHER_FOLDERS = {
+    "model_index.json": " For a pipeline, set task: diffusion.",
+    "adapter_config.json": " It holds an adapter: name its base model.",
+}
+_SKIPPED_LISTED = 200
 
 
 def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool = True) -> Run:
     """Pinning a local model reads all of its weights, and only a real run needs that."""
-    return Run(kind, secrets.token_hex(8), recipe, _pin_files(recipe, with_model))
+    with _reading():
+        found, skipped = _inputs(recipe, with_model, with_remote=True)
+        listed = dict(itertools.islice(skipped.items(), _SKIPPED_LISTED))
+        return Run(kind, secrets.token_hex(8), recipe, _pinned(found), skipped=listed)
 
 
 def with_data_of(run: Run, recipe: Recipe) -> Run:
     """The run's model with another recipe's data, for scoring."""
     own = tuple(file for file in run.files if file.role in ("model", "code"))
-    files = own + tuple(file for file in _pin_files(recipe, False) if file.role != "code")
-    return Run(run.kind, run.id, run.recipe.model_copy(update={"data": recipe.data}), files)
+    files = own + tuple(it for it in new_run(run.kind, recipe, False).files if it.role != "code")
+    changed = run.recipe.model_copy(update={"data": recipe.data})
+    return dataclasses.replace(run, recipe=changed, files=files)
+
+
+def with_files_chosen_by(run: Run, begun: Run) -> Run:
+    """`run` with the data files of a run of format 1, which chose others from a folder."""
+    data, old = run.recipe.data, begun.recipe.data
+    wanted = [it for it in begun.files if it.role in ("data", "eval")]
+    is_same = [it.sha256 for it in wanted] == [*run.content("data"), *run.content("eval")]
+    if (
+        is_same
+        or not (data and old)
+        or (data.split, data.eval_split) != (old.split, old.eval_split)
+    ):
+        return run
+
+    def all_readable(_folder: str, names: list[str], _split: object) -> tuple[list[str], Skipped]:
+        is_readable = (it for it in names if folders.format_of(it) or media.is_media(it))
+        return [*is_readable, *(it for it in names if media.suffix(it) in media.CAPTIONS)], {}
+
+    with _reading():
+        present = _pinned(_data_inputs(data, all_readable, with_remote=True)[0])
+    paths = {(it.role, it.sha256): it.path for it in present}
+    if any((it.role, it.sha256) not in paths for it in wanted):
+        return run
+    files = [dataclasses.replace(it, path=paths[it.role, it.sha256]) for it in wanted]
+    others = [it for it in run.files if it.role not in ("data", "eval")]
+    return dataclasses.replace(run, files=(*others, *files), skipped={})
 
 
 def file_digest(path: Path) -> str:
@@ -37,7 +79,7 @@ def file_digest(path: Path) -> str:
 
 def local_inputs(recipe: Recipe) -> dict[Role, list[Path]]:
     """The files of this machine that a recipe names. It fetches nothing."""
-    return _inputs(recipe, with_model=True, with_remote=False)
+    return _inputs(recipe, with_model=True, with_remote=False)[0]
 
 
 def relative_names(paths: list[Path]) -> list[str]:
@@ -45,46 +87,80 @@ def relative_names(paths: list[Path]) -> list[str]:
     return [str(path.relative_to(root)) for path in paths]
 
 
-def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> dict[Role, list[Path]]:
-    found: dict[Role, list[Path]] = {}
+Inputs = dict[Role, list[Path]]
+
+
+def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs, Skipped]:
+    found: Inputs = {}
     if with_model and recipe.model and Path(recipe.model.name).is_absolute():
         folder = Path(recipe.model.name)
         found["model"] = _model_files(folder, recipe)
     if (code := (recipe.task_class or "").rpartition(":")[0]).endswith(".py"):
         found["code"] = [Path(code)]
-    if data := recipe.data:
-        of_pictures = recipe.task == "diffusion"
-        if with_remote or Path(data.path).is_absolute():
-            found["data"] = data_files(data.path, data.split, data, of_pictures)
-        held_out = data.eval_path or (data.eval_split and data.path)
-        if held_out and (with_remote or Path(held_out).is_absolute()):
-            found["eval"] = data_files(held_out, data.eval_split, data, of_pictures)
-            if not data.eval_path and found["eval"] == found["data"]:
-                raise SkerryError(f"data.eval_split: {data.path} has no other split.")
-        if Path(data.chat_template).is_absolute():
-            found["template"] = [Path(data.chat_template)]
-    return found
+    if (data := recipe.data) is None:
+        return found, {}
+    choose = of_pictures if recipe.task == "diffusion" else folders.choose
+    rows, skipped = _data_inputs(data, choose, with_remote)
+    if held_out := {it.resolve() for it in rows.get("eval", ())}:
+        others = [it for it in rows.get("data", ()) if it.resolve() not in held_out]
+        formats = {folders.format_of(it.name) for it in held_out}
+        if others:
+            rows["data"] = others
+        elif not data.eval_path and formats != {"json"}:  # One JSON object may hold splits.
+            raise SkerryError(f"data.eval_split: {data.path} has no other split.")
+        own = {it for it in skipped if (Path(data.path) / it).resolve() in held_out}
+        skipped = {name: reason for name, reason in skipped.items() if name not in own}
+    if Path(data.chat_template).is_absolute():
+        rows["template"] = [Path(data.chat_template)]
+    return found | rows, skipped
+
+
+def _data_inputs(data: Data, choose: Chooser, with_remote: bool) -> tuple[Inputs, Skipped]:
+    found: Inputs = {}
+    skipped: Skipped = {}
+    if with_remote or Path(data.path).is_absolute():
+        found["data"], skipped = data_files(data.path, data.split, data, choose)
+    held_out = data.eval_path or (data.eval_split and data.path)
+    if held_out and (with_remote or Path(held_out).is_absolute()):
+        found["eval"], more = data_files(held_out, data.eval_split, data, choose)
+        skipped |= more if data.eval_path else {}
+    return found, skipped
+
+
+def require_model_folder(folder: Path, marker: str) -> None:
+    if not folder.is_dir():
+        beside = [it.name for it in folder.parent.glob("*") if it.is_dir()]
+        near = "".join(f" Did you mean {it}?" for it in get_close_matches(folder.name, beside, 1))
+        raise SkerryError(f"model.name: there is no folder {folder}.{near}")
+    if marker and not (folder / marker).is_file():
+        hints = (hint for name, hint in _OTHER_FOLDERS.items() if (folder / name).is_file())
+        raise SkerryError(
+            f"model.name: {folder} is not a model folder with a {marker}.{next(hints, '')}"
+        )
 
 
 def _model_files(folder: Path, recipe: Recipe) -> list[Path]:
     """A pipeline has a subfolder for each of its parts."""
     is_nested = recipe.task == "diffusion" or recipe.task_class
     marker = "model_index.json" if is_nested else "config.json"
-    if not (folder.is_dir() if recipe.task_class else (folder / marker).is_file()):
-        hint = " For a pipeline, set task: diffusion." * (folder / "model_index.json").is_file()
-        raise SkerryError(f"model.name: {folder} is not a model folder with a {marker}.{hint}")
+    require_model_folder(folder, "" if recipe.task_class else marker)
     patterns = [*MODEL_FILES, *(f"[!.]*/{it}" for it in MODEL_FILES if is_nested)]
     if not (paths := sorted(path for pattern in patterns for path in folder.glob(pattern))):
         raise SkerryError(f"model.name: {folder} holds no safetensors or JSON.")
     return paths
 
 
-def _pin_files(recipe: Recipe, with_model: bool) -> tuple[File, ...]:
+def _pinned(found: Inputs) -> tuple[File, ...]:
+    return tuple(
+        File(role, str(path), name, path.stat().st_size, file_digest(path))
+        for role, paths in found.items()
+        for path, name in zip(paths, relative_names(paths), strict=True)
+    )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
     try:
-        return tuple(
-            File(role, str(path), name, path.stat().st_size, file_digest(path))
-            for role, paths in _inputs(recipe, with_model, with_remote=True).items()
-            for path, name in zip(paths, relative_names(paths), strict=True)
-        )
+        yield
     except OSError as error:
         raise SkerryError(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -4,7 +4,7 @@ import codecs
 import re
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,8 @@ from pydantic.fields import FieldInfo
 from skerry.common.tensors import Codec
 from skerry.common.tensors.layout import MAX_FRAGMENTS
 from .optimizer import OPTIMIZERS, InnerOptimizer
+
+ALL_LINEAR = "all-linear"
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -51,20 +53,36 @@ def _class_name(name: str) -> str:
     return name
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
 Count = Annotated[Whole, Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
+    SINCE_FORMAT_2: ClassVar[tuple[str, ...]] = ()
+    """Keys that are stored only when they are set, since a learner of format 1 refuses them."""
+
+    @model_serializer(mode="wrap")
+    def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unset = [key for key in self.SINCE_FORMAT_2 if getattr(self, key) == fields[key].default]
+        return {key: it for key, it in serialize(self).items() if key not in unset}
+
 
 class Model(Section):
     """The model to start from."""
+
+    SINCE_FORMAT_2 = ("add_tokens",)
 
     name: Text
     """A Hub id, or a folder (relative to the recipe)."""
@@ -80,6 +98,8 @@ class Model(Section):
     )
     """`auto` is the model's default, which also stands in for `flash_attention_2` on a machine
     that lacks the flash-attn package or cannot run it."""
+    add_tokens: Texts = ()
+    """Tokens to add, such as `<tool>`. The embedding grows, and their rows train under LoRA too."""
 
 
 class Tuning(Section):
@@ -93,10 +113,10 @@ class Tuning(Section):
     """The LoRA scale is `alpha / rank`. Unset, it is twice the rank."""
     dropout: Fraction = 0.0
     """Dropout on the adapter's input."""
-    targets: tuple[Text, ...] | None = None
-    """Names of the modules to adapt. Unset, it is every linear layer and expert of the language
-    model, but not its routers or its output head; or the attention layers of a denoiser."""
-    modules_to_save: tuple[Text, ...] = ()
+    targets: Texts | None = None
+    """Names of the modules to adapt, or `all-linear`: every linear layer and expert, but not the
+    routers or the output head. Unset, it is that, or the attention layers of a denoiser."""
+    modules_to_save: Texts = ()
     """Modules that train in full beside the adapter, such as `lm_head`."""
 
 
@@ -120,10 +140,12 @@ class Columns(Section):
 class Data(Section):
     """What to train on."""
 
+    SINCE_FORMAT_2 = ("ignore_columns",)
+
     path: Text
     """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
     split: Text | None = None
-    """The split of a Hub data set, or of a folder that has several. Unset, it is `train`."""
+    """The split of a Hub data set, or of a folder or JSON file with several. Unset: `train`."""
     subset: Text | None = None
     """The configuration of a Hub data set, such as GSM8K's `main`."""
     revision: Text | None = None
@@ -137,6 +159,8 @@ class Data(Section):
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
     """The encoding of text files that have no byte-order mark."""
     columns: Columns = Columns()
+    ignore_columns: Texts = ()
+    """Columns, and keys of a turn, to leave out."""
     max_length: Annotated[Count, Field(ge=2)] = 2048
     """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
     chat_template: Text = "auto"
@@ -159,6 +183,8 @@ class Data(Section):
 
 class Train(Section):
     """The budget, and each learner's optimizer. The first budget that is reached ends the run."""
+
+    SINCE_FORMAT_2 = ("optimizer",)
 
     epochs: Positive | None = None
     """Passes over the data, by the whole fleet together. With no budget set, it is 1."""
@@ -197,13 +223,6 @@ class Train(Section):
     """Gradients are clipped to this norm. `null` turns clipping off."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Seeds the initial weights and the order of the rows."""
-
-    @model_serializer(mode="wrap")
-    def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A learner of format 1 refuses a key that it does not know, and `terms` would change."""
-        return {
-            key: it for key, it in serialize(self).items() if (key, it) != ("optimizer", "adamw")
-        }
 
 
 class Sync(Section):

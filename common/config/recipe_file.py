@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -23,6 +24,11 @@ _TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > MAX_RECIPE_BYTES:
+            raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB")
+        return super().construct_document(node)  # type: ignore[no-untyped-call]
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -33,6 +39,16 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value)
+    if node not in known:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        parts = itertools.chain(*node.value) if is_mapping else node.value
+        known[node] = 1 + sum(_expanded_size(it, known) for it in parts)
+    return known[node]
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -125,7 +141,7 @@ def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
         if os.path.exists(candidate) or next(glob.iglob(candidate, recursive=True), None):
             return candidate
     if key == "model.name":
-        is_remote = not value.startswith(("/", ".", "~"))
+        is_remote = bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value))
     else:
         is_remote = is_hub_id(value) and not value.endswith(".jinja")
     return value if is_remote else candidates[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from skerry.common.errors import SkerryError
@@ -44,6 +44,18 @@ class File:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """What a run changes about a language model's tokens."""
+
+    markers: tuple[str, ...] = ()
+    """Of the chat template. They become special tokens, and their rows train."""
+    words: tuple[str, ...] = ()
+    """`model.add_tokens`. They become ordinary tokens, and their rows train."""
+    stops: tuple[str, ...] = ()
+    """The tokens with which trained answers end."""
+
+
+@dataclass(frozen=True)
 class Spec:
     """The layout and sizes that the first learner reports, and every later one must match."""
 
@@ -57,6 +69,9 @@ class Spec:
     """Held-out rows in each measurement during the run. With 0 there is none."""
     chat_template: str | None = None
     """The template to export, if training does not use the tokenizer's own."""
+    vocabulary: Vocabulary | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know about the data and the model."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,13 @@ class Run:
     files: tuple[File, ...]
     format: int = 2
     """The format under which the run began. In 2, some of the recipe's defaults are `auto`."""
+    skipped: dict[str, str] = field(default_factory=dict, compare=False)
+    """Files in the data's folder that are not read, each with the reason."""
+
+    @property
+    def is_lenient(self) -> bool:
+        """A run of format 1 keeps its rows and its tokens, and no newer check refuses it."""
+        return self.format == 1
 
     @property
     def terms(self) -> str:
@@ -81,8 +103,8 @@ class Run:
         for key, _ in keys():
             old, new = _lookup(self.recipe, key), _lookup(other.recipe, key)
             role = _ROLES.get(key, "")
-            if self._content(role) and other._content(role):
-                if self._content(role) != other._content(role):
+            if self.content(role) and other.content(role):
+                if self.content(role) != other.content(role):
                     raise _misfit(f"the content of {key} ({new}) has changed")
             elif old != new and key.startswith(_FIXED) and key not in _FREE:
                 raise _misfit(f"{key} was {old!r}, and is now {new!r}")
@@ -93,8 +115,17 @@ class Run:
         recipe = as_in_format_1(other.recipe) if self.format == 1 else other.recipe
         return dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
 
-    def _content(self, role: str) -> list[str]:
+    def content(self, role: str) -> list[str]:
         return [file.sha256 for file in self.files if file.role == role]
+
+
+@dataclass(frozen=True)
+class Exported(Run):
+    """The content of an export's `skerry.json`."""
+
+    revision: str | None = None
+    """The base model's."""
+    vocabulary: Vocabulary | None = None
 
 
 @dataclass(frozen=True)

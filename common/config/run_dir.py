@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
+from .pinning import with_files_chosen_by
 from .run import Run, Spec
 
 
@@ -58,7 +59,7 @@ class RunDir:
         old = self.read()
         if old.kind != run.kind:
             raise SkerryError(f"{self.path} holds a {old.kind} run. Use another run directory.")
-        return old.continued_as(run)
+        return old.continued_as(with_files_chosen_by(run, old) if old.is_lenient else run)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -52,6 +52,7 @@ class Report:
     evaluated_seconds: float = 0.0
     peak_memory: int = field(default=0, compare=False)
     gpu_use: float | None = field(default=None, compare=False)
+    dropped_rows: int = 0
 
 
 @dataclass(frozen=True)

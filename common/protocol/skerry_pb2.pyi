@@ -135,7 +135,7 @@ class Welcome(_message.Message):
     def __init__(self, connection: _Optional[int] = ..., incarnation: _Optional[int] = ..., history_kept: bool = ..., timeline: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use")
+    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use", "dropped_rows")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class Report(_message.Message):
     EVALUATED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PEAK_MEMORY_FIELD_NUMBER: _ClassVar[int]
     GPU_USE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tokens: int
     cursor: int
@@ -168,7 +169,8 @@ class Report(_message.Message):
     evaluated_seconds: float
     peak_memory: int
     gpu_use: float
-    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ...) -> None: ...
+    dropped_rows: int
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ..., dropped_rows: _Optional[int] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate")

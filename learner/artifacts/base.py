@@ -2,18 +2,24 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import huggingface_hub
+import safetensors
 import transformers
 
 from skerry.common import documents
+from skerry.common.config.folders import LFS_POINTER, lfs_refusal
 from skerry.common.config.locations import cache_folder
-from skerry.common.config.pinning import MODEL_FILES
+from skerry.common.config.pinning import MODEL_FILES, require_model_folder
+from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError, first_line
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,19 +35,24 @@ class Base:
     """It comes only from this machine's own command line."""
     is_prefetched: bool = False
     """If so the Hub is not asked, since each request would be slow to fail with no internet."""
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    is_lenient: bool = False
 
     @classmethod
     def find(
         cls, name: str, revision: str | None, trust_remote_code: bool, refresh: bool = False
     ) -> Self:
         transformers.logging.disable_progress_bar()
-        if Path(name).is_dir():
+        if Path(name).is_dir() or Path(name).is_absolute():
+            require_model_folder(Path(name), cls.MARKER)
             return cls(name, None, trust_remote_code)
         receipt = _receipt(name, revision)
         if not refresh and receipt.exists() and (folder := Path(receipt.read_text())).is_dir():
             return cls(name, folder.name, trust_remote_code, is_prefetched=True)
-        with loading(name):
+        try:
             config = transformers.utils.cached_file(name, cls.MARKER, revision=revision)
+        except (OSError, ValueError) as error:
+            raise _not_found(name, error) from None
         return cls(name, Path(config).parent.name, trust_remote_code)
 
     def load(self, kind: Any, **options: Any) -> Any:
@@ -54,8 +65,43 @@ class Base:
                 **options,
             )
 
-    def tokenizer(self) -> Any:
+    def model(self, kind: Any, **options: Any) -> Any:
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        return self.require_whole(*self.load(kind, **options))
+
+    def require_whole(self, model: Any, report: dict[str, Any]) -> Any:
+        """The loaders fill a weight that is missing with random values, and go on."""
+        missing, extra = (sorted(report[it]) for it in ("missing_keys", "unexpected_keys"))
+        if misshapen := sorted(it[0] for it in report["mismatched_keys"]):
+            raise SkerryError(
+                f"The weights of {self.name} do not fit its config: {misshapen[0]} has another "
+                "shape."
+            )
+        instead = f" It has {extra[0]} instead: save it under the plain names." if extra else ""
+        if missing:
+            problem = f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
+            if not self.is_lenient:
+                raise SkerryError(f"{problem} They would be random.{instead}")
+            log.warning("%s They are random.", problem)
+        return model
+
+    def stock_tokenizer(self) -> Any:
         return self.load(transformers.AutoTokenizer)
+
+    def tokenizer(self) -> Any:
+        tokenizer, added = self.stock_tokenizer(), self.vocabulary
+        known = tokenizer.get_vocab() if added.markers or added.words else {}
+        for tokens, special in ((added.markers, True), (added.words, False)):
+            new = [it for it in tokens if it not in known]
+            made = [transformers.AddedToken(it, special=special, normalized=False) for it in new]
+            tokenizer.add_tokens(made, special_tokens=special)
+        return tokenizer
+
+    def has_file(self, name: str) -> bool:
+        options = {"revision": self.revision, "local_files_only": self.is_prefetched}
+        with contextlib.suppress(OSError):
+            return bool(transformers.utils.cached_file(self.name, name, **options))
+        return False
 
     def config(self) -> Any:
         config = self.load(transformers.AutoConfig)
@@ -103,6 +149,19 @@ def _receipt(name: str, revision: str | None) -> Path:
     return cache_folder() / "prefetched" / hashlib.sha256(f"{name}@{revision}".encode()).hexdigest()
 
 
+def _not_found(name: str, error: Exception) -> SkerryError:
+    cause, errors = error.__cause__ or error, huggingface_hub.errors
+    if isinstance(cause, errors.GatedRepoError):
+        return SkerryError(f"{name} is gated. Ask for access on its Hub page, and set HF_TOKEN.")
+    if isinstance(cause, errors.RepositoryNotFoundError):
+        on_hub = "the Hub shows no such model. A private one needs HF_TOKEN."
+    elif isinstance(cause, errors.LocalEntryNotFoundError):
+        on_hub = "the Hub is out of reach."
+    else:
+        on_hub = f"it does not load from the Hub: {first_line(error)}"
+    return SkerryError(f"Cannot load the model {name}: there is no such folder, and {on_hub}")
+
+
 def _needs_trust(name: str) -> SkerryError:
     return SkerryError(
         f"The model {name} runs its own code. To allow that, pass --trust-remote-code."
@@ -113,7 +172,11 @@ def _needs_trust(name: str) -> SkerryError:
 def loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, safetensors.SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise _needs_trust(name) from None
+        for path in (it for pattern in MODEL_FILES for it in Path(name).rglob(pattern)):
+            with path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise lfs_refusal(path) from None
         raise SkerryError(f"Cannot load the model {name}: {first_line(error)}") from None

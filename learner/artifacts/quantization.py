@@ -14,7 +14,20 @@ BYTES_PER_VALUE = 0.516
 
 def _require_bitsandbytes() -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise SkerryError("tuning.method: qlora needs `pip install bitsandbytes`.")
+        raise SkerryError("A quantized base model needs `pip install bitsandbytes`.")
+
+
+def stored_method(config: Any) -> str | None:
+    """How a checkpoint is quantized already, if it is."""
+    stored = getattr(config, "quantization_config", None)
+    return str(stored.get("quant_method", "bitsandbytes")) if stored else None
+
+
+def stored_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """The options that load a checkpoint which bitsandbytes has quantized."""
+    _require_bitsandbytes()
+    config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    return {"config": config, "device_map": {"": device}}
 
 
 def loader_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

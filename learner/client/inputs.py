@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from skerry.common.config.run import File, Run
+from skerry.common.config.run import File, Run, Spec, Vocabulary
 from skerry.common.protocol.join import Join
 from . import bootstrap
 
@@ -15,6 +15,16 @@ class RunInputs:
     revision: str | None = None
     """The base model's, if the run has pinned one."""
     trust_remote_code: bool = False
+    vocabulary: Vocabulary | None = None
+    """The run's, once a learner has chosen it."""
+
+    @classmethod
+    def of(cls, run: Run, spec: Spec | None, join: Join | None, trust: bool) -> "RunInputs":
+        return (
+            cls(run, join, spec.model_revision, trust, spec.vocabulary)
+            if spec
+            else cls(run, join, None, trust)
+        )
 
     def pinned(self, role: str) -> list[File]:
         return [file for file in self.run.files if file.role == role]

@@ -87,6 +87,10 @@ class Link:
             self._replica.usage = usage
             self._replica.stepped(tokens, seconds, loss, as_planned)
 
+    def dropped(self, rows: int) -> None:
+        with self._changed:
+            self._replica.dropped_rows += rows
+
     def next_plan(
         self, wait: bool, leave_by: float | None, is_delivered: Callable[[Payload], bool] | None
     ) -> tuple[Plan, list[Fetched]]:

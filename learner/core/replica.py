@@ -80,7 +80,7 @@ class Replica:
         self._join_at: tuple[int, ...] | None = None
         self._ready = False
         self._in_step = False
-        self._steps = self._tokens = 0
+        self._steps = self._tokens = self.dropped_rows = 0
         self._loss: float | None = None
         self._rows = RowQueue()
         self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
@@ -129,6 +129,7 @@ class Replica:
             evaluated_seconds=self._evaluated[2],
             peak_memory=self.usage[0],
             gpu_use=self.usage[1],
+            dropped_rows=self.dropped_rows,
         )
 
     def next_fetch(self) -> messages.FetchRequest | None:

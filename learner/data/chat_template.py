@@ -6,11 +6,9 @@ What a template does not support is written into the text, so that nothing vanis
 import json
 from typing import Any
 
-import jinja2
-
 from skerry.common.errors import SkerryError, first_line
 from .readers import BadRow
-from .shapes import Turn
+from .turns import Turn
 
 BUILT_IN = {
     # It needs no token that a base model has not seen.
@@ -88,7 +86,7 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 turns, tools, chat_template=self._text, tokenize=False, add_generation_prompt=prompt
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise BadRow(f"the chat template refuses this row: {first_line(error)}") from None
         return text
 

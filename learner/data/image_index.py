@@ -16,6 +16,7 @@ from skerry.common.config.recipe import Data
 from skerry.common.config.run import File
 from skerry.common.errors import SkerryError, first_line
 from . import readers
+from .values import is_empty, key_of
 
 _PICTURE_COLUMNS = "file_name", "image", "video", "url", "image_url", "path", "file", "filename"
 _CAPTION_COLUMNS = "text", "caption", "prompt", "description"
@@ -85,6 +86,8 @@ def _key(name: str) -> str:
 class ImageIndex:
     def __init__(self, files: list[tuple[File, Path]], data: Data) -> None:
         self._data = data
+        self.left: dict[str, None] = {}
+        """The columns that are not used."""
         self._exact = {file.name: (file, path) for file, path in files}
         self._loose = {_key(file.name): (file, path) for file, path in files}
         pictures = [it for it in files if media.is_media(it[0].name)]
@@ -133,16 +136,19 @@ class ImageIndex:
 
         for line, row in readers.read_rows(path, self._data.encoding, is_header, of_lines):
             where = readers.where(Path(file.path), line)
-            names = list(row) if isinstance(row, dict) else []
+            ignored = {key_of(it) for it in self._data.ignore_columns}
+            given = list(row) if isinstance(row, dict) else []
+            names = [it for it in given if key_of(it) not in ignored]
             if (column := self._column(names, is_picture=True)) is None or not row[column]:
                 raise SkerryError(
                     f"{where} names no picture. Call its column file_name, image or url, or set "
                     "data.columns.image."
                 )
             described = self._column(names, is_picture=False)
+            self.left |= {it: None for it in given if it not in (column, described)}
             caption = row[described] if described else None
             caption = caption[0] if isinstance(caption, list) and caption else caption
-            caption = None if caption is None else _tidy(str(caption))
+            caption = None if caption is None else "" if is_empty(caption) else _tidy(str(caption))
             if not caption and self._data.caption is not None:
                 caption = self._data.caption
             item = self._item(row[column], PurePosixPath(file.name).parent, where, caption)

@@ -24,7 +24,7 @@ from .chat_template import (
     trial_call,
 )
 from .readers import BadRow
-from .shapes import Turn
+from .turns import Turn
 
 Span = tuple[int, int]
 
@@ -46,8 +46,14 @@ class AnswerFinder:
         self._between = text.partition(ANSWERED)[2].partition(ASKED_AGAIN)[0]
         after_last = text.partition(ANSWERED_AGAIN)[2]
         self._ends = self._find_ends(after_last)
-        if template.has_calls:
-            self._ends += self._find_call_end(question, ends_by_next_role=not after_last.strip())
+        call_ends = (
+            self._find_call_end(question, not after_last.strip()) if template.has_calls else []
+        )
+        self.stops = list(dict.fromkeys([*(self._ends[-1:] or [self._eos]), *call_ends]))
+        """The tokens with which a last turn ends. gpt-oss ends an earlier one with another."""
+        self._ends += call_ends
+        self.sample = template.trial([said("system", MARK), *turns], prompt=True) + text
+        """A rendering that holds the template's markers."""
 
     def _controls(self, text: str) -> list[str]:
         return [token for token in self._control.findall(text) if not _OPENER.search(token)]

@@ -1,6 +1,7 @@
 """Reads rows from data files one at a time, each with the line on which it starts."""
 
 import codecs
+import collections
 import contextlib
 import csv
 import gzip
@@ -17,7 +18,7 @@ from typing import IO, Any, cast
 
 import zstandard
 
-from skerry.common.config.locations import FORMATS, format_of
+from skerry.common.config.folders import FORMATS, LFS_POINTER, format_of, lfs_refusal
 from skerry.common.errors import SkerryError, first_line
 
 MAX_ROW_CHARACTERS = 32 << 20
@@ -28,6 +29,7 @@ Rows = Iterator[tuple[int, Any]]
 # Comment lines, and the fences that come with text pasted from Markdown, count as space.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*\n)*+")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_MISSING = "NaN", "<NA>"
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -52,27 +54,52 @@ def read_rows(
     encoding: str,
     is_header: Callable[[list[str]], bool],
     cut_text: Callable[[Iterator[tuple[int, str]]], Rows],
+    kind: str | None = None,
 ) -> Rows:
-    """`cut_text` makes rows of a plain text's numbered lines."""
+    """`cut_text` makes rows of a plain text's numbered lines. `kind` overrules the file's name."""
+    with _reading(path) as binary:
+        kind = kind or format_of(path.name) or _guess_format(path, binary.peek(8)[:8])
+        if kind in ("parquet", "arrow"):
+            yield from _table_rows(binary, path, kind)
+        elif kind == "json":
+            yield from _json_rows(_as_text(binary, encoding))
+        elif kind == "csv":
+            are_text = _quotes_are_text(path, encoding)
+            yield from _csv_rows(_lines(_as_text(binary, encoding)), is_header, are_text)
+        else:
+            yield from cut_text(enumerate(_lines(_as_text(binary, encoding)), 1))
+
+
+def kind_of(path: Path, encoding: str, is_header: Callable[[list[str]], bool]) -> str | None:
+    """The format, by the file's name. But editors and spreadsheets save rows as `.txt` too."""
+    if (kind := format_of(path.name)) != "text" or ".md" in path.suffixes:
+        return kind
+    with _reading(path) as binary:
+        start = _as_text(binary, encoding).read(4096)
+    if re.match(r'\s*(\[\s*)?{\s*"', start):
+        return "json"
+    names = re.split("[,;\t]", start.partition("\n")[0].replace('"', ""))
+    is_table = len(names) > 1 and all(len(it.split()) <= 3 for it in names) and is_header(names)
+    return "csv" if is_table else kind
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with _open(path) as binary:
-            head = binary.peek(8)[:8]
-            kind = format_of(path.name) or _guess_format(path, head)
-            if kind in ("parquet", "arrow"):
-                yield from _table_rows(binary, path, kind)
-                return
-            marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-            text = io.TextIOWrapper(binary, marked or encoding, errors="surrogateescape")
-            if kind == "json":
-                yield from _json_rows(text)
-            elif kind == "csv":
-                yield from _csv_rows(_lines(text), is_header)
-            else:
-                yield from cut_text(enumerate(_lines(text), 1))
+            if binary.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
+                raise lfs_refusal(path)
+            yield binary
     except BadRow as error:
         raise SkerryError(f"{where(path, error.line)}: {error}") from None
     except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, UnicodeError) as error:
         raise SkerryError(f"{path} is damaged or cut short: {first_line(error)}") from None
+
+
+def _as_text(binary: io.BufferedReader, encoding: str) -> IO[str]:
+    head = binary.peek(4)
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    return io.TextIOWrapper(binary, marked or encoding, errors="surrogateescape")
 
 
 class _Zstandard(io.RawIOBase):
@@ -179,9 +206,24 @@ def _json_rows(text: IO[str]) -> Rows:
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> Rows:
-    """The header is the first line that names known columns, under any usual delimiter."""
+def _quotes_are_text(path: Path, encoding: str) -> bool:
+    """Whether cells were simply joined with tabs: quoting fails, and each line has as many tabs."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with _reading(path) as binary:
+        lines = _lines(_as_text(binary, encoding))
+        if "\t" not in next(lines, ""):
+            return False
+        with contextlib.suppress(csv.Error):
+            collections.deque(csv.reader(lines, delimiter="\t", strict=True), 0)
+            return False
+    with _reading(path) as binary:
+        return len({it.count("\t") for it in _lines(_as_text(binary, encoding)) if it.strip()}) == 1
+
+
+def _csv_rows(
+    lines: Iterator[str], is_header: Callable[[list[str]], bool], quotes_are_text: bool
+) -> Rows:
+    """The header is the first line that names known columns, under any usual delimiter."""
     top = list(itertools.islice(lines, 20))
     candidates = [(skip, delimiter) for skip in range(len(top)) for delimiter in ",;\t|"]
     skip, delimiter = next(
@@ -190,7 +232,10 @@ def _csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> R
     )
     is_padded = f"{delimiter} " in "".join(top[skip : skip + 1])
     rest = itertools.chain(top[skip:], lines)
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    quote = None if quotes_are_text else '"'
+    reader = csv.reader(
+        rest, delimiter=delimiter, quotechar=quote, skipinitialspace=is_padded, strict=True
+    )
     line = skip + 1
     try:
         header = next(reader, [])
@@ -203,7 +248,8 @@ def _csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> R
                 problem = f"{len(cells)} cells, and the header has {len(header)}."
                 raise BadRow(f"this row has {problem} Quote text that holds {delimiter!r}.", line)
             if cells != header and any(cell.strip() for cell in cells) and cells != ["```"]:
-                yield line, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+                filled = ("" if it in _MISSING else it for it in cells[: len(header)])
+                yield line, dict(itertools.zip_longest(header, filled, fillvalue=""))
             line = skip + reader.line_num + 1
     except csv.Error as error:
         raise BadRow(f"a quotation mark is misplaced or never closed ({error}).", line) from None

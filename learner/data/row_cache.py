@@ -1,43 +1,48 @@
 """Checks each data file once, and copies its rows into a cache that is read by index."""
 
-import functools
 import hashlib
 import json
 import os
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from skerry.common import documents
-from skerry.common.config.locations import cache_folder, format_of
+from skerry.common.config.folders import format_of
+from skerry.common.config.locations import cache_folder
 from skerry.common.config.recipe import Data
 from skerry.common.errors import SkerryError
 from . import readers
 from .readers import BadRow, Rows
 from .shapes import Row, Shapes
 
-FORMAT = 1
+FORMAT = 2
 """Part of each cache key. It changes with the layout here, and with how rows are read."""
 
-# One entry for each row: where its JSON is in the copy, and its file and line in the source.
-_ENTRY = struct.Struct("<qiiq")
+# One entry for each row: where its JSON is in the copy, its file and line, and its digest.
+_ENTRY = struct.Struct("<qiiq8s")
+_LONGEST_LINE = 1 << 18
+"""Characters that are tokenized at once."""
 
 
 class TextCutter:
     """Cuts plain text into rows that fit `max_length`, at line ends where it can."""
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, is_lenient: bool = False) -> None:
         # Lines are counted apart, and may take a few more tokens together, or with BOS and EOS.
         self._tokenizer, self._room = tokenizer, max(1, max_length - 2 - max_length // 50)
+        self._longest = readers.MAX_ROW_CHARACTERS if is_lenient else _LONGEST_LINE
 
     @property
     def identity(self) -> object:
-        return self._room, sorted(self._tokenizer.get_vocab().items())
+        return self._room, self._longest, sorted(self._tokenizer.get_vocab().items())
 
     def __call__(self, lines: Iterator[tuple[int, str]]) -> Rows:
         text, used, first = "", 0, 1
@@ -51,11 +56,12 @@ class TextCutter:
             yield first, {"text": text}
 
     def _pieces(self, line: str) -> Iterator[tuple[str, int]]:
-        tokens = len(self._tokenizer(line, add_special_tokens=False, verbose=False)["input_ids"])
-        if tokens <= self._room or len(line) == 1:
+        head = line[: self._longest]
+        tokens = len(self._tokenizer(head, add_special_tokens=False, verbose=False)["input_ids"])
+        if (tokens <= self._room and head == line) or len(line) == 1:
             yield line, tokens
             return
-        size = max(1, int(0.9 * len(line) * self._room / tokens))
+        size = max(1, min(len(head), int(0.9 * len(head) * self._room / max(1, tokens))))
         start = 0
         while start < len(line):
             stop = start + size
@@ -65,21 +71,44 @@ class TextCutter:
             start = stop
 
 
+@dataclass
+class Summary:
+    shapes: list[str] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    """Of each file."""
+    plain_files: list[int] = field(default_factory=list)
+    used: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+    """Columns, and keys of turns."""
+    has_split: bool = False
+
+
 class RowCache:
     def __init__(
-        self, files: Sequence[tuple[Path, str]], data: Data, cutter: Callable[[], TextCutter]
+        self,
+        files: Sequence[tuple[Path, str]],
+        data: Data,
+        cutter: Callable[[], TextCutter],
+        split: str | None = None,
+        is_lenient: bool = False,
     ) -> None:
         """`files` are paths with their digests. Only plain text needs the cutter."""
-        self._paths, self._data, self._cutter = [path for path, _ in files], data, cutter
-        kinds = [(format_of(path.name), digest) for path, digest in files]
-        cutting = cutter().identity if any(kind == "text" for kind, _ in kinds) else None
-        identity = FORMAT, kinds, data.columns.model_dump(), data.encoding, cutting
+        self.paths, self._data, self._cutter = [path for path, _ in files], data, cutter
+        self._split, self._is_lenient = split, is_lenient
+        is_header = Shapes(data).is_header
+        self._kinds = [
+            format_of(it.name) if is_lenient else readers.kind_of(it, data.encoding, is_header)
+            for it in self.paths
+        ]
+        cutting = cutter().identity if "text" in self._kinds else None
+        options = data.columns.model_dump(), data.ignore_columns, data.encoding, split, is_lenient
+        identity = FORMAT, self._kinds, [digest for _, digest in files], options, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
-            if not (folder / "shapes.json").exists():
-                self._copy(folder)
-        self.shapes: list[str] = json.loads((folder / "shapes.json").read_text())
+            if not (written := folder / "shapes.json").exists():
+                documents.replace_file(written, documents.dump(self._copy(folder)))
+        self.summary = documents.parse(Summary, written.read_bytes(), written)
         self._index_path = folder / "index"
         self._rows, self._index = (os.open(folder / it, os.O_RDONLY) for it in ("rows", "index"))
         for descriptor in (self._rows, self._index):
@@ -90,47 +119,58 @@ class RowCache:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        offset, size, _, _ = self._entry(index)
+        offset, size, *_ = self._entry(index)
         row: Row = json.loads(os.pread(self._rows, size, offset))
         return row
 
     def where(self, index: int) -> str:
-        _, _, file, line = self._entry(index)
-        return readers.where(self._paths[file], line)
+        _, _, file, line, _ = self._entry(index)
+        return readers.where(self.paths[file], line)
 
     def longest(self, count: int) -> list[int]:
         """The rows with the most bytes."""
         sizes = np.memmap(self._index_path, np.int32, "r")[2 :: _ENTRY.size // 4]
         return [int(it) for it in np.argpartition(sizes, -min(count, len(sizes)))[-count:]]
 
+    def digests(self) -> NDArray[np.int64]:
+        """Equal rows have equal digests."""
+        return np.memmap(self._index_path, np.int64, "r")[3 :: _ENTRY.size // 8]
+
     def _entry(self, index: int) -> tuple[int, ...]:
         return _ENTRY.unpack(os.pread(self._index, _ENTRY.size, index * _ENTRY.size))
 
-    def _copy(self, folder: Path) -> None:
+    def _copy(self, folder: Path) -> Summary:
         seen: set[str] = set()
+        summary = Summary(rows=[0] * len(self.paths))
         with (folder / "rows").open("wb") as rows, (folder / "index").open("wb") as index:
-            for file, path in enumerate(self._paths):
-                for line, row in self._normalized(path):
+            for file, path in enumerate(self.paths):
+                for line, row in self._normalized(file, summary):
                     try:
                         data = json.dumps(row, ensure_ascii=False, default=str).encode()
                     except UnicodeEncodeError:
                         problem = "this row has half of a character, such as a cut-off emoji."
                         raise SkerryError(f"{readers.where(path, line)}: {problem}") from None
-                    index.write(_ENTRY.pack(rows.tell(), len(data), file, line))
+                    digest = hashlib.blake2b(data, digest_size=8).digest()
+                    index.write(_ENTRY.pack(rows.tell(), len(data), file, line, digest))
                     rows.write(data)
                     seen.add(next(iter(row)))
+                    summary.rows[file] += 1
             for written in (rows, index):
                 written.flush()
                 os.fsync(written.fileno())
         if not seen:
-            raise SkerryError(f"{self._paths[0]} has no rows.")
-        documents.replace_file(folder / "shapes.json", json.dumps(sorted(seen)).encode())
+            raise SkerryError(f"{self.paths[0]} has no rows.")
+        summary.shapes = sorted(seen)
+        return summary
 
-    def _normalized(self, path: Path) -> Iterator[tuple[int, Row]]:
-        shapes = Shapes(self._data.columns)
-        read = functools.partial(readers.read_rows, path, self._data.encoding, shapes.is_header)
-        rows = read(lambda lines: self._cutter()(lines))
-        if format_of(path.name) == "text":
+    def _normalized(self, file: int, summary: Summary) -> Iterator[tuple[int, Row]]:
+        path, kind = self.paths[file], self._kinds[file]
+        shapes = Shapes(self._data, self._split, self._is_lenient)
+        rows = readers.read_rows(
+            path, self._data.encoding, shapes.is_header, lambda it: self._cutter()(it), kind
+        )
+        if kind == "text":
+            summary.plain_files.append(file)
             yield from rows
             return
         for line, value in rows:
@@ -139,3 +179,10 @@ class RowCache:
                     yield line, shapes.normalize(row)
             except BadRow as error:
                 raise SkerryError(f"{readers.where(path, line)}: {error}") from None
+        try:
+            shapes.finish()
+        except BadRow as error:
+            raise SkerryError(f"{path}: {error}") from None
+        summary.used += [it for it in shapes.used if it not in summary.used]
+        summary.left += [it for it in shapes.audit.left if it not in summary.left]
+        summary.has_split |= shapes.has_split

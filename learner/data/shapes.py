@@ -1,232 +1,228 @@
-"""Converts rows in every common format to one of three shapes: messages, prompt or text.
+"""Converts rows in every common format to one of four shapes: messages, prompt, text or tokens."""
 
-A turn has `role`, `content` (text), and where they apply `reasoning`, `tool_calls`,
-`tool_call_id`, `name` and `weight`. Tool calls and tools are OpenAI's, with arguments as objects.
-"""
-
-import json
+import contextlib
+import functools
+import itertools
+import re
 from collections.abc import Collection
 from typing import Any
 
-from skerry.common.config.recipe import Columns
+from skerry.common.config.folders import HELD_OUT
+from skerry.common.config.recipe import Data
+from .columns import Audit, Fields
 from .readers import BadRow
+from .turns import REASONING, Turn, is_turn, parse_system, parse_tools, parse_turns
+from .values import as_text, as_text_or_json, decoded, is_empty, key_of
 
-Turn = dict[str, Any]
-
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
-}
-_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
-_WEIGHT_KEYS = "weight", "train", "training"
-
-
-def decoded(value: Any, what: str) -> Any:
-    """Parses a nested value that a spreadsheet or data set holds as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise BadRow(f"{what} must be JSON, and is {value[:40]!r}.") from None
-
-
-def as_text(value: Any, what: str) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    raise BadRow(f"{what} must be text, not {type(value).__name__}.")
-
-
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = decoded(value, what) or []
-    items = [decoded(it, what) for it in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(item, dict) for item in items):
-        raise BadRow(f"{what} must be a list of objects.")
-    return items
-
-
-def parse_tools(value: Any) -> list[dict[str, Any]]:
-    tools = _objects(value, "tools")
-    return [it if "function" in it else {"type": "function", "function": it} for it in tools]
-
-
-def parse_turns(value: Any, what: str) -> list[Turn]:
-    turns = [_turn(raw) for raw in _objects(value, what)]
-    _link_results(turns)
-    return turns
-
-
-def _first(raw: dict[str, Any], *keys: str) -> Any:
-    return next((raw[key] for key in keys if raw.get(key) is not None), None)
-
-
-def _turn(given: dict[str, Any]) -> Turn:
-    raw = {key.strip().lower(): value for key, value in given.items()}
-    speaker = str(_first(raw, "role", "from")).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRow(
-            f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool."
-        )
-    role, content = _ROLES[speaker], _first(raw, "content", "value", "text")
-    if role == "user" and content is None:
-        raise BadRow(f"a user turn has no content. Its keys are {', '.join(list(raw)[:10])}.")
-    reasoning = as_text(_first(raw, *_REASONING_KEYS), "reasoning")
-    calls = _objects(_first(raw, "tool_calls", "function_call"), "tool_calls")
-    if speaker == "function_call":
-        content, calls = None, _objects(content, "a function_call")
-    elif _is_parts(content):
-        content, thought, more_calls = _parts(content)
-        reasoning, calls = reasoning + thought, calls + more_calls
-    elif role == "tool" and isinstance(content, dict | list):
-        content = json.dumps(content, ensure_ascii=False)
-    turn = {"role": role, "content": as_text(content, "a turn's content")}
-    optional = {
-        "reasoning": reasoning,
-        "tool_calls": [_call(call) for call in calls],
-        "tool_call_id": raw.get("tool_call_id"),
-        "name": raw.get("name"),
-    }
-    weight = _first(raw, *_WEIGHT_KEYS)
-    if weight not in (None, 0, 1, "0", "1"):
-        raise BadRow(f"a turn's weight must be 0 or 1, not {weight!r}.")
-    skipped = {"weight": 0} if weight in (0, "0") else {}
-    return turn | {key: value for key, value in optional.items() if value} | skipped
-
-
-def _is_parts(content: Any) -> bool:
-    def is_part(it: Any) -> bool:
-        return (
-            isinstance(it, dict) and "type" in it and (len(it) < 3 or "text" in it or "value" in it)
-        )
-
-    return isinstance(content, list) and all(map(is_part, content))
-
-
-def _parts(parts: list[dict[str, Any]]) -> tuple[str, str, list[dict[str, Any]]]:
-    text, reasoning, calls = "", "", []
-    for part in parts:
-        kind = str(part["type"])
-        value = _first(part, "text", "value", "content", kind)
-        if kind in ("text", "input_text", "output_text"):
-            text += as_text(value, "a text part")
-        elif kind in _REASONING_KEYS:
-            reasoning += as_text(value, "a reasoning part")
-        elif kind == "tool_call":
-            calls += _objects(value, "a tool_call part")
-        else:
-            raise BadRow(f"a part has the type {kind[:30]!r}, and Skerry trains on text only.")
-    return text, reasoning, calls
-
-
-def _call(raw: dict[str, Any]) -> dict[str, Any]:
-    function = decoded(raw.get("function"), "a tool call") or raw
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no name.")
-    arguments = decoded(_first(function, "arguments", "parameters"), "a tool call's arguments")
-    body = {"name": function["name"], "arguments": arguments or {}}
-    return {"type": "function", "function": body} | ({"id": raw["id"]} if raw.get("id") else {})
-
-
-def _link_results(turns: list[Turn]) -> None:
-    """Some templates need each call to have an id (Mistral's: of 9 characters), and its result."""
-    count, unanswered = 0, list[dict[str, Any]]()
-    for turn in turns:
-        if "tool_calls" in turn:
-            unanswered = list(turn["tool_calls"])
-            for call in unanswered:
-                call.setdefault("id", f"call{(count := count + 1):05}")
-        elif turn["role"] == "tool" and unanswered:
-            named = (call for call in unanswered if call["id"] == turn.get("tool_call_id"))
-            unanswered.remove(call := next(named, unanswered[0]))
-            turn.setdefault("tool_call_id", call["id"])
-            turn.setdefault("name", call["function"]["name"])
-
+IGNORED = -100
+"""The label of a token that is not a target."""
 
 Row = dict[str, Any]
+Marks = tuple[str, ...]
 
-# For each shape, the sets of columns that mark it. The first that a row has wins.
-_CHAT = ("messages",), ("conversations",), ("conversation",)
-_PAIRS = ("prompt", "completion"), ("prompt", "response")
-_ALPACA = ("instruction", "output"), ("instruction", "response"), ("input", "output")
-_TEXT = (("text",),)
-_PREFERENCE = "chosen", "rejected", "kto_tag", "label"
-_MEDIA = "images", "videos", "audios"
-
-
-def _key(name: Any) -> str:
-    return str(name).strip().lower()
+_CHAT = "messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue"
+_ASKED = "instruction", "prompt", "question", "query", "problem", "input", "inputs", "input_text"
+_ANSWERED = "completion", "output", "response", "solution", "answer", "targets", "output_text"
+_MASKS = "completion_mask", "assistant_masks", "loss_mask"
+# The sets of columns that mark a shape. The first that a row has wins.
+_MARKS: tuple[Marks, ...] = (
+    *(("input_ids", it) for it in ("labels", *_MASKS)),
+    *((it,) for it in _CHAT[:3]),
+    *(("prompt", it) for it in ("completion", "response")),
+    *(("instruction", it) for it in ("output", "response")),
+    ("input", "output"),
+    ("text",),
+    *((it,) for it in _CHAT[3:]),
+    *itertools.product(_ASKED, _ANSWERED),
+    ("input_ids",),
+)
+_SYSTEM = "system", "system_prompt", "system_message", "system_instruction", "systeminstruction"
+_CONTEXT = "input", "context"
+_TOOLS = "tools", "functions", "toolconfig"
+_KNOWN = {*itertools.chain(*_MARKS), *_SYSTEM, *_CONTEXT, *_TOOLS}
+_VERDICTS = {"true", "false", "good", "bad", "chosen", "rejected", "desirable", "undesirable"}
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*{.*?["'](role|from)["']""", re.DOTALL)
 
 
 class Shapes:
-    def __init__(self, columns: Columns) -> None:
-        named = {standard: _key(own) for standard, own in columns if own}
-        self._renamed = named
-        self._marks: tuple[tuple[str, ...], ...] = (*_CHAT, *_PAIRS, *_ALPACA, *_TEXT)
+    """Reads the rows of one file."""
+
+    def __init__(self, data: Data, split: str | None = None, is_lenient: bool = False) -> None:
+        self._renamed = {standard: key_of(own) for standard, own in data.columns if own}
+        self._split, self._is_lenient = split or "train", is_lenient
+        self.audit = Audit(data.ignore_columns, refuses=not is_lenient)
+        self.has_split = False
+        """Whether the file holds several splits, of which the wanted one was read."""
+        self._seen: dict[str, set[str]] = {"label": set(), "split": set()}
         # Columns that the user names decide the shape, whatever else a row has.
-        for marks in (_CHAT[0], _PAIRS[0], _TEXT[0]):
-            if named.keys() & set(marks):
-                self._marks = (marks,)
-                break
+        choices = ("messages",), ("prompt", "completion"), ("text",)
+        self._marks = tuple(it for it in choices if self._renamed.keys() & it)[:1] or _MARKS
+        self._present = functools.lru_cache(256)(
+            lambda names: [it for it in self._marks if names.issuperset(it)]
+        )
 
     def is_header(self, names: Collection[str]) -> bool:
         return self._marks_in(self._standardized(dict.fromkeys(names, ""))) is not None
 
     def unwrapped(self, value: Any) -> list[Any]:
         """The rows in a value such as `{"data": [...]}`, or else the value as one row."""
-        if isinstance(value, dict) and not self.is_header(value):
-            for inner in value.values():
-                is_rows = isinstance(inner, list) and inner and isinstance(inner[0], dict)
-                if is_rows and self.is_header(inner[0]):
-                    return list(inner)
-        return [value]
+        if not isinstance(value, dict):
+            return [value]
+        if self.is_header(value):
+            return _by_row(value) or [value]
+        shared = {name: it for name, it in value.items() if key_of(name) in _KNOWN}
+        lists = {
+            key_of(name): it
+            for name, it in value.items()
+            if isinstance(it, list) and it and isinstance(it[0], dict)
+            if self.is_header({*it[0], *shared})
+        }
+        chosen = self._of_split(list(lists))
+        for name in map(key_of, value.keys() - shared.keys()):
+            if chosen and name not in chosen:
+                self.audit.leave(name)
+        rows = (it for name in chosen for it in lists[name])
+        return [shared | it if isinstance(it, dict) else it for it in rows] or [value]
+
+    def _of_split(self, names: list[str]) -> list[str]:
+        if self._is_lenient or len(names) < 2:
+            return names[:1]
+        if wanted := [it for it in names if it.startswith(self._split.lower())]:
+            self.has_split = True
+            return wanted
+        if self._split != "train" or any(it.startswith(HELD_OUT) for it in names):
+            raise BadRow(
+                f"this object holds {', '.join(names[:10])}, and not {self._split}. "
+                "Name one in data.split, or for the held-out rows in data.eval_split."
+            )
+        return names
 
     def normalize(self, value: Any) -> Row:
+        try:
+            return self._normalized(value)
+        except BadRow:
+            if self._is_lenient:  # The row keeps its number, and is dropped when it is reached.
+                return {"messages": []}
+            raise
+
+    def _normalized(self, value: Any) -> Row:
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object with columns, not {type(value).__name__}.")
-        row = self._standardized(value)
-        marks = self._marks_in(row)
-        _refuse_other_tasks(row, marks, chose_completion="completion" in self._renamed)
+        row = self.audit.fields(self._standardized(value), "column")
+        marks = self._marks_in(row.values)
+        self._refuse_other_tasks(row, marks)
         if marks is None:
             raise BadRow(self._advice(value))
-        if marks in _TEXT:
-            return {"text": as_text(row["text"], "text")}
-        if marks in _CHAT:
-            turns = parse_turns(row[marks[0]], marks[0])
-        elif marks in _ALPACA:
-            turns = _alpaca(row, *marks)
+        if marks[0] == "input_ids":
+            found = _tokens(row)
+        elif marks == ("text",):
+            found = {"text": as_text(row.take("text"), "text")}
         else:
-            prompt, completion = row[marks[0]], row[marks[1]]
-            is_plain = not isinstance(prompt, list | dict) and not isinstance(
-                completion, list | dict
-            )
-            if is_plain and not row.get("system") and not row.get("tools"):
-                return {
-                    "prompt": as_text(prompt, marks[0]),
-                    "completion": as_text(completion, marks[1]),
-                }
-            context = [turn | {"weight": 0} for turn in _as_turns(prompt, "user", marks[0])]
-            turns = context + _as_turns(completion, "assistant", marks[1])
-        system = as_text(row.get("system"), "system")
-        if system and not (turns and turns[0]["role"] == "system"):
+            found = self._conversation(row, marks)
+        passed_over = {*_ASKED, *_ANSWERED, *_CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
+        is_chosen = bool(self._renamed) or "input_ids" in found
+        self.audit.settle(found, passed_over if is_chosen else ())
+        return found
+
+    def finish(self) -> None:
+        """Refuses what only the whole file shows."""
+        if (labels := self._seen["label"]) and labels <= {"0", "1", "0.0", "1.0"}:
+            self.audit.refuse("label", _preference("label"))
+        if "train" in (splits := self._seen["split"]) and splits.intersection(HELD_OUT):
+            problem = "the column split has rows of several splits, and all would be trained."
+            self.audit.refuse("split", problem, "Save each split in a file of its own. ")
+
+    @property
+    def used(self) -> list[str]:
+        return [self._renamed.get(it, it) for it in self.audit.used]
+
+    def _conversation(self, row: Fields, marks: Marks) -> Row:
+        if len(marks) == 1:
+            turns = parse_turns(row.take(*marks), marks[0], self.audit)
+        else:
+            turns = self._exchange(row, *marks)
+        if turns and turns[-1]["role"] == "assistant" and "reasoning" not in turns[-1]:
+            thought = as_text_or_json(row.take(*REASONING, "complex_cot"), "reasoning")
+            turns[-1] |= {"reasoning": thought} if thought not in turns[-1]["content"] else {}
+        first = int(bool(turns) and turns[0]["role"] == "system")
+        turns[first:first] = self._history(row.take("history"))
+        if not first and (system := parse_system(row.take(*_SYSTEM), self.audit)):
             turns.insert(0, {"role": "system", "content": system})
-        tools = parse_tools(row.get("tools") or row.get("functions"))
-        return {"messages": turns, "tools": tools} if tools else {"messages": turns}
+        if tools := parse_tools(row.take(*_TOOLS)):
+            return {"messages": turns, "tools": tools}
+        if marks[0] == "prompt" and len(turns) == 2 and all(len(it) == 2 for it in turns):
+            return {"prompt": turns[0]["content"], "completion": turns[1]["content"]}
+        return {"messages": turns}
+
+    def _exchange(self, row: Fields, asked: str, answered: str) -> list[Turn]:
+        prompt, completion = row.take(asked), row.take(answered)
+        if before := self._as_turns(prompt, asked):
+            before = [turn | {"weight": 0} for turn in before]
+        else:
+            text = as_text_or_json(prompt, asked) if isinstance(prompt, dict) else prompt
+            question = as_text(text, asked)
+            for name in _CONTEXT:
+                more = _passage(row.take(name), name)
+                if more and (asked == "instruction" or more not in question):
+                    question = f"{question}\n{more}" if question else more
+            before = [{"role": "user", "content": question}]
+        after = self._as_turns(completion, answered)
+        if not after or (isinstance(completion, str) and after[0]["role"] != "assistant"):
+            after = [{"role": "assistant", "content": as_text_or_json(completion, answered)}]
+        return before + after
+
+    def _as_turns(self, value: Any, what: str) -> list[Turn]:
+        """Empty if the value is not turns, nor a cell that spells them out."""
+        if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+            with contextlib.suppress(BadRow):
+                value = decoded(value, what)
+        first = value[0] if isinstance(value, list) and value else value
+        return parse_turns(value, what, self.audit) if is_turn(first) else []
+
+    def _history(self, value: Any) -> list[Turn]:
+        history = decoded(value, "history") or []
+        if turns := self._as_turns(history, "history"):
+            return turns
+        if not isinstance(history, list) or not all(
+            isinstance(it, list) and len(it) == 2 for it in history
+        ):
+            self.audit.refuse("history", "history must be a list of [question, answer] pairs.")
+            return []
+        return [
+            {"role": role, "content": as_text(text, "history")}
+            for pair in history
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
 
     def _standardized(self, value: Row) -> Row:
-        row = {_key(name): it for name, it in value.items()}
+        row = self.audit.visible(value)
         own = {standard: row[name] for standard, name in self._renamed.items() if name in row}
+        for name in (row.keys() & self._renamed).difference(self._renamed.values()):
+            self.audit.leave(name)
         taken = {*self._renamed, *self._renamed.values()}
         return {name: it for name, it in row.items() if name not in taken} | own
 
-    def _marks_in(self, row: Row) -> tuple[str, ...] | None:
+    def _marks_in(self, row: Row) -> Marks | None:
         """The columns that decide the row's shape. Empty ones lose, as in files of mixed shapes."""
-        present = [marks for marks in self._marks if all(name in row for name in marks)]
-        filled = (marks for marks in present if any(row[name] for name in marks))
+        present: list[Marks] = self._present(frozenset(row))
+        filled = (marks for marks in present if not all(is_empty(row[name]) for name in marks))
         return next(filled, present[0] if present else None)
+
+    def _refuse_other_tasks(self, row: Fields, marks: Marks | None) -> None:
+        label, is_text = row.peek("label"), marks in (None, ("text",))
+        is_verdict = isinstance(label, bool) or (not is_text and key_of(label) in _VERDICTS)
+        names = ["chosen", "rejected"] * ("completion" not in self._renamed) + ["kto_tag"]
+        for name in names + ["label"] * is_verdict:
+            if row.peek(name) is not None:
+                self.audit.refuse(name, _preference(name))
+        for name in ("label", "split")[is_text:]:
+            if (value := row.peek(name)) is not None and len(self._seen[name]) < 100:
+                self._seen[name].add(key_of(value))
+        if marks and marks[0] != "input_ids" and str(IGNORED) in str(row.peek("labels")):
+            self.audit.refuse("labels", "the column labels masks tokens, and needs input_ids.")
+        for name in ("weight", "train", "loss"):
+            if key_of(row.peek(name)) in ("0", "0.0", "false"):
+                self.audit.refuse(name, f"this row's {name} is off, and it would be trained.")
 
     def _advice(self, value: Row) -> str:
         found = ", ".join(str(name)[:30] for name in list(value)[:10]) or "none"
@@ -234,42 +230,48 @@ class Shapes:
             wanted = " and ".join(self._renamed.get(name, name) for name in self._marks[0])
             return f"data.columns asks for {wanted}, and this row's columns are {found}."
         return (
-            f"this row's columns are {found}. Expected messages, conversations, prompt and "
-            "completion, instruction and output, or text. Name other columns in data.columns."
+            f"this row's columns are {found}. Expected messages, prompt and completion, "
+            "instruction and output, question and answer, text, or input_ids. Name other columns "
+            "in data.columns."
         )
 
 
-def _refuse_other_tasks(row: Row, marks: tuple[str, ...] | None, chose_completion: bool) -> None:
-    for name in _PREFERENCE:
-        value = row.get(name)
-        is_class = name == "label" and marks in (None, *_TEXT) and not isinstance(value, bool)
-        is_unused = name in ("chosen", "rejected") and chose_completion
-        if value not in (None, "") and not is_class and not is_unused:
-            raise BadRow(
-                f"the column {name} marks preference data, whose bad answers would be trained as "
-                "good ones. Keep only the good answers, and remove that column."
-            )
-    for name in _MEDIA:
-        if row.get(name):
-            raise BadRow(f"this row has {name}, and Skerry trains on text only.")
+def _preference(name: str) -> str:
+    return (
+        f"the column {name} marks preference data, whose bad answers would be trained as good ones."
+    )
 
 
-def _as_turns(value: Any, role: str, what: str) -> list[Turn]:
-    if isinstance(value, list | dict):
-        return parse_turns(value, what)
-    return [{"role": role, "content": as_text(value, what)}]
+def _by_row(columns: Row) -> list[Row]:
+    """The rows of what pandas' `to_json` writes: for each column, its values by row number."""
+    first = next(iter(columns.values()))
+    if not isinstance(first, dict) or not all(str(it).isdigit() for it in first):
+        return []
+    if not all(isinstance(it, dict) and it.keys() == first.keys() for it in columns.values()):
+        return []
+    return [{name: it[number] for name, it in columns.items()} for number in first]
 
 
-def _alpaca(row: Row, asked: str, answered: str) -> list[Turn]:
-    history = decoded(row.get("history"), "history") or []
-    if not isinstance(history, list) or not all(
-        isinstance(p, list) and len(p) == 2 for p in history
-    ):
-        raise BadRow("history must be a list of [instruction, response] pairs.")
-    parts = (as_text(row.get(name), name) for name in dict.fromkeys((asked, "input")))
-    question = "\n".join(part for part in parts if part)
-    return [
-        {"role": role, "content": as_text(text, answered)}
-        for pair in (*history, (question, row[answered]))
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+def _passage(value: Any, what: str) -> str:
+    if isinstance(value, list) and all(isinstance(it, str) for it in value):
+        return "\n".join(value)
+    return "" if is_empty(value) else as_text_or_json(value, what)
+
+
+def _tokens(row: Fields) -> Row:
+    def numbers(*names: str) -> list[int]:
+        found = decoded(row.take(*names), names[0]) or []
+        if not isinstance(found, list) or not all(isinstance(it, int) for it in found):
+            raise BadRow(f"{names[0]} must be a list of whole numbers.")
+        return found
+
+    ids = numbers("input_ids")
+    labels = numbers("labels") or ids
+    counted, real = (numbers(*it) or [1] * len(ids) for it in (_MASKS, ["attention_mask"]))
+    if not len(ids) == len(labels) == len(counted) == len(real):
+        raise BadRow(f"labels and masks must be as long as input_ids, which has {len(ids)} tokens.")
+    kept = [at for at, is_real in enumerate(real) if is_real]
+    return {
+        "input_ids": [ids[at] for at in kept],
+        "labels": [labels[at] if counted[at] else IGNORED for at in kept],
+    }

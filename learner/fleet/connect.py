@@ -42,6 +42,7 @@ class Fleet:
         self._optimizer, self._ranks = optimizer, ranks
         self._plan = Plan()
         self._is_open = True
+        self._dropped = 0
         self._recipe = recipe = request.description.run.recipe
         self._schedulers: list[FleetScheduler] = []
         self._sampler: LedgerSampler | None = None
@@ -109,8 +110,10 @@ class Fleet:
         if self.finished:
             return
         as_planned = self._sampler is None or self._sampler.trained_as_planned()
-        total, preempted = self._ranks.total([int(tokens), self._preemption.deadline is not None])
+        own = int(tokens), self._dropped, self._preemption.deadline is not None
+        total, dropped, preempted = self._ranks.total(own)
         if self._link:
+            self._link.dropped(int(dropped))
             seconds = time.monotonic() - self._step_began
             loss = loss if loss is None else float(loss)
             self._link.stepped(int(total), seconds, loss, as_planned, self._meter.read())
@@ -210,6 +213,10 @@ class PlannedFleet(Fleet):
     @property
     def plan(self) -> Plan:
         return self._plan
+
+    def dropped(self, rows: int) -> None:
+        """Before each `step`: how many of this rank's rows could not be trained."""
+        self._dropped = rows
 
 
 def connect(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from skerry.common.config.run import Description, Spec
+from skerry.common.config.run import Description, Spec, Vocabulary
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import Join
 from skerry.common.tensors import codec, layout
@@ -33,6 +33,8 @@ class JoinRequest:
     model_revision: str | None = None
     eval_rows: int = 0
     chat_template: str | None = None
+    vocabulary: Vocabulary | None = None
+    notes: tuple[str, ...] = ()
     held_out_loss: Callable[[int], float] | None = None
     """Scores the model as it stands, on this many rows."""
     offloads_anchor: bool = False
@@ -61,7 +63,7 @@ def join_run(
         if values is not None and spec is None and ranks.rank == 0:
             offered.append(spill.copy(torch.from_numpy(values)).numpy())
     facts = request.rows, request.model_revision, request.eval_rows, request.chat_template
-    own = Spec(cut, (), *facts)
+    own = Spec(cut, (), *facts, request.vocabulary, request.notes)
 
     def create_run() -> Spec:
         patience = recipe.sync.outage_seconds

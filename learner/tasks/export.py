@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from skerry.common import documents
+from skerry.common.config.run import Exported
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import destinations
 from skerry.learner.artifacts.trained import ExportOptions, Trained
@@ -29,9 +30,11 @@ def export(trained: Trained, out: str, options: ExportOptions) -> list[str]:
         if recipe.task == "custom":
             _save_tensors(trained, folder, options)
         else:
-            inputs = RunInputs(
-                trained.run, None, trained.spec.model_revision, options.trust_remote_code
-            )
+            inputs = RunInputs.of(trained.run, trained.spec, None, options.trust_remote_code)
             findings = task_for(inputs).export(trained, folder, options)
-        (folder / destinations.RUN_FILE).write_bytes(documents.dump(trained.run, indent=2))
+        spec = trained.spec
+        record = Exported(
+            **vars(trained.run), revision=spec.model_revision, vocabulary=spec.vocabulary
+        )
+        (folder / destinations.RUN_FILE).write_bytes(documents.dump(record, indent=2))
     return findings

@@ -19,9 +19,13 @@ def fuse_adapters(model: nn.Module) -> None:
 
     It then scales and adds the result in two more passes over the output. One product does both.
     """
-    from peft.tuners import lora
+    from peft.tuners import lora, trainable_tokens
 
     for layer in model.modules():
+        if isinstance(layer, trainable_tokens.TrainableTokensLayer):
+            (ids,) = layer.token_indices.values()
+            layer.register_buffer("ids", torch.tensor(ids), persistent=False)
+            _replace_forward(layer, _token_rows_forward)
         if not isinstance(layer, lora.LoraLayer):
             continue
         layer.cast_input_dtype_enabled = False
@@ -42,6 +46,19 @@ def _adapter_forward(self: Any, inputs: Tensor) -> Any:
     add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else torch.addmm
     output = add(output, low, up.T, alpha=self.scaling[name])
     return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+def _token_rows_forward(self: Any, inputs: Tensor) -> Any:
+    """peft copies the whole matrix to put a few rows in it, and takes all of its gradient."""
+    output, (rows,) = self.base_layer(inputs), self.trainable_tokens_delta.values()
+    if self.disable_adapters:
+        return output
+    if isinstance(self.base_layer, nn.Linear):
+        bias = None if self.base_layer.bias is None else self.base_layer.bias[self.ids]
+        return output.index_copy_(-1, self.ids, linear(inputs, rows, bias).to(output.dtype))
+    is_own, scale = inputs[..., None] == self.ids, self._get_embed_scale()
+    own = rows[is_own.int().argmax(-1)] * (1 if scale is None else scale)
+    return torch.where(is_own.any(-1, keepdim=True), own.to(output.dtype), output)
 
 
 def fuse_norms(model: nn.Module) -> None:

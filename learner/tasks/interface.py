@@ -9,7 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from skerry.common.errors import SkerryError
+from skerry.common.config.run import Vocabulary
+from skerry.common.errors import SkerryError, listed
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.device.memory import DeviceMemory
@@ -18,6 +19,7 @@ from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 
 _MOST_HELD_OUT = 256
+_FILES_LISTED = 200
 
 
 class Counted(Protocol):
@@ -145,19 +147,33 @@ class TaskInterface(abc.ABC):
         """What `skerry check --json` prints."""
         count, held_out = len(self.training_rows()), len(self.held_out_rows() or ())
         counts = {"training_rows": count, "held_out_rows": held_out}
-        return {"rows": count, "usable": count, "dropped": {}, "examples": [], **counts}
+        run = self.inputs.run
+        read = [it.name for it in self.inputs.pinned("data")[:_FILES_LISTED]]
+        files = {"read": read, "count": len(run.content("data")), "skipped": run.skipped}
+        return {
+            "rows": count,
+            "usable": count,
+            "dropped": {},
+            "examples": [],
+            "files": files,
+        } | counts
 
     @property
     def revision(self) -> str | None:
         """The commit of a base model from the Hub."""
         return None
 
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return None
+
     def template_to_export(self) -> str | None:
         return None
 
     def notes(self) -> list[str]:
-        """Warnings about the data, collected during training."""
-        return []
+        """What the user should know about the data and the model. It may grow during training."""
+        skipped = [f"{name} ({why})" for name, why in self.inputs.run.skipped.items()]
+        return [f"These files are not read: {listed(skipped)}."] if skipped else []
 
     def split(self, rows: int) -> tuple[range | None, range | None]:
         """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""

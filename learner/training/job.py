@@ -45,7 +45,9 @@ class Job:
         self.dataset, self.held_out = self.task.training_rows(), self.task.held_out_rows()
         prepared = self.task.prepare(ranks, memory)
         self.objective, self.placed = prepared.objective, prepared.placed
-        self.longest = prepared.longest
+        self.longest, self.notes = prepared.longest, tuple(self.task.notes())
+        for note in self.notes:
+            log.warning("%s", note)
         may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
         self.passes = Passes(self.objective, self.placed.strategy, ranks, memory, may_checkpoint)
         self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
@@ -58,7 +60,7 @@ class Job:
         loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet, slowdown)
         for reason, count in prefetcher.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
-        for note in self.task.notes():
+        for note in (it for it in self.task.notes() if it not in self.notes):
             log.warning("%s", note)
 
     def eval_rows(self) -> int:
@@ -85,7 +87,7 @@ def join_fleet(
     with process_group.joined(description.run.recipe.sync.lease_seconds) as (ranks, memory):
         description = ranks.decide(Description, lambda: description)
         run, spec = description.run, description.spec
-        job = Job(RunInputs(run, join, spec.model_revision if spec else None, trust), ranks, memory)
+        job = Job(RunInputs.of(run, spec, join, trust), ranks, memory)
         torch.manual_seed(secrets.randbits(32))  # Learners must not share their dropout masks.
         request = JoinRequest(
             join,
@@ -95,6 +97,8 @@ def join_fleet(
             model_revision=job.task.revision,
             eval_rows=job.eval_rows(),
             chat_template=job.task.template_to_export(),
+            vocabulary=job.task.vocabulary,
+            notes=job.notes,
             held_out_loss=job.held_out_loss,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGINT),
@@ -151,6 +155,7 @@ def _save_baseline(directory: RunDir, job: Job, baseline: Baseline) -> None:
         rows=len(job.dataset),
         model_revision=job.task.revision,
         chat_template=job.task.template_to_export(),
+        vocabulary=job.task.vocabulary,
     )
     result = BaselineResult(spec, baseline.steps, baseline.rows, baseline.tokens)
     documents.replace_file(directory.baseline_file, documents.dump(result))

@@ -64,6 +64,7 @@ def train(
         for group in optimizer.param_groups:
             group["lr"] = rate
 
+        dropped = prefetcher.dropped.total()
         examples = prefetcher.take(plan.rows, plan.likely_next_rows)
         loss = gradients.compute(examples)
         if loss is not None:
@@ -79,4 +80,6 @@ def train(
                 )
         if slowdown > 1:
             time.sleep((slowdown - 1) * (time.monotonic() - began))
+        if isinstance(fleet, PlannedFleet):
+            fleet.dropped(prefetcher.dropped.total() - dropped)
         fleet.step(sum(example.tokens for example in examples), loss)

@@ -52,7 +52,8 @@ def _int2(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _in_fours(codes: Tensor) -> Tensor:
     first, second, third, fourth = codes.split(QUARTER, dim=1)
-    return first | second << 2 | third << 4 | fourth << 6
+    packed: Tensor = first | second << 2 | third << 4 | fourth << 6
+    return packed
 
 
 def _ternary(rows: Tensor) -> tuple[Tensor, Tensor]:

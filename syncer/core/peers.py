@@ -58,7 +58,8 @@ class Peer:
             return dataclasses.replace(logged, bytes_up=self.bytes_up, bytes_down=self.bytes_down)
         use = None if report.gpu_use is None else round(report.gpu_use, 2)
         seconds = float(f"{report.step_seconds:.4g}")
-        return Usage(seconds, self.bytes_up, self.bytes_down, report.peak_memory, use)
+        sent = self.bytes_up, self.bytes_down
+        return Usage(seconds, *sent, report.peak_memory, use, report.dropped_rows)
 
     def is_live(self, now: float) -> bool:
         fresh = now - self.heard_at < SILENT_SECONDS

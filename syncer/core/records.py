@@ -57,6 +57,7 @@ class Usage:
     bytes_down: int = 0
     peak_memory: int = 0
     gpu_use: float | None = None
+    dropped_rows: int = 0
 
 
 @dataclass(frozen=True)

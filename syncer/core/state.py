@@ -149,6 +149,8 @@ class RunState:
     """Budgets that an operator has raised, by their keys in the recipe's `train`."""
     codec: str | None = None
     """That of the last push that was not a final one."""
+    dropped_rows: int = 0
+    """By incarnations that have ended."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -210,6 +212,7 @@ class RunState:
 
     def end(self, record: records.Ended) -> None:
         member = self.members.pop(record.name)
+        self.dropped_rows += member.usage.dropped_rows
         self.ledger.repeated += member.rows_between(0, record.cursor)
         for lease in member.leases:
             self.ledger.give_back(lease.start, lease.start + lease.count)

@@ -5,6 +5,7 @@ from statistics import median_low
 from typing import Any
 
 from skerry.common.config.run import Run, Spec
+from skerry.common.errors import listed
 from skerry.syncer.core.coordinator import Coordinator
 from skerry.syncer.core.pacing import OUTLIER
 from skerry.syncer.core.peers import Peer
@@ -36,7 +37,9 @@ def before_creation(run: Run, live: bool) -> Status:
         "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},
+        "dropped_rows": 0,
         "held_out": None,
+        "notes": [],
         "warnings": [],
         "learners": [],
     }
@@ -54,6 +57,12 @@ def of_fleet(
     is_in_force = (running and not view.spent) or not measured
     learners = [_learner(name, core, live) for name in sorted({*state.members, *state.careers})]
     warnings = [state.regression] if state.regression else []
+    present = (peer.usage for peer in core.members.peers.values())
+    if dropped := state.dropped_rows + sum(it.dropped_rows for it in present):
+        warnings.append(
+            f"Rows that cannot be trained were dropped {dropped:,} times. `skerry check` names "
+            "them, and says why."
+        )
     if live and not state.finished:
         warnings += learner_warnings(learners, view.interval)
     return before_creation(run, live) | {
@@ -79,7 +88,9 @@ def of_fleet(
             "merged": ledger.merged,
             "repeated": ledger.repeated,
         },
+        "dropped_rows": dropped,
         "held_out": _held_out(state),
+        "notes": list(spec.notes),
         "warnings": warnings,
         "learners": learners,
     }
@@ -170,10 +181,7 @@ _ENOUGH_STEPS = 100
 
 
 def _named(learners: list[dict[str, Any]]) -> str:
-    more = len(learners) - _NAMES_SHOWN
-    return ", ".join(it["name"] for it in learners[:_NAMES_SHOWN]) + f" and {more} more" * (
-        more > 0
-    )
+    return listed([it["name"] for it in learners], _NAMES_SHOWN)
 
 
 def learner_warnings(learners: list[dict[str, Any]], target_interval: float) -> Iterator[str]:

@@ -6,7 +6,8 @@ import yaml
 
 from skerry.common.tensors import codec, layout
 from skerry.learner.core.plan import Apply, Encode, Plan
-from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.data.shapes import IGNORED
+from skerry.learner.data.tokenized import Example
 from skerry.learner.device import sizing
 from skerry.learner.device.memory import CudaMemory
 from skerry.learner.device.ranks import Ranks

@@ -15,7 +15,8 @@ from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.data.shapes import IGNORED
+from skerry.learner.data.tokenized import Example
 from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks import fused

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from skerry.common.config.recipe import Columns
+from skerry.common.config.recipe import Data
 from skerry.learner.data import chat_template
 from skerry.learner.data.readers import BadRow
 from skerry.learner.data.shapes import Shapes
@@ -50,7 +50,7 @@ def encoder(name=None, **options):
 
 
 def targets(made, row):
-    return tiny.targets(made.tokenizer, made.encode(Shapes(Columns()).normalize(row)))
+    return tiny.targets(made.tokenizer, made.encode(Shapes(Data(path="rows")).normalize(row)))
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -106,7 +106,9 @@ def test_tool_calls_are_targets_and_their_results_are_not(name, call):
     made = encoder(name)
     first, last = targets(made, TOOL_USE)
     assert first == call and "One." in last and "sum" not in last
-    text = made.tokenizer.decode(made.encode(Shapes(Columns()).normalize(TOOL_USE)).input_ids)
+    text = made.tokenizer.decode(
+        made.encode(Shapes(Data(path="rows")).normalize(TOOL_USE)).input_ids
+    )
     assert "Adds." in text and "sum" in text, "nothing vanishes where a template has no tools"
     assert bool(made.notes) == (name in ("gemma3", "smollm2"))
 

@@ -4,14 +4,16 @@ import functools
 import inspect
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+import transformers
 from torch import nn
 
-from skerry.common.config.recipe import Data, Recipe
+from skerry.common.config.recipe import ALL_LINEAR, Data, Recipe
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts.base import Base, loading
 from skerry.learner.data.images import Buckets
@@ -96,9 +98,15 @@ class Pipeline:
             torch.manual_seed(recipe.train.seed)
             return self.from_config(self.denoiser_name)
         path = (folder or self.base.folder(weights=True)) / self.denoiser_name
-        with loading(self.base.name), spill.loaded_weights(writable=True):
-            kind = self._class(self.denoiser_name)
-            return kind.from_pretrained(path, dtype=dtype, use_safetensors=True)
+        with spill.loaded_weights(writable=True):
+            return self._whole(self._class(self.denoiser_name), path, dtype=dtype)
+
+    def _whole(self, kind: Any, path: Path, **options: Any) -> Any:
+        with loading(self.base.name):
+            found = kind.from_pretrained(
+                path, use_safetensors=True, output_loading_info=True, **options
+            )
+        return self.base.require_whole(*found)
 
     def load(self, dtype: torch.dtype, folder: Path | None = None, **parts: Any) -> Any:
         """Loads the pipeline with the stock loader. `parts` replace those on disk."""
@@ -114,10 +122,27 @@ class Pipeline:
 
     def encoders(self, dtype: torch.dtype) -> Any:
         """Loads the pipeline with an empty denoiser, and the autoencoder in float32."""
-        with loading(self.base.name):
-            path = self.base.folder(weights=True) / "vae"
-            vae = self._class("vae").from_pretrained(path, use_safetensors=True)
-        return self.load(dtype, vae=vae, **{self.denoiser_name: self._skeleton(self.denoiser_name)})
+        folder = self.base.folder(weights=True)
+        parts = {self.denoiser_name: self._skeleton(self.denoiser_name)}
+        parts["vae"] = self._whole(self._class("vae"), folder / "vae")
+        for name, (library, kind) in self.parts.items():
+            if name.startswith("text_encoder") and library == "transformers":
+                with spill.loaded_weights(writable=False):
+                    parts[name] = self._whole(
+                        getattr(transformers, kind), folder / name, dtype=dtype
+                    )
+        return self.load(dtype, **parts)
+
+    def caption_limits(self) -> Iterator[tuple[str, Any, int]]:
+        """Each tokenizer, with its name and the tokens of a caption that its encoder is given."""
+        call = inspect.signature(self.kind.__call__).parameters
+        given: Any = getattr(call.get("max_sequence_length"), "default", None)
+        for name, (_, kind) in self.parts.items():
+            if name.startswith("tokenizer") and hasattr(transformers, kind):
+                with loading(self.base.name):
+                    tokenizer = getattr(transformers, kind).from_pretrained(self._configs / name)
+                is_given = isinstance(given, int) and "CLIP" not in kind
+                yield name, tokenizer, given if is_given else tokenizer.model_max_length
 
     @functools.cached_property
     def outline(self) -> Any:
@@ -169,7 +194,9 @@ class Pipeline:
             raise SkerryError(f"{self.kind.__name__} loads no LoRA. Set tuning.method: full.")
         layers = (nn.Linear, nn.Conv2d, nn.Conv3d)
         names = [f".{name}" for name, it in denoiser.named_modules() if isinstance(it, layers)]
-        wanted = tuning.targets or _ATTENTION
+        wanted = [it for it in tuning.targets or _ATTENTION if it != ALL_LINEAR]
+        if ALL_LINEAR in (tuning.targets or ()):
+            wanted += [name for name, it in denoiser.named_modules() if isinstance(it, nn.Linear)]
         targets = [it for it in wanted if any(name.endswith(f".{it}") for name in names)]
         if not targets or (tuning.targets and len(targets) < len(wanted)):
             missing = ", ".join(it for it in wanted if it not in targets)

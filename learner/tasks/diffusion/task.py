@@ -1,5 +1,6 @@
 """The diffusion task: a pipeline's denoiser, trained on pictures or clips with captions."""
 
+import dataclasses
 import functools
 import random
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skerry.common.errors import listed
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import prefetch
 from skerry.learner.artifacts.trained import ExportOptions, Trained
@@ -65,7 +67,8 @@ class DiffusionTask(TaskInterface):
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
-        return Pipeline(PipelineBase.find(*self._where, self.inputs.trust_remote_code))
+        base = PipelineBase.find(*self._where, self.inputs.trust_remote_code)
+        return Pipeline(dataclasses.replace(base, is_lenient=self.inputs.run.is_lenient))
 
     @property
     def revision(self) -> str | None:
@@ -104,8 +107,29 @@ class DiffusionTask(TaskInterface):
         return self._part(part) if part else None
 
     def notes(self) -> list[str]:
-        names = self._all.unlisted
-        return [f"The metadata leaves out {len(names)} pictures, such as {it}." for it in names[:1]]
+        notes, index, held_out = super().notes(), self._all, self.held_out_rows()
+        if names := index.unlisted:
+            notes.append(f"The metadata leaves out {len(names)} pictures, such as {names[0]}.")
+        if index.left:
+            notes.append(f"These columns are not trained on: {listed(list(index.left))}.")
+        trained = {it.identity for it in self.training_rows().items}
+        if held_out and (shared := sum(it.identity in trained for it in held_out.items)):
+            notes.append(f"{shared:,} of the {len(held_out):,} held-out pictures are also trained.")
+        return notes + self._cut_captions
+
+    @functools.cached_property
+    def _cut_captions(self) -> list[str]:
+        notes, names = [], {it.text(): it.name for it in self._all.items}
+        for part, tokenizer, limit in self.pipeline.caption_limits():
+            found = tokenizer(list(names), verbose=False)["input_ids"]
+            if cut := [
+                name for name, ids in zip(names.values(), found, strict=True) if len(ids) > limit
+            ]:
+                notes.append(
+                    f"{len(cut):,} captions, such as that of {cut[0]}, are cut to the {limit} "
+                    f"tokens that the text encoder takes from {part}."
+                )
+        return notes
 
     def _encode(self, *parts: _Rows | None) -> Encoded:
         """Encodes the rows into the cache, and returns the largest."""
@@ -187,6 +211,7 @@ class DiffusionTask(TaskInterface):
         """It decodes every file, and loads no weights."""
         buckets, items = self.pipeline.buckets(self.data), self._all.items
         target = Process(self.pipeline).target
+        self.size()
         sizes = [str(images.load(item, buckets)[0]) for item in items]
         captions = [item.text() for item in items]
         for item in self._index_of("eval").items if self.inputs.pinned("eval") else ():

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.data.shapes import IGNORED
+from skerry.learner.data.tokenized import Example
 from skerry.learner.device.precision import to_device
 from . import attention
 

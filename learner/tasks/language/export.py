@@ -13,7 +13,7 @@ from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
 from skerry.learner.device import spill
-from . import models
+from . import models, vocabulary
 
 _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
 _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
@@ -21,6 +21,9 @@ _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
 
 def base_model(recipe: Recipe, base: Base) -> Any:
     """Loads the base model on the CPU, in float32, backed by files."""
+    if models.is_stored_quantized(base):
+        cpu = torch.device("cpu")
+        return models.load_4_bit(models.portable(recipe), base, torch.float32, cpu).dequantize()
     with spill.loaded_weights(writable=True):
         return models.load(models.portable(recipe), base, torch.float32)
 
@@ -33,7 +36,7 @@ def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
         return peft.PeftModel.from_pretrained(base_model(recipe, base), folder, torch_device="cpu")
     exported = Base(str(folder), None, base.trust_remote_code)
     with spill.loaded_weights(writable=False):
-        return exported.load(models.model_class(exported.config()), dtype=torch.float32)
+        return exported.model(models.model_class(exported.config()), dtype=torch.float32)
 
 
 def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
@@ -56,7 +59,7 @@ def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -
     else:
         model.save_pretrained(folder, max_shard_size=options.max_shard_size)
     tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
-    tokenizer.save_pretrained(folder)
+    vocabulary.write_stops(base, tokenizer, folder)
     if model.config.get_text_config() is not model.config:
         for file in (it for pattern in _SIDE_FILES for it in base.folder(False).glob(pattern)):
             shutil.copyfile(file, folder / file.name)
@@ -65,6 +68,8 @@ def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -
 
     found = _logits(load_export(folder, recipe, base), ids)
     findings = [reload_check.require_same(expected, found, options.dtype, "its logits")]
+    exported = Base(str(folder), None, base.trust_remote_code)
+    findings.append(vocabulary.check_stops(base.vocabulary.stops, exported, base.is_lenient))
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
         quantized = models.load_4_bit(
             models.portable(recipe), base, torch.float32, torch.device("cpu")

@@ -27,7 +27,8 @@ def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Placed:
     assert recipe.model is not None
     device, train = memory.device, recipe.train
-    dtype, is_quantized = compute_dtype(recipe, device), recipe.tuning.method == "qlora"
+    dtype = compute_dtype(recipe, device)
+    is_quantized = recipe.tuning.method == "qlora" or models.is_stored_quantized(base)
     is_random = recipe.model.init == "random"
     if recipe.model.attn_implementation == "flash_attention_2" and not _has_flash(device, dtype):
         log.info("flash-attn is missing or cannot run here. torch's own kernels take its place.")

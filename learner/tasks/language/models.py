@@ -7,10 +7,11 @@ import torch
 import transformers
 from torch import nn
 
-from skerry.common.config.recipe import Recipe, Tuning
+from skerry.common.config.recipe import ALL_LINEAR, Recipe, Tuning
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, loading
+from . import vocabulary
 
 
 def model_class(config: Any) -> Any:
@@ -69,6 +70,7 @@ def _options(recipe: Recipe) -> dict[str, Any]:
 def from_config(recipe: Recipe, base: Base) -> Any:
     """Builds the model with random weights, or with none under `torch.device("meta")`."""
     config = base.config()
+    config.get_text_config().vocab_size = vocabulary.needed_rows(base)
     torch.manual_seed(recipe.train.seed)
     with loading(base.name):
         if (kind := model_class(config)) is transformers.AutoModelForCausalLM:
@@ -79,16 +81,30 @@ def from_config(recipe: Recipe, base: Base) -> Any:
         return kind._from_config(config, dtype=torch.float32, **_options(recipe))
 
 
+def load_stock(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
+    return base.model(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
+
+
 def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
-    """The base model, before any adapter."""
+    """The base model with the run's tokens, before any adapter."""
     assert recipe.model is not None
     if recipe.model.init == "random":
         return from_config(recipe, base)
-    return base.load(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
+    model = load_stock(recipe, base, dtype, **options)
+    vocabulary.grow(language_model(model), base)
+    return model
+
+
+def is_stored_quantized(base: Base) -> bool:
+    return quantization.stored_method(base.config()) == "bitsandbytes"
 
 
 def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
-    model = load(recipe, base, dtype, **quantization.loader_options(dtype, device))
+    if is_stored_quantized(base):
+        options = quantization.stored_options(base.config(), dtype, device)
+    else:
+        options = quantization.loader_options(dtype, device)
+    model = load(recipe, base, dtype, **options)
     quantization.keep_differentiable(model)
     return model
 
@@ -119,6 +135,7 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
         target_parameters=experts or None,
         modules_to_save=list(tuning.modules_to_save) or None,
         fan_in_fan_out=is_gpt2_style,
+        trainable_token_indices=_token_rows(model, tuning, vocabulary.trained_ids(base)) or None,
     )
     for name in tuning.modules_to_save:
         if not any(_is_named(full, name) for full, _ in model.named_modules()):
@@ -127,6 +144,17 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
         return peft.get_peft_model(model, config, revision=base.revision)
     except ValueError as error:
         raise SkerryError(f"tuning does not fit {base.name}: {first_line(error)}") from None
+
+
+def _token_rows(model: Any, tuning: Tuning, ids: list[int]) -> dict[str, list[int]]:
+    """The rows to train in the embedding and the head, where the adapter leaves those frozen."""
+    root, names = language_model(model), {it: name for name, it in model.named_modules()}
+    ends = root.get_input_embeddings(), root.get_output_embeddings()
+    trained = (*tuning.modules_to_save, *(tuning.targets or ()))
+    frozen = [it for it in ends if not any(_is_named(names[it], name) for name in trained)]
+    if getattr(model.config, "tie_word_embeddings", False) and ends[0] in frozen:
+        frozen = frozen[:-1]  # peft ties the head's rows to the embedding's.
+    return {names[it]: ids for it in frozen if ids}
 
 
 def _is_named(full_name: str, name: str) -> bool:
@@ -138,14 +166,14 @@ def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
     inside = set(_text_part(model).modules())
     candidates = {name: it for name, it in model.named_modules() if it in inside}
     experts = []
-    if tuning.targets:
-        for name in tuning.targets:
-            if not any(_is_named(full, name) for full in candidates):
-                raise SkerryError(f"tuning.targets: the language model has no module {name}.")
-        chosen = [full for full in candidates if any(_is_named(full, it) for it in tuning.targets)]
-    else:
+    named = [it for it in tuning.targets or () if it != ALL_LINEAR]
+    for name in named:
+        if not any(_is_named(full, name) for full in candidates):
+            raise SkerryError(f"tuning.targets: the language model has no module {name}.")
+    chosen = [full for full in candidates if any(_is_named(full, it) for it in named)]
+    if ALL_LINEAR in (tuning.targets or [ALL_LINEAR]):
         head = language_model(model).get_output_embeddings()
-        chosen = [
+        chosen += [
             name
             for name, it in candidates.items()
             if (isinstance(it, nn.Linear) or type(it).__name__ == "Conv1D")
@@ -163,4 +191,4 @@ def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
     matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
     # Short names are what serving engines expect. A pattern is needed where they match too much.
     patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in chosen})
-    return short if matched == chosen else "|".join(patterns), experts
+    return short if set(matched) == set(chosen) else "|".join(patterns), experts

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from skerry.common.errors import SkerryError, first_line
-from skerry.learner.data.tokenized import IGNORED, Example
+from skerry.learner.data.shapes import IGNORED
+from skerry.learner.data.tokenized import Example
 from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.precision import autocast
 from skerry.learner.tasks.interface import MicroBatch, Objective

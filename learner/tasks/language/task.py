@@ -1,27 +1,30 @@
 """The causal language-model task."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, prefetch
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import chat_template
+from skerry.learner.data.dataset import Dataset
 from skerry.learner.data.row_cache import RowCache, TextCutter
-from skerry.learner.data.tokenized import Dataset, Encoder
+from skerry.learner.data.tokenized import Encoder
 from skerry.learner.device import parallel, placement
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
+from . import checkpoint, loading, models, survey, vocabulary
 from . import export as language_export
-from . import loading, models
 from .head_loss import CHUNK_TOKENS
 from .objective import CausalLM
 
@@ -40,12 +43,27 @@ class LanguageTask(TaskInterface):
         return str(self.inputs.folder("model") or self.model.name)
 
     @functools.cached_property
+    def _stock(self) -> Base:
+        found = Base.find(self._model_name, self._revision, self.inputs.trust_remote_code)
+        if self.inputs.run.is_lenient:
+            return dataclasses.replace(found, is_lenient=True)
+        checkpoint.require_trainable(self.recipe, found)
+        return found
+
+    @functools.cached_property
     def base(self) -> Base:
-        return Base.find(self._model_name, self._revision, self.inputs.trust_remote_code)
+        chosen = self.inputs.vocabulary or vocabulary.choose(
+            self._stock, self._template, self._is_chat, self.model.add_tokens
+        )
+        return dataclasses.replace(self._stock, vocabulary=chosen)
 
     @property
     def revision(self) -> str | None:
-        return self.base.revision
+        return self._stock.revision
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.base.vocabulary
 
     def prefetch(self) -> Path:
         folder = prefetch(self._model_name, self._revision, self.model.init == "pretrained")
@@ -53,34 +71,64 @@ class LanguageTask(TaskInterface):
         return folder
 
     @functools.cached_property
+    def _stock_tokenizer(self) -> Any:
+        return self._stock.stock_tokenizer()
+
+    @functools.cached_property
     def tokenizer(self) -> Any:
-        return self.base.tokenizer()
+        is_stock = not (self.vocabulary.markers or self.vocabulary.words)
+        return self._stock_tokenizer if is_stock else self.base.tokenizer()
+
+    @functools.cached_property
+    def max_length(self) -> int:
+        limit = getattr(self._stock.config().get_text_config(), "max_position_embeddings", None)
+        return min(self.data.max_length, limit or self.data.max_length)
+
+    @functools.cached_property
+    def _template(self) -> str | None:
+        """None for the tokenizer's own."""
+        choice, tokenizer = self.data.chat_template, self._stock_tokenizer
+        if files := self.inputs.files("template"):
+            return files[0].read_text(encoding="utf-8-sig")
+        if choice in chat_template.BUILT_IN:
+            return chat_template.built_in(choice, tokenizer)
+        if choice in ("auto", "none"):
+            return None if tokenizer.chat_template else chat_template.built_in("plain", tokenizer)
+        if not (text := Base.find(choice, None, False).tokenizer().chat_template):
+            raise SkerryError(f"data.chat_template: {choice} has no chat template.")
+        return str(text)
+
+    @property
+    def _pairs_are_chat(self) -> bool:
+        choice = self.data.chat_template
+        return bool(self._stock_tokenizer.chat_template) if choice == "auto" else choice != "none"
+
+    @property
+    def _is_chat(self) -> bool:
+        """Text and tokens are taken to be formatted by a template that the recipe names."""
+        shapes, is_named = (
+            self._cache.summary.shapes,
+            self.data.chat_template not in ("auto", "none"),
+        )
+        return "messages" in shapes or ("prompt" in shapes and self._pairs_are_chat) or (is_named)
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        limit = getattr(self.base.config().get_text_config(), "max_position_embeddings", None)
-        choice, has_own = self.data.chat_template, bool(self.tokenizer.chat_template)
-        text: str | None
-        if files := self.inputs.files("template"):
-            text = files[0].read_text(encoding="utf-8-sig")
-        elif choice in chat_template.BUILT_IN:
-            text = chat_template.built_in(choice, self.tokenizer)
-        elif choice in ("auto", "none"):
-            text = None if has_own else chat_template.built_in("plain", self.tokenizer)
-        elif not (text := Base.find(choice, None, False).tokenizer().chat_template):
-            raise SkerryError(f"data.chat_template: {choice} has no chat template.")
+        is_adapter = self.recipe.tuning.method != "full"
         return Encoder(
             self.tokenizer,
-            max_length=min(self.data.max_length, limit or self.data.max_length),
-            template_text=text,
-            pairs_are_chat=has_own if choice == "auto" else choice != "none",
+            self.max_length,
+            template_text=self._template,
+            pairs_are_chat=self._pairs_are_chat,
             train_on_all=self.data.train_on == "all",
+            embedding_rows=vocabulary.needed_rows(self.base),
+            is_lenient=self.base.is_lenient,
+            closing=vocabulary.closing(self.base, self.tokenizer) if is_adapter else {},
         )
 
     def template_to_export(self) -> str | None:
         """The template that training uses, if that is not the tokenizer's own."""
-        is_used = "messages" in self._cache.shapes or self.encoder.pairs_are_chat
-        return self.encoder.template_text if is_used else None
+        return self._template if self._is_chat or self._pairs_are_chat else None
 
     def all_rows(self) -> Dataset:
         return Dataset(self._cache, self.encoder)
@@ -90,23 +138,60 @@ class LanguageTask(TaskInterface):
 
     def held_out_rows(self) -> Dataset | None:
         if self.inputs.pinned("eval"):
-            return Dataset(self._read("eval"), self.encoder)
+            return Dataset(self._held_out_cache, self.encoder)
         part = self.split(len(self._cache))[1]
         return Dataset(self._cache, self.encoder, part) if part else None
 
     @functools.cached_property
     def _cache(self) -> RowCache:
-        return self._read("data")
+        return self._read("data", self.data.split)
 
-    def _read(self, role: str) -> RowCache:
-        digests = [file.sha256 for file in self.inputs.pinned(role)]
-        files = list(zip(self.inputs.files(role), digests, strict=True))
-        return RowCache(
-            files, self.data, lambda: TextCutter(self.tokenizer, self.encoder.max_length)
-        )
+    @functools.cached_property
+    def _held_out_cache(self) -> RowCache:
+        run, cache = self.inputs.run, self._read("eval", self.data.eval_split)
+        is_same = run.content("eval") == run.content("data")
+        if is_same and not (self.data.eval_path or cache.summary.has_split):
+            raise SkerryError(f"data.eval_split: {self.data.path} has no other split.")
+        return cache
+
+    def _read(self, role: str, split: str | None) -> RowCache:
+        files = list(zip(self.inputs.files(role), self.inputs.run.content(role), strict=True))
+        is_lenient = self.inputs.run.is_lenient
+
+        def cutter() -> TextCutter:
+            return TextCutter(self._stock_tokenizer, self.max_length, is_lenient)
+
+        return RowCache(files, self.data, cutter, split, is_lenient)
 
     def notes(self) -> list[str]:
-        return [f"The chat template does not support {it}." for it in sorted(self.encoder.notes)]
+        training = self.training_rows()
+        found = survey.of_data(training, self.held_out_rows()) + survey.of_tokens(
+            self.base, self.encoder
+        )
+        if self.max_length < self.data.max_length:
+            found.append(
+                f"data.max_length is lowered from {self.data.max_length:,} to "
+                f"{self.max_length:,}, the model's max_position_embeddings."
+            )
+        if self.template_to_export() and self.data.chat_template == "auto":
+            found.append("The model has no chat template, so `plain` is used, and exported.")
+        if models.is_stored_quantized(self._stock) and self.recipe.tuning.method == "lora":
+            found.append("The model is quantized already, so this is QLoRA.")
+        return super().notes() + found
+
+    def survey(self, examples: int) -> dict[str, Any]:
+        """Refuses what a run would, and tokenizes every row."""
+        self.size()
+        is_whole = self.model.init == "random" or checkpoint.require_whole(self.recipe, self._stock)
+        report, held_out = survey.count(self.all_rows(), examples), self.held_out_rows()
+        if held_out and held_out.cache is not self._cache:
+            report["held_out_dropped"] = survey.count(held_out, 0)["dropped"]
+        summary = self._cache.summary
+        report["columns"] = {"used": summary.used, "left": summary.left}
+        notes = self.notes() + [
+            "The weights are not on this machine, so they were not checked."
+        ] * (not is_whole)
+        return super().survey(examples) | report | {"notes": notes}
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """The data is read first, so that a bad row costs no download."""
@@ -138,23 +223,24 @@ class LanguageTask(TaskInterface):
         return objective, limit
 
     def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
-        return language_export.export(self.base, trained, folder, options)
+        chosen, template = trained.spec.vocabulary, trained.spec.chat_template
+        chosen = chosen or vocabulary.choose(self._stock, template, template is not None, ())
+        base = dataclasses.replace(self._stock, vocabulary=chosen)
+        return language_export.export(base, trained, folder, options)
 
     def size(self) -> ModelSize:
-        recipe, base = models.portable(self.recipe), self.base
+        recipe, base = models.portable(self.recipe), self._stock
         with torch.device("meta"):
             model = models.tune(models.from_config(recipe, base), recipe, base)
         inner, width = models.language_model(model), 4 if self.model.dtype == "float32" else 2
         trainable = sum(p.numel() for p in inner.parameters() if p.requires_grad)
         frozen = sum(p.numel() for p in inner.parameters() if not p.requires_grad)
         frozen_bytes = width * frozen
-        if recipe.tuning.method == "qlora":
+        if recipe.tuning.method == "qlora" or models.is_stored_quantized(base):
             blocks = (p for layer in models.layers(model) for p in layer.parameters())
             quantized = sum(p.numel() for p in blocks if p.ndim == 2 and not p.requires_grad)
             frozen_bytes -= int((width - quantization.BYTES_PER_VALUE) * quantized)
-        config = base.config().get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or self.data.max_length
-        tokens = min(self.data.max_length, limit)
+        tokens = self.max_length
         plain, least = (_row_bytes(model, tokens, width, it) for it in (False, True))
         checkpointed = least if inner.supports_gradient_checkpointing else None
         return ModelSize(trainable, frozen_bytes, plain, trainable + frozen, tokens, checkpointed)
@@ -165,7 +251,8 @@ def _row_bytes(model: Any, tokens: int, width: int, checkpointed: bool) -> int:
 
     Gates, float32 norms and adapters make that about 32. One chunk of logits is held twice.
     """
-    words, hidden = models.language_model(model).get_input_embeddings().weight.shape
+    embedding = models.language_model(model).get_input_embeddings()
+    words, hidden = getattr(embedding, "original_module", embedding).weight.shape
     layers = len(models.layers(model))
     kept = layers + 32 if checkpointed else 32 * layers
     return int(tokens * width * kept * hidden + min(tokens, CHUNK_TOKENS) * (width + 4) * words)

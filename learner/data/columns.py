@@ -1,0 +1,113 @@
+"""Accounts for each column of a row and each key of a turn: it is used, named, or refused.
+
+One that no shape uses is refused if its name says that it matters, or if it holds prose that the
+row lacks. Others, such as an id, are only named.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from .readers import BadRow
+from .values import is_empty, key_of, strings_in
+
+_NAMES_KEPT = 100
+_MEDIA = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(url|path|file|name|\d+)s?)?")
+_MATTERS = re.compile(
+    r"context|input|system(_?(prompt|instruction|message))?|history|reasoning(_content)?"
+    r"|choices|options|passages?|documents?|tools|args|arguments|train_?details?"
+    r"|mask|(loss|train|label)s?_?mask|(loss|sample)_?weight"
+)
+_HARMLESS = re.compile(
+    r"(^|[\W_])(u?u?id|idx|index|source|origin|url|link|licen[cs]e|copyright|category|topic|tag"
+    r"|label|title|name|date|time|timestamp|at|author|annotator|lang|language|meta|metadata|info"
+    r"|split|score|rating|model|generator|dataset|domain|type|task|note|comment|version|hash"
+    r"|difficulty|subject|file|filename|path|app|citation|signature|moderation)s?$"
+)
+
+
+def is_prose(text: str) -> bool:
+    return len(text) >= 24 and (text.count(" ") >= 4 or not text.isascii())
+
+
+@functools.lru_cache(1024)
+def _kind(name: str) -> str:
+    patterns = {"media": _MEDIA.fullmatch, "matters": _MATTERS.fullmatch, "meta": _HARMLESS.search}
+    return next((kind for kind, matches in patterns.items() if matches(name)), "unknown")
+
+
+class Fields:
+    """A row's columns or a turn's keys. What is taken from it counts as used."""
+
+    def __init__(self, values: dict[str, Any], audit: "Audit", kind: str) -> None:
+        self.values, self.kind, self._audit = values, kind, audit
+
+    def peek(self, *names: str) -> Any:
+        return next((self.values[it] for it in names if not is_empty(self.values.get(it))), None)
+
+    def take(self, *names: str) -> Any:
+        """The first value that is not empty."""
+        present = [it for it in names if it in self.values]
+        if not present:
+            return None
+        name = next((it for it in present if not is_empty(self.values[it])), present[0])
+        if self.kind == "column":
+            self._audit.used[name] = None
+        return self.values.pop(name)
+
+
+class Audit:
+    def __init__(self, ignored: Collection[str], refuses: bool) -> None:
+        self._ignored, self._refuses = [key_of(it) for it in ignored], refuses
+        self._open: list[Fields] = []
+        self.used: dict[str, None] = {}
+        self.left: dict[str, None] = {}
+
+    def visible(self, given: dict[Any, Any]) -> dict[str, Any]:
+        values = {key_of(name): it for name, it in given.items()}
+        for name in values.keys() & self._ignored:
+            del values[name]
+            self.leave(name)
+        return values
+
+    def fields(self, given: dict[Any, Any], kind: str) -> Fields:
+        self._open.append(Fields(self.visible(given), self, kind))
+        return self._open[-1]
+
+    def leave(self, name: str) -> None:
+        if len(self.left) < _NAMES_KEPT:
+            self.left[name[:60]] = None
+
+    def refuse(self, name: str, problem: str, hint: str = "") -> None:
+        if self._refuses:
+            line = json.dumps([*self._ignored, name[:60]], ensure_ascii=False)
+            raise BadRow(f"{problem} {hint}To train without it, set `data.ignore_columns: {line}`.")
+        self.leave(name)
+
+    def settle(self, row: dict[str, Any], declined: Collection[str]) -> None:
+        """Judges what is left of a row. The user has chosen other columns over `declined`."""
+        rest = [(it.kind, *pair) for it in self._open for pair in it.values.items()]
+        self._open.clear()
+        said = functools.cache(lambda: "\n".join(strings_in(row)))
+        for kind, name, value in rest:
+            if is_empty(value):
+                continue
+            self.leave(name)
+            if (weight := _kind(name)) == "media":
+                self.refuse(name, f"this row has {name}, and this task trains on text only.")
+            elif weight != "meta" and name not in declined:
+                texts = [it for it in strings_in(value) if weight == "matters" or is_prose(it)]
+                is_new = any(it.strip() not in said() and not _repeats(it, row) for it in texts)
+                if is_new or (weight == "matters" and not texts and value != 1):
+                    hint = "To train on it, name it in data.columns, or add it to the prompt. "
+                    problem = f"the {kind} {name[:60]} would be left out of training."
+                    self.refuse(name, problem, hint * (kind == "column"))
+
+
+def _repeats(text: str, row: dict[str, Any]) -> bool:
+    """Whether the text is the row's question and answer, joined in some template."""
+    turns = [it["content"] for it in row.get("messages", ()) if it["role"] != "system"]
+    parts = turns[-2:] or [row.get("prompt", ""), row.get("completion", "")]
+    return any(parts) and all(it.strip().partition("\n")[0][:60] in text for it in parts)

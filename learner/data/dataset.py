@@ -1,0 +1,95 @@
+"""Cached rows as examples, by index. A row that cannot be trained is dropped, with its reason."""
+
+import itertools
+import logging
+from collections import Counter
+
+import numpy as np
+
+from skerry.common.errors import SkerryError
+from skerry.learner.core.rows import shuffled
+from .readers import BadRow
+from .row_cache import RowCache
+from .tokenized import Encoder, Example
+
+log = logging.getLogger(__name__)
+
+_LOGGED = 10
+_SAMPLE = 256
+_MANY = 5, 0.1
+"""Unfit rows in the sample that stop a run: at least this many, and over this share."""
+
+
+class Unfit(str):
+    """The reason to drop a row that the template or the model refuses."""
+
+
+class Dataset:
+    """All cached rows in file order, or the part `start:stop` of a fixed shuffle of them."""
+
+    def __init__(self, cache: RowCache, encoder: Encoder, part: range | None = None) -> None:
+        self.cache, self.encoder, self._part = cache, encoder, part
+        self._logged = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self.cache if self._part is None else self._part)
+
+    def __getitem__(self, index: int) -> Example | str:
+        return self.encode(self._cache_index(index))
+
+    def _cache_index(self, index: int) -> int:
+        return shuffled(len(self.cache), self._part, index)
+
+    def where(self, index: int) -> str:
+        return self.cache.where(self._cache_index(index))
+
+    def example(self, index: int, seed: int | None) -> Example | str:
+        found = self[index]
+        if isinstance(found, Unfit) and next(self._logged) < _LOGGED:
+            log.warning("%s is dropped: %s.", self.where(index), found)
+        return found if seed is None or isinstance(found, str) else self.encoder.closed(found)
+
+    def encode(self, cache_index: int) -> Example | str:
+        try:
+            return self.encoder.encode(self.cache[cache_index])
+        except BadRow as error:
+            return Unfit(str(error).rstrip("."))
+
+    def require_targets(self) -> None:
+        """Refuses data with many unfit rows, or with no targets, whose loss of 0 looks good.
+
+        It is decided before the run, on a fixed sample. A later stop would cost the work so far.
+        """
+        sample = range(0, len(self), -(-len(self) // _SAMPLE))
+        unfit = {index: it for index in sample if isinstance(it := self[index], Unfit)}
+        is_many = len(unfit) >= _MANY[0] and len(unfit) > _MANY[1] * len(sample)
+        if (is_many and not self.encoder.is_lenient) or len(unfit) == len(self):
+            index, reason = next(iter(unfit.items()))
+            raise SkerryError(
+                f"{len(unfit)} of {len(sample)} rows that were tried cannot be trained. "
+                f"{self.where(index)}: {reason}."
+            )
+        reasons: Counter[str] = Counter()
+        for index in range(len(self)):
+            if isinstance(found := self[index], Example):
+                return
+            reasons[found] += 1
+        why = ", ".join(f"{count} with {reason}" for reason, count in reasons.most_common(5))
+        raise SkerryError(f"Every row is dropped, from {self.cache.where(0)} on: {why}.")
+
+    def longest_length(self) -> int:
+        """The longest row's tokens, with a margin, estimated from the rows with the most bytes."""
+        found = (self.encode(index) for index in self.cache.longest(32))
+        lengths = [
+            it.tokens if isinstance(it, Example) else self.encoder.max_length for it in found
+        ]
+        return min(self.encoder.max_length, int(1.1 * max(lengths)))
+
+    def count_among(self, training: RowCache) -> int:
+        """How many of these held-out rows are also training rows."""
+        own = self.cache.digests()
+        if training is not self.cache:
+            return int(np.isin(own, training.digests()).sum())
+        is_own = np.zeros(len(own), bool)
+        is_own[[self._cache_index(it) for it in range(len(self))]] = True
+        return int(np.isin(own[is_own], own[~is_own]).sum())

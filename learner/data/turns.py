@@ -1,0 +1,205 @@
+"""Converts turns, tool calls and tools from each vendor's format to one.
+
+A turn has `role`, `content` (text), and where they apply `reasoning`, `tool_calls`,
+`tool_call_id`, `name` and `weight`. Tool calls and tools are OpenAI's, with arguments as objects.
+"""
+
+import re
+from typing import Any
+
+from .columns import Audit, Fields
+from .readers import BadRow
+from .values import as_objects, as_text, as_text_or_json, decoded, is_empty, key_of
+
+Turn = dict[str, Any]
+
+REASONING = "reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "cot"
+_SPEAKER, _CONTENT = ("role", "from"), ("content", "value", "text", "parts")
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),
+    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response"], "tool"),
+}
+# By a part's type, or else its first key, in lower case and without underscores.
+_PARTS = {
+    **dict.fromkeys(["text", "inputtext", "outputtext"], "text"),
+    "json": "json",
+    **dict.fromkeys(["reasoningcontent", "reasoning", "thinking"], "reasoning"),
+    **dict.fromkeys(["toolcall", "tooluse", "functioncall"], "call"),
+    **dict.fromkeys(["toolresult", "functionresponse"], "result"),
+    **dict.fromkeys(["image", "imageurl", "video", "audio", "inlinedata", "filedata"], "media"),
+    "document": "media",
+    "cachepoint": "nothing",
+}
+_ARGUMENTS = "arguments", "parameters", "args", "input"
+_IDS = "tool_call_id", "tool_use_id", "tooluseid", "id"
+
+_ABOUT_THE_LOSS = re.compile("loss|mask|train|weight|learn|skip|ignore|exclude")
+_TRAINED = re.compile(
+    r"(is_?|has_?|do_?|should_?|compute_?|calculate_?|step_?)?"
+    r"(train(ing|able|ed|_?on)?|learn|weight|loss(_?(mask|weight|scale))?)"
+)
+_UNTRAINED = re.compile(r"(is_?)?(masked|skip|ignored?|excluded?)|(no|do_?not|skip)_?(loss|train)")
+_SWITCH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(
+        key_of(name) in _SPEAKER and key_of(it) in _ROLES for name, it in value.items()
+    )
+
+
+def parse_turns(value: Any, what: str, audit: Audit) -> list[Turn]:
+    turns = [it for raw in as_objects(value, what) for it in _turns(raw, audit)]
+    _link_results(turns)
+    return turns
+
+
+def parse_system(value: Any, audit: Audit) -> str:
+    value = value.get("parts", value) if isinstance(value, dict) else value
+    return str(_content(value, audit)["content"])
+
+
+def parse_tools(value: Any) -> list[dict[str, Any]]:
+    tools = []
+    for it in as_objects(value, "tools"):
+        if group := it.get("tools") or it.get(
+            "functionDeclarations", it.get("function_declarations")
+        ):
+            tools += parse_tools(group)
+        elif "function" in it:
+            tools.append(it)
+        else:
+            own = dict(it.get("toolSpec", it))
+            if schema := own.pop("input_schema", None) or own.pop("inputSchema", None):
+                own["parameters"] = schema.get("json", schema)
+            tools.append({"type": "function", "function": own})
+    return tools
+
+
+def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
+    """One turn, after any tool results that it holds as parts."""
+    raw = audit.fields(given, "key")
+    if (role := _ROLES.get(speaker := key_of(raw.take(*_SPEAKER)))) is None:
+        raise BadRow(
+            f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool."
+        )
+    has_content, value = any(it in raw.values for it in _CONTENT), raw.take(*_CONTENT)
+    reasoning = as_text(raw.take(*REASONING), "reasoning")
+    calls = as_objects(raw.take("tool_calls", "function_call"), "tool_calls")
+    if role == "call":
+        role, value, calls = "assistant", None, as_objects(value, f"a {speaker}")
+    if not (has_content or calls or reasoning) and (role == "user" or raw.values):
+        keys = ", ".join(key_of(it)[:30] for it in list(given)[:10])
+        raise BadRow(
+            f"a{'n' * (role == 'assistant')} {role} turn has no content. Its keys are {keys}."
+        )
+    found = _content(value, audit)
+    optional = {
+        "reasoning": reasoning + found["reasoning"],
+        "tool_calls": [_call(it, audit) for it in calls + found["calls"]],
+        "tool_call_id": raw.take("tool_call_id"),
+        "name": raw.take("name"),
+    }
+    turn = {"role": role, "content": found["content"]}
+    turn |= {key: it for key, it in optional.items() if not is_empty(it)}
+    turn |= {} if _is_trained(raw, audit) else {"weight": 0}
+    results: list[Turn] = found["results"]
+    return results + [turn] * bool(found["content"] or optional["tool_calls"] or not results)
+
+
+def _is_trained(raw: Fields, audit: Audit) -> bool:
+    is_trained = True
+    for name in [it for it in raw.values if _ABOUT_THE_LOSS.search(it)]:
+        if is_empty(value := raw.take(name)):
+            continue
+        is_on = _SWITCH.get(key_of(value))
+        if is_on is not None and _TRAINED.fullmatch(name):
+            is_trained &= is_on
+        elif is_on is not None and _UNTRAINED.fullmatch(name):
+            is_trained &= not is_on
+        else:
+            problem = f"a turn's {name[:60]} is {str(value)[:30]}, and its meaning is unclear."
+            audit.refuse(
+                name, problem, "A turn with `weight: 0` is not trained, and one with 1 is. "
+            )
+    return is_trained
+
+
+def _kind_of(part: Any) -> str | None:
+    """None for an object that is data, and not a part."""
+    if not isinstance(part, dict):
+        return None
+    names = [part["type"]] if "type" in part else list(part) * (len(part) <= 2)
+    kinds = (_PARTS.get(key_of(it).replace("_", "")) for it in names)
+    is_typed = "type" in part and (len(part) < 3 or "text" in part or "value" in part)
+    return next(filter(None, kinds), "media" if is_typed else None)
+
+
+def _content(value: Any, audit: Audit) -> dict[str, Any]:
+    found: dict[str, Any] = {"content": "", "reasoning": "", "calls": [], "results": []}
+    if not isinstance(value, list) or not all(map(_kind_of, value)):
+        return found | {"content": as_text_or_json(value, "a turn's content")}
+    for given in value:
+        kind, part = _kind_of(given), audit.fields(given, "key")
+        label = key_of(part.take("type") or next(iter(given)))
+        if kind == "media":
+            raise BadRow(f"a part has the type {label[:30]!r}, and this task trains on text only.")
+        if not _is_trained(part, audit):
+            raise BadRow("a part of a turn is marked as untrained. Only whole turns can be.")
+        if kind == "call":
+            body = part.take(label, "text", "value", "content")
+            found["calls"] += as_objects(body, "a tool call") or [dict(part.values)]
+            part.values.clear()
+        elif kind == "result":
+            found["results"].append(_result(part, label, audit))
+        elif kind == "json":
+            found["content"] += as_text_or_json(part.take("json"), "a json part")
+        elif kind != "nothing":
+            body = part.take("text", "value", "content", label)
+            while isinstance(body, dict):  # Bedrock's reasoning lies two levels down.
+                body = body.get("reasoningText", body.get("text"))
+            is_thought = kind == "reasoning" or part.take("thought")
+            found["reasoning" if is_thought else "content"] += as_text(body, f"a {label} part")
+    return found
+
+
+def _result(part: Fields, label: str, audit: Audit) -> Turn:
+    if isinstance(inner := part.take(label), dict):
+        part = audit.fields(inner, "key")
+    text = _content(part.take("content", "response"), audit)["content"]
+    optional = {"tool_call_id": part.take(*_IDS), "name": part.take("name")}
+    return {"role": "tool", "content": text} | {key: it for key, it in optional.items() if it}
+
+
+def _call(given: dict[str, Any], audit: Audit) -> dict[str, Any]:
+    outer = function = audit.fields(given, "key")
+    outer.take("type")
+    if inner := as_objects(outer.take("function"), "a tool call"):
+        function = audit.fields(inner[0], "key")
+    if not isinstance(name := function.take("name"), str):
+        raise BadRow("a tool call has no name.")
+    arguments, own_id = decoded(function.take(*_ARGUMENTS), "a call's arguments"), outer.take(*_IDS)
+    for key, value in function.values.items():
+        if not arguments and isinstance(value, dict) and value:
+            audit.refuse(key, f"a tool call has {key[:60]}, and no arguments.")
+    body = {"name": name, "arguments": arguments or {}}
+    return {"type": "function", "function": body} | ({"id": own_id} if own_id else {})
+
+
+def _link_results(turns: list[Turn]) -> None:
+    """Some templates need each call to have an id (Mistral's: of 9 characters), and its result."""
+    count, unanswered = 0, list[dict[str, Any]]()
+    for turn in turns:
+        if "tool_calls" in turn:
+            unanswered = list(turn["tool_calls"])
+            for call in unanswered:
+                call.setdefault("id", f"call{(count := count + 1):05}")
+        elif turn["role"] == "tool" and unanswered:
+            named = (call for call in unanswered if call["id"] == turn.get("tool_call_id"))
+            unanswered.remove(call := next(named, unanswered[0]))
+            turn.setdefault("tool_call_id", call["id"])
+            turn.setdefault("name", call["function"]["name"])

@@ -1,0 +1,142 @@
+"""Gives a chat template's markers real tokens, and makes an export stop at its end of turn.
+
+A model knows the markers of its own template if it also stops at that template's end of turn. Any
+other marker is new to it, even if its tokenizer has the token, and its rows must train.
+"""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from skerry.common.config.run import Vocabulary
+from skerry.common.errors import SkerryError
+from skerry.learner.artifacts.base import Base
+from skerry.learner.data.chat_template import Template
+from skerry.learner.data.loss_mask import AnswerFinder
+
+_MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]")
+
+
+def embedding_rows(base: Base) -> int:
+    """Before any token is added."""
+    return int(base.config().get_text_config().vocab_size)
+
+
+def _stock_generation(base: Base) -> Any:
+    if base.has_file("generation_config.json"):
+        return base.load(transformers.GenerationConfig)
+    return transformers.GenerationConfig.from_model_config(base.config())
+
+
+def _stop_ids(generation: Any) -> list[int]:
+    ids = generation.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def _frame(tokenizer: Any, template: str | None) -> tuple[list[str], list[str]]:
+    """A template's markers, and those among them that end an answer."""
+    finder = AnswerFinder(Template(tokenizer, template, set()), tokenizer.eos_token)
+    special = (it.content for it in tokenizer.added_tokens_decoder.values() if it.special)
+    found = [*_MARKER.findall(finder.sample), *(it for it in special if it in finder.sample)]
+    stops = [it for it in finder.stops if it]
+    return list(dict.fromkeys([*found, *stops])), stops
+
+
+def choose(base: Base, template: str | None, is_chat: bool, words: tuple[str, ...]) -> Vocabulary:
+    """`template` is None for the model's own."""
+    tokenizer, rows = base.stock_tokenizer(), embedding_rows(base)
+    if tokenizer.vocab_size > rows + len(tokenizer.added_tokens_decoder) and not base.is_lenient:
+        raise SkerryError(
+            f"The tokenizer of {base.name} has {len(tokenizer):,} tokens, and its embedding only "
+            f"{rows:,} rows. It is another model's tokenizer."
+        )
+    markers, stops = _frame(tokenizer, template) if is_chat else ([], [])
+    stops = stops or [tokenizer.eos_token] * bool(tokenizer.eos_token)
+    if base.is_lenient:
+        return Vocabulary(stops=tuple(stops))
+    ids, known = tokenizer.get_vocab(), {tokenizer.bos_token, tokenizer.eos_token}
+    if tokenizer.chat_template and markers:
+        with contextlib.suppress(SkerryError):  # Its own template may be why another is chosen.
+            own, own_stops = _frame(tokenizer, None)
+            stock = {tokenizer.eos_token_id, *_stop_ids(_stock_generation(base))}
+            known |= set(own) if all(ids.get(it, -1) in stock for it in own_stops[:1]) else set()
+    new = [it for it in dict.fromkeys(markers + stops) if it not in known or ids.get(it, 0) >= rows]
+    own_words = (it for it in dict.fromkeys(words) if it not in new)
+    return Vocabulary(tuple(new), tuple(own_words), tuple(stops))
+
+
+def trained_ids(base: Base) -> list[int]:
+    tokens = [*base.vocabulary.markers, *base.vocabulary.words]
+    return sorted(base.tokenizer().convert_tokens_to_ids(tokens)) if tokens else []
+
+
+def needed_rows(base: Base) -> int:
+    return max(embedding_rows(base), 1 + max(trained_ids(base), default=0))
+
+
+@torch.no_grad()
+def grow(model: Any, base: Base) -> None:
+    """Gives each new token the mean rows of the tokens that spelt it, and a stop those of EOS."""
+    if not (ids := trained_ids(base)):
+        return
+    stock, tokenizer, rows = base.stock_tokenizer(), base.tokenizer(), embedding_rows(base)
+    new = [it for it in ids if it >= min(rows, len(stock))]
+    if max(ids) >= rows:
+        model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+    weights = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    for weight in weights if new else ():
+        weight.data = weight.data.clone()  # It may be a view of the checkpoint's file.
+        weight[rows:] = 0
+        for index in new:
+            token = tokenizer.convert_ids_to_tokens(index)
+            pieces = stock(token, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+            if token in base.vocabulary.stops and stock.eos_token not in (None, token):
+                pieces = [stock.eos_token_id]
+            weight[index] = weight[[it for it in pieces if it < rows] or [0]].float().mean(0)
+
+
+def closing(base: Base, tokenizer: Any) -> dict[int, int]:
+    """For each stop that the base model's generation config lacks, one that it has.
+
+    peft loads that config, and not an adapter's. So an adapter also learns to follow its end of
+    turn with a token at which the base model stops.
+    """
+    stock, added = _stop_ids(_stock_generation(base)), tokenizer.added_tokens_decoder
+    usable = [it for it in stock if it in added]
+    stops = tokenizer.convert_tokens_to_ids(list(base.vocabulary.stops))
+    return {it: usable[0] for it in stops if it not in stock and usable and not base.is_lenient}
+
+
+def write_stops(base: Base, tokenizer: Any, folder: Path) -> None:
+    """Saves the tokenizer and the generation config, so that both stop where answers end."""
+    generation, ids = _stock_generation(base), tokenizer.get_vocab()
+    stock, stops = _stop_ids(generation), [it for it in base.vocabulary.stops if it in ids]
+    if stops and stops[0] != tokenizer.eos_token and ids[stops[0]] not in stock:
+        if isinstance(template := tokenizer.chat_template, str) and "eos_token" in template:
+            was = json.dumps(tokenizer.eos_token or "", ensure_ascii=False)
+            tokenizer.chat_template = f"{{% set eos_token = {was} %}}{template}"
+        tokenizer.eos_token = stops[0]
+    tokenizer.save_pretrained(folder)
+    if more := [ids[it] for it in stops if ids[it] not in stock]:
+        generation.eos_token_id, generation._from_model_config = [*more, *stock], False
+    # Its own way to save refuses some stock configs, such as a temperature without sampling.
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def check_stops(stops: tuple[str, ...], exported: Base, is_lenient: bool) -> str:
+    tokenizer, stop_ids = exported.stock_tokenizer(), _stop_ids(_stock_generation(exported))
+    for stop in stops:
+        ids = tokenizer(stop, add_special_tokens=False)["input_ids"]
+        if len(ids) != 1 or ids[0] not in stop_ids:
+            problem = f"Answers were trained to end with {stop}, which is not one of the stop ids."
+            if is_lenient:
+                return f"WARNING: {problem} Pass it to generate() in stop_strings."
+            raise SkerryError(f"{problem} Nothing was written.")
+    return (
+        f"It stops at {' and '.join(stops)}." if stops else "The tokenizer has no EOS to stop at."
+    )
