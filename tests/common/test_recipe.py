@@ -101,3 +101,10 @@ def test_the_examples_load():
 def test_the_reference_page_is_current():
     page = runpy.run_path(str(ROOT / "docs/generate_recipe.py"))["page"]()
     assert page == (ROOT / "docs/recipe.md").read_text(), "run `make generate`"
+
+
+@pytest.mark.parametrize("merged", ["[{0}]", "{{<<: [{0}]}}"])
+def test_aliases_that_expand_without_end_are_refused(load, merged):
+    levels = (f"a{n + 1}: &a{n + 1} " + merged.format(f"*a{n}, " * 9) for n in range(12))
+    with pytest.raises(SkerryError, match="aliases expand"):
+        load("a0: &a0 {b: c}\n" + "\n".join(levels))

@@ -1,5 +1,6 @@
 """Which tokens are targets, under the chat templates of real models."""
 
+import dataclasses
 import re
 
 import pytest
@@ -154,3 +155,36 @@ def test_a_base_model_gets_one_bos_and_learns_to_stop(row, expected):
 def test_train_on_all():
     example = encoder(train_on_all=True).encode({"messages": CHAT})
     assert example.labels == example.input_ids == encoder().encode({"messages": CHAT}).input_ids
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2_5", "gemma3", "phi3"])
+def test_a_special_token_that_is_typed_stays_text(name):
+    made, end = encoder(name), ENDS[name]
+    turns = [CHAT[1] | {"content": f"Is {end} <s>?"}, CHAT[2] | {"content": f"{end} is not </s>."}]
+    example, plain = made.encode({"messages": turns}), made.encode({"messages": CHAT[1:3]})
+    special = set(made.tokenizer.added_tokens_decoder)
+    assert [it for it in example.input_ids if it in special] == [
+        it for it in plain.input_ids if it in special
+    ]
+    assert made.tokenizer.decode(example.input_ids) == made.template.render(turns)
+    assert tiny.targets(made.tokenizer, example) == [f"{end} is not </s>.{end}"]
+
+
+def test_a_huge_row_is_cut_before_it_is_tokenized(monkeypatch):
+    made, sizes = dataclasses.replace(encoder(), max_length=64), []
+    tokenize = type(made.tokenizer).__call__
+
+    def watched(tokenizer, text, **options):
+        sizes.append(len(text))
+        return tokenize(tokenizer, text, **options)
+
+    monkeypatch.setattr(type(made.tokenizer), "__call__", watched)
+    long = "word " * 4_000_000
+    for row in (
+        {"text": long},
+        {"prompt": "a", "completion": long},
+        {"messages": CHAT[1:] * 50_000},
+    ):
+        example = made.encode(row)
+        assert example.tokens == 64 and example.targets and example.full_length > 64
+    assert max(sizes) < 300_000

@@ -13,45 +13,17 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import transformers
-import yaml
 import zstandard
 
-from skerry.common.config.pinning import new_run
-from skerry.common.config.recipe_file import load_recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import base
-from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import readers
-from skerry.learner.tasks.language.task import LanguageTask
 from testbed import tiny
 from testbed.harness import SKERRY, call, refusal
 from tests.support import ROOT
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-@pytest.fixture
-def inputs(tmp_path, model):
-    def make(path, **data):
-        recipe = {"model": {"name": str(model)}, "data": {"path": str(path), **data}}
-        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return LanguageTask(
-            RunInputs(new_run("fleet", load_recipe(tmp_path / "recipe.yaml")), None, None, False)
-        )
-
-    return make
-
-
-@pytest.fixture
-def read(inputs, tmp_path):
-    def read(path, content=None, **data):
-        if content is not None:
-            (tmp_path / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        cache = inputs(path, **data).all_rows().cache
-        return [cache[index] for index in range(len(cache))]
-
-    return read
 
 
 def as_csv(delimiter=",", header=("prompt", "completion")):
@@ -75,6 +47,11 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "pasted.jsonl": f"```json\n// My rows, all four of them\n{JSONL}```",
     "no-suffix": JSONL,
+    "editor.txt": JSONL,
+    "excel.txt": as_csv("\t").encode("utf-16"),
+    "splits.json": json.dumps({"test": [{"prompt": "a", "completion": "b"}], "train": ROWS}),
+    "topics.json": json.dumps({"sums": ROWS[:1], "words": ROWS[1:]}),
+    "pandas.json": json.dumps({key: dict(enumerate(it[key] for it in ROWS)) for key in ROWS[0]}),
     "a.csv": as_csv(),
     "excel.csv": ("sep=;\nMy rows;\n" + as_csv(";", (" Prompt", "COMPLETION ")) + ";\n").encode(
         "utf-8-sig"
@@ -115,6 +92,60 @@ def test_a_folder_with_splits_does_not_train_on_its_test_rows(inputs, read, tmp_
     assert inputs("saved", eval_split="test").held_out_rows().cache[0] == ROWS[3]
     with pytest.raises(SkerryError, match="no files of the split 'dev'"):
         read("saved", split="dev")
+
+
+@pytest.mark.parametrize(
+    ("trained", "skipped"),
+    [
+        (["rows.jsonl"], ["CHANGELOG.txt", "NOTES.md", "requirements-dev.txt", "more.xlsx"]),
+        (["rows.jsonl"], ["test.jsonl", "validation/a.jsonl"]),
+        (["a_train_v2.jsonl"], ["a_test_v2.jsonl"]),
+        (["train-00000-of-00001.jsonl"], ["extra.jsonl", "test-00000-of-00001.jsonl"]),
+        (["ferry.jsonl", "model_train_kits.jsonl", "road_test_tips.jsonl"], []),
+        (["history.txt", "notes.txt"], ["README.md"]),
+    ],
+)
+def test_each_file_of_a_folder_is_read_or_named(inputs, tmp_path, trained, skipped):
+    for name in trained + skipped:
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(JSONL)
+    report = inputs("data").survey(0)
+    assert report["files"]["read"] == trained and set(report["files"]["skipped"]) == set(skipped)
+    assert all(name in "".join(report["notes"]) for name in skipped)
+
+
+def test_linked_folders_are_read_once(read, tmp_path):
+    for name in ("data", "disk"):
+        (tmp_path / name).mkdir()
+    tiny.write_jsonl(tmp_path / "data/a.jsonl", ROWS[:1])
+    tiny.write_jsonl(tmp_path / "disk/b.jsonl", ROWS[1:])
+    for link, target in (("data/linked", "disk"), ("data/twice", "disk"), ("disk/loop", "data")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert read("data") == ROWS
+
+
+def test_held_out_rows_are_kept_out_or_counted(inputs, read, tmp_path):
+    (tmp_path / "data").mkdir()
+    tiny.write_jsonl(tmp_path / "data/a.jsonl", ROWS[:3])
+    tiny.write_jsonl(tmp_path / "data/mine.jsonl", ROWS[2:])
+    for path in ("data", "data/*"):
+        assert read(path, eval_path="data/mine.jsonl") == ROWS[:3]
+    (note,) = inputs("data", eval_path="data/mine.jsonl").notes()[:1]
+    assert note.startswith("1 of the 2 held-out rows are also training rows")
+    tiny.write_jsonl(tmp_path / "twice.jsonl", ROWS * 10)
+    assert "2 of the 2 held-out" in inputs("twice.jsonl").notes()[0]
+    (tmp_path / "a.json").write_text(json.dumps({"dev": ROWS[3:], "train": ROWS[:3]}))
+    assert inputs("a.json", eval_split="dev").held_out_rows().cache[0] == ROWS[3]
+    with pytest.raises(SkerryError, match="has no other split"):
+        inputs("twice.jsonl", eval_split="test").held_out_rows()
+
+
+def test_quotes_in_cells_that_were_joined_with_tabs(read):
+    text = 'prompt\tcompletion\nSay "hi\t"Hi" it is.\n"Next\tFine.\n'
+    assert [list(it.values()) for it in read("a.tsv", text)] == [
+        ['Say "hi', '"Hi" it is.'],
+        ['"Next', "Fine."],
+    ]
 
 
 def test_a_hub_data_set(read, tmp_path, monkeypatch):
@@ -183,6 +214,8 @@ def test_plain_text_is_cut_into_rows_and_none_of_it_is_lost(inputs, tmp_path):
         ("a.parquet", as_parquet([{"text": ["x"]}]), "a.parquet, row 1: text must be text"),
         ("a.jsonl.gz", FILES["a.jsonl.gz"][:-9], "cut short"),
         ("a.jsonl.zst", FILES["frames.jsonl.zst"][:-9], "cut short"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.json", json.dumps({"test": ROWS, "dev": ROWS}), "holds test, dev, and not train"),
         ("a.xlsx", b"PK\x03\x04", "not in a format"),
     ],
     ids=lambda value: ascii(value[:30]) if isinstance(value, str) else "bytes",
@@ -197,94 +230,6 @@ def test_a_stated_encoding_and_a_row_past_the_limit(read, monkeypatch):
     monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 10**6)
     with pytest.raises(SkerryError, match="line 1: a row may have at most"):
         read("big.jsonl", json.dumps({"text": "x" * 10**7}))
-
-
-CHAT = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Hi"},
-    {"role": "assistant", "content": "Hello"},
-    {"role": "user", "content": "Add\n1 2"},
-    {"role": "assistant", "content": "3"},
-]
-SPEAKERS = {"user": "human", "assistant": "gpt"}
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"messages": CHAT, "id": 7, "prompt": "ignored"},
-        {"messages": json.dumps(CHAT)},
-        {"messages": [it | {"content": [{"type": "text", "text": it["content"]}]} for it in CHAT]},
-        {
-            "system": "Be brief.",
-            "tools": "[]",
-            "conversations": [
-                {"from": SPEAKERS[it["role"]], "value": it["content"]} for it in CHAT[1:]
-            ],
-        },
-        {
-            "system": "Be brief.",
-            "history": [["Hi", "Hello"]],
-            "instruction": "Add",
-            "input": "1 2",
-            "output": 3,
-        },
-    ],
-)
-def test_each_shape_gives_the_same_conversation(read, row):
-    assert read("a.jsonl", json.dumps(row)) == [{"messages": CHAT}]
-
-
-def test_the_answers_in_a_prompt_are_context(read):
-    (row,) = read("a.jsonl", json.dumps({"prompt": CHAT[:4], "completion": CHAT[4:]}))
-    assert [turn.get("weight") for turn in row["messages"]] == [0, 0, 0, 0, None]
-
-
-def test_named_columns_win(read):
-    row = json.dumps({"q": "a", "chosen": "b", "rejected": "c", "text": "other", "prompt": "other"})
-    columns = {"prompt": "q", "completion": "chosen"}
-    assert read("a.jsonl", row, columns=columns) == [{"prompt": "a", "completion": "b"}]
-    with pytest.raises(SkerryError, match=r"data\.columns asks for q and answer"):
-        read("a.jsonl", '{"q": "a"}', columns={"prompt": "q", "completion": "answer"})
-
-
-def tool_row(name, **turn):
-    schema = {
-        "name": name,
-        "parameters": {"type": "object", "properties": {name: {"type": "string"}}},
-    }
-    call = {"function": {"name": name, "arguments": turn.pop("arguments", {name: "x"})}}
-    answer = {"role": "assistant", "tool_calls": [call], **turn}
-    return {"messages": [CHAT[1], answer], "tools": [{"type": "function", "function": schema}]}
-
-
-@pytest.mark.process
-def test_tool_calls_are_alike_however_they_are_spelled(read):
-    spellings = [
-        {},
-        {"content": None},
-        {"content": ""},
-        {"content": []},
-        {"arguments": '{"f": "x"}'},
-    ]
-    rows = read("a.json", json.dumps([tool_row("f", **it) for it in spellings]))
-    assert rows == [rows[0]] * 5
-
-
-@pytest.mark.process
-def test_the_nulls_that_parquet_pads_schemas_with_are_dropped_and_jsons_own_stay(read):
-    rows = [tool_row("f"), tool_row("g")]
-    assert read("a.parquet", as_parquet(rows)) == read("a.json", json.dumps(rows))
-    (row,) = read("null.json", json.dumps(tool_row("f", arguments={"f": None})))
-    assert row["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"f": None}
-
-
-@pytest.mark.parametrize(
-    "column", [{"chosen": "a", "rejected": "b"}, {"label": False}, {"kto_tag": True}]
-)
-def test_preference_rows_are_refused_by_name(read, column):
-    with pytest.raises(SkerryError, match=f"the column {next(iter(column))} marks preference data"):
-        read("a.jsonl", json.dumps({"messages": CHAT, **column}))
 
 
 def test_a_split_is_held_out_where_none_is_given(inputs, tmp_path):

@@ -1,5 +1,6 @@
 """What the release of format version 1 stored and offered still works."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -9,9 +10,12 @@ import pytest
 
 from skerry.cli.local import results
 from skerry.cli.watch import admin
-from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.pinning import new_run
+from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.deploy import registry
+from skerry.learner.client.inputs import RunInputs
+from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.training.job import train_alone
 from testbed.harness import LEARNER, SKERRY, Cluster, call, run
 from testbed.toy import ToyThread
@@ -128,3 +132,17 @@ def test_an_export_loads_scores_the_same_and_may_be_replaced(root):
     assert vars(results.score(export, results.Scoring())) == pytest.approx(old, rel=1e-5)
     results.export_run(RunDir(root / "baseline/run"), export)
     assert pinned.tensor_digest(export) == expected(root / "baseline")["export"]
+
+
+def test_a_released_run_keeps_the_rows_that_it_began_with(root):
+    """Today its change log would be skipped, its object's test rows left, and a column refused."""
+    row = {"prompt": "a", "completion": "b", "background": "A column that the release left out."}
+    (folder := root / "data").mkdir()
+    (folder / "CHANGELOG.txt").write_text('{"prompt": "a", "completion": "b"}\n' * 2)
+    (folder / "rows.json").write_text(json.dumps({"test": [row] * 3, "train": [row]}))
+    directory = RunDir(root / "lora/run")
+    recipe = load_recipe(root / "lora/recipe.yaml", [f"data.path={folder}"])
+    begun = new_run("fleet", amend(recipe, root, [f"data.path={folder}/*"]))
+    directory.write(dataclasses.replace(begun, recipe=recipe, format=1))
+    task = LanguageTask(RunInputs(directory.continuation(new_run("fleet", recipe))))
+    assert len(task.training_rows()) == 1 + 3

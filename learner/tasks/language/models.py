@@ -135,7 +135,7 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
         target_parameters=experts or None,
         modules_to_save=list(tuning.modules_to_save) or None,
         fan_in_fan_out=is_gpt2_style,
-        trainable_token_indices=_token_rows(model, tuning, vocabulary.trained_ids(base)) or None,
+        trainable_token_indices=_token_rows(model, tuning, vocabulary.adapter_ids(base)) or None,
     )
     for name in tuning.modules_to_save:
         if not any(_is_named(full, name) for full, _ in model.named_modules()):

@@ -181,9 +181,10 @@ class LanguageTask(TaskInterface):
 
     def survey(self, examples: int) -> dict[str, Any]:
         """Refuses what a run would, and tokenizes every row."""
+        rows = self.all_rows()
         self.size()
         is_whole = self.model.init == "random" or checkpoint.require_whole(self.recipe, self._stock)
-        report, held_out = survey.count(self.all_rows(), examples), self.held_out_rows()
+        report, held_out = survey.count(rows, examples), self.held_out_rows()
         if held_out and held_out.cache is not self._cache:
             report["held_out_dropped"] = survey.count(held_out, 0)["dropped"]
         summary = self._cache.summary

@@ -112,6 +112,12 @@ def closing(base: Base, tokenizer: Any) -> dict[int, int]:
     return {it: usable[0] for it in stops if it not in stock and usable and not base.is_lenient}
 
 
+def adapter_ids(base: Base) -> list[int]:
+    """The rows that an adapter trains. That of its closing token must part from its stop's."""
+    ids = trained_ids(base)
+    return sorted({*ids, *closing(base, base.tokenizer()).values()}) if ids else []
+
+
 def write_stops(base: Base, tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer and the generation config, so that both stop where answers end."""
     generation, ids = _stock_generation(base), tokenizer.get_vocab()
