@@ -33,6 +33,11 @@ test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.trainer --shapes $(SHAPES) \
 	  --rows 96 --trl padded padding-free --fleet
 
+# Real servers for the tests, from conda-forge. The tests that need one skip without it.
+.tools/installed:
+	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge minio-server
+	touch $@
+
 .venv-skypilot/installed:
 	$(PYTHON) -m venv .venv-skypilot
 	.venv-skypilot/bin/pip install -q skypilot==0.14.1

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shlex
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +14,7 @@ import typer
 from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
 from skerry.common.process import exits
 from .launch import commands as launch_commands
-from .options import AsJson, Directory, Overrides, RecipeFile, RunDirOption, Trust
+from .options import AsJson, Overrides, RecipeFile, RunDirOption, Trust
 from .watch import commands as watch_commands
 
 app = typer.Typer(
@@ -115,7 +116,9 @@ class Precision(StrEnum):
 
 @app.command()
 def export(
-    directory: Directory,
+    directory: Annotated[
+        str, typer.Argument(metavar="DIR", help="A run directory, or a mirror's URL.")
+    ],
     out: Annotated[str, typer.Option(help="A folder, a bucket URL, or hf://OWNER/NAME.")],
     merge: Annotated[
         bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")
@@ -137,22 +140,46 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the merged weights as a folder that transformers, peft or diffusers loads."""
-    from skerry.common.config.run_dir import RunDir
+    from .local.results import export_run, opened
 
     if best and step is not None:
         raise SkerryError("Give --best or --step, not both.")
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
-    RunDir(directory).read()
-    from skerry.learner.artifacts.trained import ExportOptions
-    from .local.results import export_run
+    with opened(directory) as found:
+        from skerry.learner.artifacts.trained import ExportOptions
 
-    options = ExportOptions(
-        merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ())
-    )
-    export_run(
-        RunDir(directory), out, options, "best" if best else "latest" if step is None else step
-    )
+        options = ExportOptions(
+            merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ())
+        )
+        export_run(found, out, options, "best" if best else "latest" if step is None else step)
+
+
+@app.command()
+def restore(
+    url: Annotated[str, typer.Argument(help="The run's mirror.url.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new run directory.")],
+) -> None:
+    """Rebuild a run from its mirror, and take it over. A head that still has the run stops."""
+    from skerry.common.config.run_dir import RunDir
+    from skerry.common.protocol.join import load_join
+    from skerry.syncer.mirror.restore import restore
+
+    step = restore(url, directory).status["global_step"]
+    address = load_join(RunDir(directory).join_file).address
+    command = "skerry", "syncer", str(directory / "recipe.yaml"), f"--run-dir={directory}"
+    print(f"Restored global step {step}. Learners look for the head at {address}. Start it with")
+    print(f"  {shlex.join([*command, f'--advertise={address}'])}")
+
+
+@app.command()
+def prune(
+    days: Annotated[float, typer.Option(min=0, help="Keep what was used this recently.")] = 30,
+) -> None:
+    """Remove from this machine's cache what no run has used for a while."""
+    from skerry.common.config import cache
+
+    print(f"Removed {cache.prune(days) / 1e9:.2f} GB from {cache.cache_folder()}")
 
 
 @app.command()
@@ -301,6 +328,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows and names may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     exits.collect_rarely()
+    exits.allow_many_files()
     exits.log_to_stderr()
     with exits.plain_errors():
         app(prog_name="skerry")

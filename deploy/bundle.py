@@ -10,8 +10,7 @@ import zipfile
 from importlib import metadata, resources
 from pathlib import Path
 
-from skerry.common.config import media
-from skerry.common.config.pinning import local_inputs, relative_names
+from skerry.common.config.pinning import local_inputs, relative_names, with_inputs_beside
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import write_recipe
 from skerry.common.errors import SkerryError
@@ -95,26 +94,12 @@ def write_build(folder: Path, recipe: Recipe, output: str) -> None:
 def write_inputs(folder: Path, recipe: Recipe) -> None:
     """`recipe.yaml`, and beside it the local files that it names. Remote ones stay remote."""
     folder.mkdir(parents=True, exist_ok=True)
-    document = recipe.model_dump()
-    for role, paths in local_inputs(recipe).items():
-        names = relative_names(paths)
-        for path, name in zip(paths, names, strict=True):
+    inputs = local_inputs(recipe)
+    names = {role: relative_names(paths) for role, paths in inputs.items()}
+    for role, paths in inputs.items():
+        for path, name in zip(paths, names[role], strict=True):
             _link(path, folder / role / name)
-        place = f"./{role}/{names[0]}" if len(names) == 1 else f"./{role}/**/*"
-        if is_pictures := recipe.task == "diffusion" and any(map(media.is_media, names)):
-            place = f"./{role}"
-        if role == "model":
-            document["model"]["name"] = "./model"
-        elif role == "code":
-            document["task_class"] = f"{place}:{document['task_class'].rpartition(':')[2]}"
-        elif role == "template":
-            document["data"]["chat_template"] = place
-        else:
-            prefix = "eval_" * (role == "eval")
-            document["data"][f"{prefix}path"] = place
-            if is_pictures:  # Their split is chosen already.
-                document["data"][f"{prefix}split"] = None
-    write_recipe(Recipe.model_validate(document), folder / "recipe.yaml")
+    write_recipe(with_inputs_beside(recipe, names, "."), folder / "recipe.yaml")
 
 
 def _link(source: Path, target: Path) -> None:

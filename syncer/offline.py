@@ -1,6 +1,5 @@
 """Reads a run directory without a syncer, even while one writes to it."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -11,11 +10,11 @@ from skerry.common.errors import MalformedError, SkerryError
 from skerry.common.tensors.kernels import Floats
 from .core.coordinator import Coordinator
 from .monitoring import status
-from .storage import recovery, snapshots, store
-from .storage.disk import Disk
+from .storage import journal, recovery, snapshots, store
+from .storage.disk import Disk, FrozenDisk
 from .storage.recovery import Recovered, Tensors
 
-_ATTEMPTS = 5
+_ATTEMPTS = 50
 
 
 @dataclass(frozen=True)
@@ -28,23 +27,34 @@ class StoredWeights:
     warnings: list[str]
 
 
-def read(directory: RunDir, tensors: Tensors, until: float = math.inf) -> Recovered | None:
-    """Recovers the run, and retries if a live syncer prunes or writes a file meanwhile."""
-    disk = Disk(directory.path)
-    for _ in range(_ATTEMPTS if directory.in_use() else 0):
+def frozen(directory: RunDir) -> FrozenDisk:
+    """The snapshots and the log as they are now, even if a syncer goes on writing and pruning."""
+    live, attempts = Disk(directory.path), _ATTEMPTS
+    while True:
+        kept = snapshots.revisions(live)
+        names = [f"{it}/{name}" for it in map(snapshots.folder, kept) for name in live.names(it)]
+        names += map(journal.segment_name, journal.segments(live))
+        attempts -= 1
         try:
-            found = recovery.recover(disk, tensors, until)
-        except (FileNotFoundError, SkerryError):
-            continue
-        if found:
-            found.problems.clear()
-        return found
-    return recovery.recover(disk, tensors, until)
+            disk = FrozenDisk(directory.path, names)
+        except FileNotFoundError:
+            if attempts:
+                continue
+            raise
+        if snapshots.revisions(live) == kept or not attempts:
+            return disk
+
+
+def read(directory: RunDir, tensors: Tensors, disk: Disk | None = None) -> Recovered | None:
+    found = recovery.recover(disk or frozen(directory), tensors)
+    if found and directory.in_use():
+        found.problems.clear()  # The last frame may be half written.
+    return found
 
 
 def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> StoredWeights:
     """The master weights; or for `best` the published ones, since those are what was scored."""
-    disk, found = Disk(directory.path), read(directory, tensors=False)
+    found = read(directory, False, disk := frozen(directory))
     if found is None:
         raise SkerryError(f"{directory.path} has no weights yet: no learner has joined the run.")
     state, indexes = found.state, range(len(found.state.versions))
@@ -52,7 +62,7 @@ def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> St
         warnings = [*found.problems, *filter(None, [state.regression])]
         if not state.finished:
             warnings.append(f"The run is not finished: this is global step {state.global_step}.")
-        masters = (_replayed(directory, found, fragment) for fragment in indexes)
+        masters = (_replayed(disk, found, fragment) for fragment in indexes)
         last = state.held_out
         loss = last.loss if last and last.global_step == state.global_step else None
         return StoredWeights(found.spec, state.global_step, masters, loss, warnings)
@@ -70,21 +80,22 @@ def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> St
     return StoredWeights(found.spec, best.global_step, published, best.loss, warnings)
 
 
-def _replayed(directory: RunDir, outline: Recovered, fragment: int) -> Floats:
-    found = read(directory, [fragment], until=outline.state.revision)
+def _replayed(disk: Disk, outline: Recovered, fragment: int) -> Floats:
+    found = recovery.recover(disk, [fragment], until=outline.state.revision)
     if found is None or found.state.revision != outline.state.revision:
         raise MalformedError(
-            "The log is damaged, or was pruned as it was read. Export again, use --step, or start "
-            "the syncer once to return to the last good round. "
-            + " ".join(found.problems if found else ())
+            "The log is damaged. Use --step, or start the syncer once to return to the last good "
+            "round. " + " ".join(found.problems if found else ())
         )
     return found.loaded[fragment].master
 
 
 def stopped_status(run: Run, directory: RunDir) -> status.Status:
     found = read(directory, tensors=False)
-    if found is None:
-        return status.before_creation(run, live=False)
+    return status_from(run, found) if found else status.before_creation(run, live=False)
+
+
+def status_from(run: Run, found: Recovered) -> status.Status:
     core = Coordinator(run, found.spec, found.state, found.state.timeline, now=0.0)
     return status.of_fleet(run, found.spec, core, found.state.traffic, live=False)
 

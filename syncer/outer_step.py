@@ -27,7 +27,8 @@ def step(
 ) -> None:
     """Move `state` by one round, and encode the broadcast."""
     weighted = [(it.weight, push) for it, push in zip(record.pushes, pushes, strict=True)]
-    if (by_tensor := record.rda or record.heloco) or record.isotropic:
+    is_spilled = any(it.release for it in pushes)
+    if (by_tensor := record.rda or record.heloco) or record.isotropic or is_spilled:
         mean = (
             _by_tensor(layout, record, weighted, state.momentum)
             if by_tensor
@@ -101,6 +102,9 @@ def agreement(record: Merged, pushes: Sequence[Payload], momentum: Floats) -> Ag
         norms=tuple(it.rms * math.sqrt(len(momentum)) for it in record.pushes),
         cosines=tuple(
             round(_dot(units[i], units[j]), 4) for i, j in pairs if count <= _PAIRS_LISTED_UP_TO
+        ),
+        with_others=tuple(
+            round((_dot(it, summed) - _dot(it, it)) / (count - 1), 4) for it in units if count > 1
         ),
         mean_cosine=round(crossed / (2 * len(pairs)), 4) if pairs else None,
         momentum_cosine=round(

@@ -169,6 +169,30 @@ class Arm:
     """Seconds."""
     budget: float | None = None
     """`sync.auto_bytes_per_second`, as a multiple of what int4 takes at interval 24."""
+    fault: str | None = field(default=None, repr=False)
+    """One of `FAULTS`, which the first learner has from a tenth of the run on."""
+
+
+def _noise(step):
+    return torch.randn_like(step) * step.square().mean().sqrt()
+
+
+def _few(step):
+    return 3000 * step * (torch.rand_like(step) < 1e-4)
+
+
+# What becomes of a step, given how many steps the fault has lasted.
+FAULTS = {
+    "noise that grows 10% a step": lambda step, age: (
+        step + 0.1 * 1.1 ** min(age, 200) * _noise(step)
+    ),
+    "steps 20 times too long": lambda step, _: 20 * step,
+    "steps 4 times too long": lambda step, _: 4 * step,
+    "the sign flipped": lambda step, _: -step,
+    "noise in place of steps": lambda step, _: 2 * _noise(step),
+    "no steps at all": lambda step, _: 0 * step,
+    "a few huge values": lambda step, _: step + _few(step),
+}
 
 
 class Trainer(Learner):
@@ -194,12 +218,25 @@ class Trainer(Learner):
 
     def train(self, plan):
         rate = self.rate.next(plan, is_cold=not self.optimizer.state)
+        fault = self.name == "l0" and plan.progress > 0.1 and self.world.fault
+        before = {
+            it: it.detach().clone() for it in self.model.parameters() if fault and it.requires_grad
+        }
         self.world.task.step(self.model, self.optimizer, self.world.run.recipe, plan.rows, rate)
+        self.world.fault_age += bool(fault)
+        for parameter, old in before.items():
+            parameter.data.copy_(old + FAULTS[fault](parameter.data - old, self.world.fault_age))
         return LENGTH * sum(stop - start for start, stop in plan.rows)
 
 
 def fleet(task, lr, seed, arm):
     """The merged model, the realized interval, and a learner's bytes per parameter, both ways."""
+    model, world = simulate(task, lr, seed, arm)
+    interval = world.state.realized_sum / max(1, world.state.realized_count)
+    return model, interval, world.bytes / world.spec.layout.parameters / len(arm.speeds)
+
+
+def simulate(task, lr, seed, arm):
     model, learners = task.model(seed), len(arm.speeds)
     sections = {
         "train": task.train_section(lr, seed, learners),
@@ -211,19 +248,19 @@ def fleet(task, lr, seed, arm):
     recipe = Recipe(data={"path": "d"}, **sections)
     cut = layout.split(
         fragments.specs(fragments.trainable(model)),
-        recipe.fragments,
+        recipe.fragments(0),
         recipe.sync.layout == "strided",
     )
     if arm.budget:
         rate = arm.budget * encoded_size("int4", sum(cut.sizes)) / (24 * STEP_SECONDS)
         sections["sync"] = arm.sync | {"auto_bytes_per_second": rate}
     held = fragments.Weights(model, cut, Ranks(), offload=False)
-    initial = [held.initial_values(fragment) for fragment in range(recipe.fragments)]
+    initial = [held.initial_values(fragment) for fragment in range(len(cut.sizes))]
     spec = Spec(cut, (), len(task.rows()))
     world = World(
         seed, wait_for=learners, latency=LATENCY_SECONDS, start=(spec, initial), **sections
     )
-    world.task, world.bytes = task, 0
+    world.task, world.bytes, world.fault, world.fault_age = task, 0, arm.fault, 0
     seconds = [STEP_SECONDS / speed for speed in arm.speeds]
     world.learners += [Trainer(world, f"l{index}", it) for index, it in enumerate(seconds)]
 
@@ -240,5 +277,4 @@ def fleet(task, lr, seed, arm):
     world.run_until(lambda: world.state.finished, seconds=10**5)
     masters = [fragment.master for fragment in world.head.store.fragments]
     model.load_state_dict(fragments.unpack(cut, masters), strict=False)
-    interval = world.state.realized_sum / max(1, world.state.realized_count)
-    return model, interval, world.bytes / cut.parameters / learners
+    return model, world

@@ -18,7 +18,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(kernels, peers.slow_link, peers.shortest_interval, peers.blocked_time, peers.serial_sync),
-        *(scale.long_link, scale.size, scale.fleet, goodput.goodput),
+        *(scale.long_link, scale.size, scale.memory, scale.fleet, goodput.goodput),
     )
 }
 

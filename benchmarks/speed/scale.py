@@ -50,7 +50,10 @@ def size():
     """Two learners sync without a pause, through snapshots. Then a third joins from nothing."""
     for parameters in (50_000_000, 500_000_000):
         with _cluster() as cluster:
-            sync, cue = {"interval_steps": 2, "quorum": "all"}, cluster.folder / "cue"
+            sync, cue = (
+                {"interval_steps": 2, "quorum": "all", "codec": "int4", "fragments": 4},
+                cluster.folder / "cue",
+            )
             cluster.start("--wait-for=2", sync=sync, snapshots={"every_rounds": 32, "keep": 2})
             job = {"parameters": parameters, "learners": 2, "step_seconds": 0.005}
             _scripted(cluster, joiner_after=str(cue), **job)
@@ -72,11 +75,28 @@ def size():
             )
 
 
+def memory():
+    """500M parameters, with every default but the codec. A last learner joins from nothing."""
+    for learners in (2, 32):
+        with _cluster() as cluster:
+            sync, cue = {"codec": "int4", "lease_seconds": 600}, cluster.folder / "cue"
+            cluster.start(f"--wait-for={learners}", sync=sync, snapshots={"every_rounds": 8})
+            job = {"parameters": 500_000_000, "learners": learners, "step_seconds": 0.25}
+            _scripted(cluster, joiner_after=str(cue), **job)
+            _await_round(cluster, 4)
+            cue.touch()
+            rounds = _await_round(cluster, 12)
+            status = Path(f"/proc/{cluster.syncer.pid}/status").read_text()
+            peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            most = max(len(it["pushes"]) for it in rounds)
+            yield str(learners), {"peak_bytes": peak, "most_pushes_in_a_round": most}
+
+
 def fleet():
     """4M parameters, steps of 0.5 s, interval 24. The cost is the syncer's processor time."""
     for learners in (8, 128):
         with _cluster() as cluster:
-            cluster.start(f"--wait-for={learners}", sync={"interval_steps": 24})
+            cluster.start(f"--wait-for={learners}", sync={"interval_steps": 24, "codec": "int4"})
             _scripted(cluster, parameters=4_000_000, learners=learners, step_seconds=0.5)
             syncer, marks = psutil.Process(cluster.syncer.pid), []
             for number in (4, 16):

@@ -24,7 +24,9 @@ def noise(size):
 
 def create(join, parameters):
     recipe = bootstrap.describe(join).run.recipe
-    cut = layout.split([layout.TensorSpec("w", (parameters // 1024, 1024))], recipe.fragments)
+    cut = layout.split(
+        [layout.TensorSpec("w", (parameters // 1024, 1024))], recipe.fragments(parameters)
+    )
     values = noise(max(cut.sizes))
     weights = [values[:size] for size in cut.sizes]
     bootstrap.create(join, 60, Spec(cut, tuple(map(codec.digest, weights)), 0), weights)

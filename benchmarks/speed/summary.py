@@ -16,18 +16,20 @@ def _rows(results):
     """Each is the measure, the figure and the details."""
     slow = results["slow_link"]
     peer = {way: _best(slow, "torchft", way) for way in ("up", "down")}
-    for codec, ways in (("int4", peer), ("int2", peer), ("sparse", ["up"])):
+    for codec, ways in (("default", peer), ("int4", peer), ("int2", peer), ("sparse", ["up"])):
         own = slow[f"Skerry, {codec}"]
         detail = f"{own['up']:.3f} up and {own['down']:.3f} down, against {peer['up']:.2f}"
         ratio = min(peer[way] / own[way] for way in ways)
         yield f"Times fewer bytes than torchft, {codec}", ratio, detail
-    for part, key, measure in (
-        ("blocked_time", "blocked_seconds", "Times less blocking of training than torchft"),
-        ("serial_sync", "sync_seconds", "Times faster than torchft's full sync on loopback"),
+    blocking = "blocked_time", "blocked_seconds"
+    for part, key, own, measure in (
+        (*blocking, "Skerry, default", "Times less blocking of training than torchft"),
+        (*blocking, "Skerry, int4", "The same with int4"),
+        ("serial_sync", "sync_seconds", "Skerry", "Times faster than torchft's sync on loopback"),
     ):
-        ours, theirs = (_best(results[part], it, key) for it in ("Skerry", "torchft"))
+        ours, theirs = (_best(results[part], it, key) for it in (own, "torchft"))
         yield measure, theirs / ours, f"{ours:.3f} s against {theirs:.3f} s"
-    ours = slow["Skerry, int4"]["steps_per_second"]
+    ours = slow["Skerry, default"]["steps_per_second"]
     for system in ("no syncer", "torchft", "DDP"):
         theirs = _best(slow, system, "steps_per_second", max)
         detail = f"{ours:.2f} steps a second against {theirs:.2f}"
@@ -60,9 +62,13 @@ def _checks_of_plan(results):
         recipe = Recipe(task="custom", train={"max_tokens": 1}, sync={"codec": codec})
         return forecast(recipe, ModelSize(parameters), None, Setting(learners, step_seconds=0.25))
 
-    for name, it in results["size"].items():
-        memory = planned(it["parameters"], 3).head_memory_bytes
-        yield f"Head memory at {name}, GB", memory / 1e9, it["peak_bytes"] / 1e9
+    for learners, it in results["memory"].items():
+        memory = planned(500_000_000, int(learners) + 1).head_memory_bytes
+        yield (
+            f"Head memory at 500M with {learners} learners, GB",
+            memory / 1e9,
+            it["peak_bytes"] / 1e9,
+        )
     for codec in ("int4", "int2", "sparse"):
         size = planned(PARAMETERS, 2, codec).bytes_up_per_sync / 1e6
         sent = results["slow_link"][f"Skerry, {codec}"]["up"] * PARAMETERS / 1e6

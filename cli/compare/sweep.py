@@ -60,6 +60,7 @@ class Comparison:
             f"train.seed={sweep.recipe.train.seed + seed}",
             f"train.lr={lr!r}",
             "eval.every=0",
+            "mirror.url=null",
             *(arm.overrides if arm else ()),
             *more,
         ]

@@ -45,6 +45,7 @@ class LocalFleet:
         )
         self._console = Console(highlight=False, markup=False)
         self._signal: int | None = None
+        self._evicted: set[str] = set()
         self.learners: list[Child] = []
         self.slowdowns: list[float] = []
         """For each learner, a factor on its step time."""
@@ -79,7 +80,7 @@ class LocalFleet:
         self, supervisor: Supervisor, syncer: Child, observe: Callable[[Status], None]
     ) -> None:
         columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-        global_step, tenths, notes = 0, -1, 0
+        global_step, tenths, told = 0, -1, set()
         with Progress(*columns, console=self._console, transient=True) as bar:
             task = bar.add_task("starting", total=1.0)
             while self._signal is None:
@@ -94,18 +95,35 @@ class LocalFleet:
                         for learner in self.learners:
                             learner.poll(deadline - time.monotonic())
                         return
-                    for note in status["notes"][notes:]:
-                        notes += 1
-                        self._console.print(note)
+                    for line in (*status["notes"], *status["warnings"]):
+                        # Once for each, whatever becomes of the figures in it.
+                        if (kind := re.sub(r"(?<!-)\d+|\b(s|min|h)\b|\W", "", line)) not in told:
+                            told.add(kind)
+                            self._console.print(line)
                     self.learners = self.learners or self._start_learners(supervisor)
                     observe(status)
                 for child in (syncer, *(self.learners if status else ())):
-                    if (code := child.poll()) is not None:
+                    if (code := child.poll()) is not None and not self._is_evicted(child):
                         supervisor.count_failure(child, global_step)
                         self._console.print(f"{child.name} ended with code {code}. Restarting it.")
                         child.start()
                 time.sleep(_POLL_SECONDS)
             self._console.print("Stopping: the learners push their work. Ctrl-C again kills them.")
+
+    def _is_evicted(self, child: Child) -> bool:
+        """An evicted learner is started again only once it is admitted."""
+        if child not in self.learners or not (status := admin.live_status(self._directory)):
+            return child.name in self._evicted
+        out = {it["name"]: it["reason"] for it in status["learners"] if it["state"] == "evicted"}
+        if all(it.name in out for it in self.learners) and status["state"] != "finished":
+            raise SkerryError(f"Every learner is evicted, {child.name} since {out[child.name]}.")
+        if child.name in out:
+            self._evicted.add(child.name)
+        elif child.name in self._evicted:
+            self._evicted.remove(child.name)
+            child.start()
+            return True
+        return child.name in out
 
     def _syncer(self, supervisor: Supervisor) -> Child:
         # A restart must not see edits to the recipe's file.

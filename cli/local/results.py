@@ -1,14 +1,17 @@
 """`skerry export` and `skerry eval`: load a run's weights, and export or score them."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from skerry.common import documents
-from skerry.common.config.pinning import new_run, with_data_of
+from skerry.common.config.cache import cache_folder
+from skerry.common.config.pinning import found_near, new_run, with_data_of
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Exported
 from skerry.common.config.run_dir import RunDir
@@ -34,7 +37,7 @@ class Scoring:
 
 
 def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
-    run = directory.read()
+    run = found_near(directory.read(), directory.path)
     import safetensors.torch
 
     from skerry.learner.artifacts.trained import Trained
@@ -56,6 +59,22 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
     except (safetensors.SafetensorError, OSError) as error:
         raise SkerryError(f"Cannot read {directory.baseline_weights}: {error}") from None
     return Trained(run, result.spec, tensors, result.steps)
+
+
+@contextlib.contextmanager
+def opened(target: str) -> Iterator[RunDir]:
+    """A run directory, or a mirror's copy in the cache."""
+    if "://" not in target:
+        RunDir(Path(target)).read()
+        yield RunDir(Path(target))
+        return
+    from skerry.syncer.mirror import restore
+
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="mirror-", dir=cache_folder()) as scratch:
+        (folder := Path(scratch) / "run").mkdir()
+        restore.download(target, folder)
+        yield RunDir(folder)
 
 
 def export_run(
@@ -86,6 +105,7 @@ def score(target: Path, how: Scoring) -> "Score":
         inputs = RunInputs.of(trained.run, trained.spec, None, how.trust_remote_code)
     elif (target / RUN_FILE).exists():
         found = documents.parse(Exported, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
+        found = found_near(found, target)
         inputs = RunInputs(found, None, found.revision, how.trust_remote_code, found.vocabulary)
     elif given:
         inputs = RunInputs(new_run("baseline", given), None, None, how.trust_remote_code)

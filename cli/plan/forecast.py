@@ -10,7 +10,7 @@ from skerry.common.tensors.codec import encoded_size, finer, wire_size
 from skerry.common.tensors.layout import padded
 from skerry.learner.device.sizing import Footprint, ModelSize
 from skerry.syncer.core import pacing
-from skerry.syncer.storage import store
+from skerry.syncer.storage import spill, store
 
 _PROCESS_BYTES = 300_000_000
 _USABLE_SHARE = 0.7
@@ -85,7 +85,7 @@ def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bo
 
 def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting) -> Forecast:
     """`rows` are those of one epoch, if they are known."""
-    sync, count, learners = recipe.sync, recipe.fragments, setting.learners
+    sync, count, learners = recipe.sync, recipe.fragments(size.trainable), setting.learners
     fragment = padded(math.ceil(size.trainable / count))
     values, step = fragment * count, setting.step_seconds
     link, steps = _USABLE_SHARE * setting.link, _steps(recipe, size, rows, learners)
@@ -113,21 +113,22 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         syncs = max(0.0, steps / interval - 1)
         total = int(4 * values + learners * (syncs * (up + down) + last_up + last_down))
 
-    in_flight = learners * min(count, sync.pipeline) * last_up // count + 2 * last_down
+    in_flight = learners * min(count, sync.pipeline) * last_up // count
+    # A round's sum, a joiner's copy, and the push that is being read; then broadcasts and pushes.
+    working = 4 * fragment * 2 + last_up // count + 2 * last_down // count
+    working += min(spill.MEMORY_BYTES, last_down) + min(spill.MEMORY_BYTES, in_flight)
     logged = (
         learners * encoded_size(codec, values) + encoded_size(sync.down_codec(codec), values)
     ) // count
     segment = min(recipe.snapshots.every_rounds * logged, store.log_limit(values) + logged)
     # Besides those kept: one being written, and with held-out rows the best and one being scored.
-    snapshots = recipe.snapshots.keep + 1 + 2 * (recipe.task != "custom" and recipe.eval.every > 0)
+    snapshots = recipe.snapshots.keep + recipe.snapshots.keep_older + 1
+    snapshots += 2 * (recipe.task != "custom" and recipe.eval.every > 0)
     state, price = gpu_state_bytes(recipe, size, setting.ranks), setting.egress_price / 1e9
     return Forecast(
         trainable_params=size.trainable,
-        head_memory_bytes=12 * values
-        + 4 * fragment * (1 + recipe.is_isotropic)
-        + in_flight
-        + _PROCESS_BYTES,
-        head_disk_bytes=12 * values * snapshots + 2 * segment + 4 * values,
+        head_memory_bytes=12 * values + working + _PROCESS_BYTES,
+        head_disk_bytes=12 * values * snapshots + 2 * segment + 4 * values + in_flight,
         gpu_memory_bytes=state + size.least_row_bytes(recipe.train.gradient_checkpointing),
         gpu_memory_bytes_without_checkpointing=state + size.row_bytes,
         gpu_state_bytes=state,

@@ -94,6 +94,10 @@ def status_of_launched(run: Launched) -> Status:
 
 
 def status_source(target: str) -> Callable[[], Status]:
+    if "://" in target:
+        from skerry.syncer.mirror import restore
+
+        return lambda: restore.status_of(target)
     found = _find(target)
     if isinstance(found, RunDir):
         return lambda: status_of(found)

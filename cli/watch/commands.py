@@ -20,7 +20,9 @@ Steered = Annotated[
 def status(
     run: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN]", help="A run directory, a join file, or a launched run."),
+        typer.Argument(
+            metavar="[RUN]", help="A run directory, a join file, a mirror or a launched run."
+        ),
     ] = None,
     join: Annotated[Path | None, typer.Option(help="A join file, in place of RUN.")] = None,
     as_json: AsJson = False,
@@ -83,8 +85,16 @@ def snapshot(run: Steered) -> None:
 def evict(
     run: Steered, learner: Annotated[str, typer.Argument(help="The learner's name.")]
 ) -> None:
-    """Remove a learner, and refuse its name until the syncer restarts. Its rows are reassigned."""
+    """Remove a learner, and refuse its name until `admit`. Its rows are reassigned."""
     print(f"Evicted at global step {_give(run, Order(Action.EVICT, learner))}.")
+
+
+@app.command()
+def admit(
+    run: Steered, learner: Annotated[str, typer.Argument(help="The learner's name.")]
+) -> None:
+    """Lift an eviction, so that a learner of that name may join again."""
+    print(f"Admitted at global step {_give(run, Order(Action.ADMIT, learner))}.")
 
 
 @app.command()

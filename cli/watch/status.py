@@ -55,13 +55,15 @@ def render(status: Status, console: Console) -> Group:
         summary.add_row(Text(label, style="bold"), Text.assemble(figure, (f" ({remark})", "dim")))
     parts: list[Table | Text] = [summary]
     # A narrow terminal gets the columns in two tables, each of which names the learners.
-    count = len(display.HEADINGS)
+    count, learners = len(display.HEADINGS), display.shown(status["learners"])
     groups = [range(count)] if console.width >= _NARROW else [range(7 + 1), [0, *range(8, count)]]
     for columns in groups if status["learners"] else ():
         table = Table(*(display.HEADINGS[at] for at in columns), box=None, pad_edge=False)
-        for cells in map(display.cells, status["learners"]):
+        for cells in map(display.cells, learners):
             table.add_row(*(Text(cells[at]) for at in columns))
         parts += [Text(), table]
+    if hidden := len(status["learners"]) - len(learners):
+        parts.append(Text(f"and {hidden} more that have left, which --json lists", style="dim"))
     parts += (Text(note, style="yellow") for note in status.get("notes", ()))
     return Group(*parts, *(Text(warning, style="bold red") for warning in status["warnings"]))
 

@@ -20,6 +20,7 @@ from filelock import FileLock
 from skerry.common import documents
 from skerry.common.errors import SkerryError, first_line
 from . import folders, media
+from .cache import cache_folder, touch
 from .folders import Skipped, format_of
 from .recipe import Data
 
@@ -29,11 +30,6 @@ _HUB_PREFIX = "hf://datasets/"
 
 Chooser = Callable[[str, list[str], str | None], tuple[list[str], Skipped]]
 """Takes a folder, the names in it, and a split."""
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
-    return Path(os.environ.get("SKERRY_CACHE") or default)
 
 
 def is_hub_id(text: str) -> bool:
@@ -76,6 +72,7 @@ def of_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[
 def _entry(kind: str, *identity: object) -> Path:
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     (cache_folder() / kind).mkdir(parents=True, exist_ok=True)
+    touch(cache_folder() / kind / key)
     return cache_folder() / kind / key
 
 

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from skerry.common.errors import SkerryError
 from . import folders, media
@@ -28,6 +28,8 @@ _OTHER_FOLDERS = {
     "adapter_config.json": " It holds an adapter: name its base model.",
 }
 _SKIPPED_LISTED = 200
+
+AnyRun = TypeVar("AnyRun", bound=Run)
 
 
 def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool = True) -> Run:
@@ -80,6 +82,51 @@ def file_digest(path: Path) -> str:
 def local_inputs(recipe: Recipe) -> dict[Role, list[Path]]:
     """The files of this machine that a recipe names. It fetches nothing."""
     return _inputs(recipe, with_model=True, with_remote=False)[0]
+
+
+def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str) -> Recipe:
+    """The recipe for copies of its inputs, which lie in `folder` under ROLE/NAME."""
+    document = recipe.model_dump()
+    for role, own in names.items():
+        place = f"{folder}/{role}/{own[0]}" if len(own) == 1 else f"{folder}/{role}/**/*"
+        if role == "model":
+            document["model"]["name"] = f"{folder}/model"
+        elif role == "code":
+            document["task_class"] = f"{place}:{document['task_class'].rpartition(':')[2]}"
+        elif role == "template":
+            document["data"]["chat_template"] = place
+        else:
+            prefix = "eval_" * (role == "eval")
+            document["data"][f"{prefix}path"] = place
+            if recipe.task == "diffusion" and any(map(media.is_media, own)):
+                document["data"] |= {f"{prefix}path": f"{folder}/{role}", f"{prefix}split": None}
+    return Recipe.model_validate(document)
+
+
+def found_near(run: AnyRun, folder: Path) -> AnyRun:
+    """The run with the present paths of inputs that have moved together with `folder`."""
+    moves: dict[Role, tuple[Path, Path] | None] = {}
+    files = []
+    for file in run.files:
+        if file.role not in moves:
+            moves[file.role] = _move_of(file, folder.resolve())
+        if (move := moves[file.role]) and Path(file.path).is_relative_to(move[0]):
+            file = dataclasses.replace(
+                file, path=str(move[1] / Path(file.path).relative_to(move[0]))
+            )
+        files.append(file)
+    return dataclasses.replace(run, files=tuple(files))
+
+
+def _move_of(file: File, folder: Path) -> tuple[Path, Path] | None:
+    """The old and the new name of a folder that holds the file."""
+    if not (path := Path(file.path)).exists():
+        for old, new in itertools.product(path.parents, (folder, *folder.parents)):
+            there = new / path.relative_to(old)
+            is_alike = os.path.isfile(there) and there.stat().st_size == file.size
+            if is_alike and file_digest(there) == file.sha256:
+                return old, new
+    return None
 
 
 def relative_names(paths: list[Path]) -> list[str]:

@@ -1,6 +1,7 @@
 """The recipe: every option of a run, defined and documented once."""
 
 import codecs
+import math
 import re
 import typing
 from collections.abc import Callable, Iterator
@@ -234,8 +235,9 @@ class Sync(Section):
     auto_bytes_per_second: Positive | Literal["auto"] = "auto"
     """What one learner may send, and receive. An `auto` interval and codec keep within it, as far
     as an interval of 24 can. `auto` is 1 MB/s, or what int4 takes at interval 24 if more."""
-    fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] = 4
-    """The trainable weights are cut into this many parts, which merge in turn."""
+    fragments: Annotated[Count, Field(le=MAX_FRAGMENTS)] | Literal["auto"] = "auto"
+    """The trainable weights are cut into this many parts, which merge in turn. `auto` is 4, and
+    more from 256M parameters on, so that the head needs little memory for a round."""
     codec: Codec | Literal["auto"] = "auto"
     """The encoding of deltas. `auto` is the finest of int4, int2 and ternary that fits the link
     and `auto_bytes_per_second`, once the interval is as short as it can be."""
@@ -259,8 +261,9 @@ class Sync(Section):
     """A learner that is silent this long loses its rows and its unmerged work."""
     outage_seconds: Positive = 600.0
     """How long learners train on without the syncer, and how long a step may hang."""
-    max_staleness: Count = 32
-    """A learner whose work misses this many merges of a fragment is reset."""
+    max_staleness: Count | Literal["auto"] = "auto"
+    """A learner whose work misses this many merges of a fragment is reset. `auto` is 32, or more
+    if those take under 768 steps or under `lease_seconds`."""
     max_learners: Annotated[Count, Field(le=4096)] = 256
     """Learners beyond this number are refused."""
 
@@ -307,10 +310,23 @@ class Eval(Section):
 class Snapshots(Section):
     """Copies of the syncer's whole state, which bound the log and serve for rollback."""
 
+    SINCE_FORMAT_2 = ("keep_older",)
+
     every_rounds: Count = 64
     """Rounds between snapshots. A large log brings one sooner."""
     keep: Annotated[Count, Field(ge=2)] = 3
-    """How many snapshots stay on disk, besides the one with the best held-out loss."""
+    """How many of the newest stay on disk, besides the one with the best held-out loss."""
+    keep_older: Annotated[Whole, Field(ge=0, le=64)] = 4
+    """How many more stay, ever further apart, so that a good one outlives a slow decline."""
+
+
+class Mirror(Section):
+    """A copy of the run that outlives the head. It holds the run's secrets."""
+
+    url: Text | None = None
+    """A folder of its own, at any fsspec URL such as `s3://bucket/run`."""
+    every_seconds: Positive = 60.0
+    """From the start of one upload to the start of the next."""
 
 
 class Log(Section):
@@ -327,6 +343,8 @@ class Log(Section):
 class Recipe(Section):
     """Everything that defines a run. The syncer owns it and hands it to learners."""
 
+    SINCE_FORMAT_2 = ("mirror",)
+
     task: Literal["causal_lm", "diffusion", "custom"] = "causal_lm"
     """`custom` is your own loop around `connect`, and needs no model or data."""
     task_class: Annotated[str, AfterValidator(_class_name)] | None = None
@@ -341,6 +359,7 @@ class Recipe(Section):
     outer: Outer = Outer()
     eval: Eval = Eval()
     snapshots: Snapshots = Snapshots()
+    mirror: Mirror = Mirror()
     log: Log = Log()
 
     @model_validator(mode="after")
@@ -397,10 +416,12 @@ class Recipe(Section):
     def longest_interval(self) -> int:
         return 24 if self.sync.interval_steps == "auto" else self.sync.interval_steps
 
-    @property
-    def fragments(self) -> int:
-        """Each fragment must merge at least once."""
-        return min(self.sync.fragments, self.train.max_rounds or MAX_FRAGMENTS)
+    def fragments(self, parameters: int) -> int:
+        """A learner answers `sync.pipeline` rounds in a step, so over 16 lengthen the interval."""
+        count = self.sync.fragments
+        if count == "auto":
+            count = max(4, min(16, math.ceil(parameters / 64e6)), math.ceil(parameters / 192e6))
+        return min(count, self.train.max_rounds or count, MAX_FRAGMENTS)  # Each merges once.
 
     def total_rows(self, rows: int) -> int | None:
         """Rows over all epochs, or None if the data repeats until another budget is spent."""

@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         if _expanded_size(node, {}) > MAX_RECIPE_BYTES:
             raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB")
-        return super().construct_document(node)  # type: ignore[no-untyped-call]
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -76,6 +76,10 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         if isinstance(values, dict) and isinstance(values.get(name), str) and values[name]:
             folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
             values[name] = _locate(key, values[name], folders)
+    if isinstance(mirror := document.get("mirror"), dict) and isinstance(mirror.get("url"), str):
+        folder = Path.cwd() if "mirror.url" in overridden else path.parent
+        if mirror["url"] and "://" not in mirror["url"]:
+            mirror["url"] = f"file://{os.path.abspath(folder / Path(mirror['url']).expanduser())}"
     where, _, name = str(document.get("task_class")).rpartition(":")
     if where.endswith(".py"):
         folder = Path.cwd() if "task_class" in overridden else path.parent

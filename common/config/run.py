@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from skerry.common.errors import SkerryError
 from skerry.common.tensors.layout import Layout
-from .recipe import Recipe, keys
+from .recipe import Mirror, Recipe, keys
 
 Role = Literal["model", "data", "eval", "template", "code"]
 
@@ -19,7 +19,7 @@ _FREE = ("model.dtype", "model.attn_implementation", "data.packing")
 _FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
     "data": {"packing": False},
     "train": {"gradient_checkpointing": False},
-    "sync": {"codec": "int4", "auto_bytes_per_second": 1e6},
+    "sync": {"codec": "int4", "auto_bytes_per_second": 1e6, "fragments": 4, "max_staleness": 32},
     "outer": {"merge": "mean"},
 }
 # Files are compared by content, so that they may move.
@@ -86,6 +86,8 @@ class Run:
     """The format under which the run began. In 2, some of the recipe's defaults are `auto`."""
     skipped: dict[str, str] = field(default_factory=dict, compare=False)
     """Files in the data's folder that are not read, each with the reason."""
+    head: str = "000000"
+    """Names this copy of the run in its mirror. Each restore takes a later name."""
 
     @property
     def is_lenient(self) -> bool:
@@ -111,9 +113,14 @@ class Run:
 
     def continued_as(self, other: "Run") -> "Run":
         """`other` under this run's identity, and with the defaults under which this run began."""
-        self.require_fit(other)
         recipe = as_in_format_1(other.recipe) if self.format == 1 else other.recipe
-        return dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
+        other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
+        self.require_fit(other)
+        return dataclasses.replace(other, head=self.head)
+
+    def without_mirror(self) -> "Run":
+        """For learners and exports, since the mirror holds secrets."""
+        return dataclasses.replace(self, recipe=self.recipe.model_copy(update={"mirror": Mirror()}))
 
     def content(self, role: str) -> list[str]:
         return [file.sha256 for file in self.files if file.role == role]

@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import errno
 import gc
 import json
 import logging
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,8 @@ from skerry.common.errors import EXIT_RETRYABLE, SkerryError
 FAILURE_VARIABLE = "SKERRY_FAILURE_FILE"
 """Names the file in which a child leaves its error, since torchrun hides exit codes."""
 
+_OPEN_FILES = 1 << 18
+
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
@@ -22,6 +26,7 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     logger = logging.getLogger("skerry")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level)
+    logging.raiseExceptions = False  # A log on a full disk would print a traceback for each line.
 
 
 def collect_rarely() -> None:
@@ -42,6 +47,10 @@ def plain_errors() -> Iterator[None]:
             raise
         where = f"{error.filename}: " if error.filename else ""
         _exit(EXIT_RETRYABLE, f"{where}{error.strerror}.")
+    except Exception as error:
+        if (full := os.strerror(errno.ENOSPC)) not in str(error):
+            raise
+        _exit(EXIT_RETRYABLE, f"{full}.")  # As torch, safetensors and pyarrow report it.
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -55,8 +64,18 @@ def recorded_failure(path: Path) -> tuple[int | None, str]:
 
 
 def _exit(code: int, message: str) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        print(f"error: {message}", file=sys.stderr)
     if path := os.environ.get(FAILURE_VARIABLE):
         with contextlib.suppress(OSError):
             Path(path).write_text(json.dumps({"exit_code": code, "message": message}))
     sys.exit(code)
+
+
+def allow_many_files() -> None:
+    """Raises the limit of about 1,024, for connections and for snapshots that are held open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

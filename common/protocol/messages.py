@@ -150,6 +150,7 @@ class Action(IntEnum):
     EVICT = 4
     EXTEND = 5
     FINISH = 6
+    ADMIT = 7
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Order(_message.Message):
         EVICT: _ClassVar[Order.Action]
         EXTEND: _ClassVar[Order.Action]
         FINISH: _ClassVar[Order.Action]
+        ADMIT: _ClassVar[Order.Action]
     UNKNOWN: Order.Action
     PAUSE: Order.Action
     RESUME: Order.Action
@@ -68,6 +69,7 @@ class Order(_message.Message):
     EVICT: Order.Action
     EXTEND: Order.Action
     FINISH: Order.Action
+    ADMIT: Order.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     LEARNER_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]

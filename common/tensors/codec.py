@@ -12,6 +12,7 @@ wire codes them in about 1.2 bits each.
 A value is `code * scale`, which is exact in float32, so every device decodes the same bits.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -73,6 +74,8 @@ class Payload:
     data: Bytes
     wait: Callable[[int], object] = lambda _values: None
     """Returns once that many values are in `data`. A GPU may still be copying them there."""
+    release: Callable[[], object] | None = None
+    """If `data` is mapped from a file, this drops its pages from memory until the next use."""
 
     def __post_init__(self) -> None:
         expected = encoded_size(self.codec, self.values)
@@ -103,6 +106,8 @@ class Payload:
         """A copy of some of its blocks."""
         planes = [plane[blocks] for plane in self.planes]
         data = np.concatenate([plane.ravel() for plane in planes])
+        if self.release:
+            self.release()
         return Payload(self.codec, len(planes[0]) * BLOCK, data)
 
     @property
@@ -186,18 +191,22 @@ def accumulate(payload: Payload, target: Floats) -> None:
 
 
 def weighted_sum(pushes: Sequence[tuple[float, Payload]]) -> Floats:
-    """On all cores."""
+    """On all cores. Pushes that are in files are read one at a time."""
     size = pushes[0][1].values
     if any(push.values != size for _, push in pushes):
         raise ValueError("the pushes of one round differ in size")
     total = np.zeros(size, np.float32)
 
-    def run(start: int) -> None:
+    def run(group: Sequence[tuple[float, Payload]], start: int) -> None:
         part = total[start : start + _VALUES_PER_TASK // 8]
-        for weight, push in pushes:
+        for weight, push in group:
             kernels.accumulate(push.raw, start, len(part), np.float32(weight), part.ctypes.data)
 
-    thread_pool.spread(run, range(0, size, _VALUES_PER_TASK // 8))
+    # The order of the sums, and so their bits, is the same either way.
+    for group in ([it] for it in pushes) if any(it.release for _, it in pushes) else [pushes]:
+        thread_pool.spread(functools.partial(run, group), range(0, size, _VALUES_PER_TASK // 8))
+        if release := group[0][1].release:
+            release()
     return total
 
 

@@ -13,8 +13,8 @@ import safetensors
 import transformers
 
 from skerry.common import documents
+from skerry.common.config.cache import cache_folder
 from skerry.common.config.folders import LFS_POINTER, lfs_refusal
-from skerry.common.config.locations import cache_folder
 from skerry.common.config.pinning import MODEL_FILES, require_model_folder
 from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError, first_line

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder
 from skerry.common.errors import SkerryError, first_line
 
 RUN_FILE = "skerry.json"

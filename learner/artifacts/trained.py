@@ -33,7 +33,7 @@ class Trained:
 
 def model_card(trained: Trained, is_adapter: bool) -> str:
     """The export's README. Paths and URLs keep only their last part, as it may be published."""
-    recipe = trained.run.recipe.model_dump(mode="json")
+    recipe = trained.run.without_mirror().recipe.model_dump(mode="json")
     for section, key in (
         ("model", "name"),
         *(("data", it) for it in ("path", "eval_path", "chat_template")),

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import re
 import time
@@ -14,7 +15,7 @@ import grpc
 from filelock import FileLock
 
 from skerry.common import documents
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.pinning import file_digest
 from skerry.common.config.recipe import Sync
 from skerry.common.config.run import Description, File, Run, Spec
@@ -71,7 +72,7 @@ def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> N
             yield from wire.to_chunks(values)
 
     def offer(channel: Channels) -> None:
-        while True:
+        for attempt in itertools.count():
             try:
                 channel.stub.Create(chunks())
                 return
@@ -80,6 +81,8 @@ def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> N
                     return
                 if error.code() != grpc.StatusCode.ABORTED:
                     raise
+            if attempt % 100 == 10:
+                log.info("Waiting for another learner, which is uploading the initial weights.")
             time.sleep(0.3)
 
     _with_retries(join, seconds, offer)
@@ -94,6 +97,7 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
     # A model's files must lie together, so the folder is named after all of them.
     key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode())
     paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
+    touch(paths[0].parents[files[0].name.count("/")])
     missing = [pair for pair in zip(files, paths, strict=True) if not _is_at(pair[1], pair[0])]
     if missing and join is None:
         raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")

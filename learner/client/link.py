@@ -6,6 +6,7 @@ They compress, send, receive and reconnect, and meet the training thread only in
 import contextlib
 import dataclasses
 import logging
+import math
 import random
 import secrets
 import socket
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 _REPORT_GAP_SECONDS = 0.01
 _BACKOFF_SECONDS = 0.1, 2.0
 _SILENT_SECONDS = 20.0
+_REMINDER_SECONDS = 30.0
 
 _Job = TypeVar("_Job")
 
@@ -55,6 +57,8 @@ class Link:
         """Guards the replica, and is notified when it changes."""
         self._failure: SkerryError | None = None
         self._has_left = False
+        self._told_at: dict[str, float] = {}
+        self._trained_at = time.monotonic()
         self._join, self._sync = join, recipe.sync
         self._allocate: Callable[[int], Bytes] = on_disk
         self._channel = Channels(join, self._sync.channels)
@@ -105,6 +109,13 @@ class Link:
             if leave_by is not None:
                 replica.leave()
             plan = replica.boundary(now := time.monotonic(), is_delivered)
+            if plan.train or not wait:
+                self._trained_at = now
+            elif now - self._trained_at > _REMINDER_SECONDS and replica.connection is not None:
+                self._remind(
+                    "idle",
+                    f"Not training for {now - self._trained_at:.0f} s: {replica.waiting_for}.",
+                )
             if leave_by is not None:
                 is_done = self._has_left or now > leave_by or replica.incarnation == 0
                 plan = dataclasses.replace(plan, finished=is_done)
@@ -119,11 +130,13 @@ class Link:
             replica.evaluated(global_step, loss, seconds)
 
     def abandon(self) -> None:
-        """The model did not load. Free this learner's place now, and not when its lease ends."""
+        """Frees this learner's place now, and not when its lease ends."""
         with self._changed:
             self._replica.leave()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._has_left or self._closed.is_set(), 2.0)
+            self._changed.wait_for(
+                lambda: self._has_left or self._closed.is_set() or self._failure, 1.0
+            )
         self.close()
 
     def close(self) -> None:
@@ -132,6 +145,11 @@ class Link:
             self._channel.close()
         for thread in self._threads:
             thread.join(timeout=5)
+
+    def _remind(self, kind: str, message: str) -> None:
+        if time.monotonic() - self._told_at.get(kind, -math.inf) > _REMINDER_SECONDS:
+            self._told_at[kind] = time.monotonic()
+            log.warning("%s", message)
 
     def _guard(self, work: Callable[[], None]) -> None:
         """A thread that dies must stop the learner, which would otherwise train for nothing."""
@@ -158,9 +176,14 @@ class Link:
                 problem = self._channel.explain(error)
                 if not isinstance(problem, RetryableError):
                     raise problem from None
-                if self._replica.connection is not None and not self._closed.is_set():
+                if self._closed.is_set():
+                    return
+                if self._replica.connection is None:
+                    advice = "If the head has moved, start this learner with --syncer HOST:PORT."
+                    self._remind("away", f"{problem} Still trying. {advice}")
+                else:
                     log.warning("%s Training goes on.", problem)
-                    delay = _BACKOFF_SECONDS[0]
+                    self._told_at["away"], delay = time.monotonic(), _BACKOFF_SECONDS[0]
             with self._changing() as replica:
                 replica.disconnected()
                 # A new channel ends the old one's transfers, and has no backoff of its own.
@@ -229,6 +252,7 @@ class Link:
     def _serve(
         self, next_job: Callable[[], _Job | None], work: Callable[[Channels, _Job], None]
     ) -> None:
+        failing_since: float | None = None
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed.is_set() or next_job())
@@ -237,9 +261,16 @@ class Link:
                 return
             try:
                 work(channel, job)
-            # ValueError: the channel is closed.
-            except (grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError):
+            except (grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError) as error:
+                if isinstance(error, ValueError) and "closed channel" not in str(error).lower():
+                    raise
+                failing_since = failing_since or time.monotonic()
+                if time.monotonic() - failing_since > _SILENT_SECONDS / 2:
+                    cause = channel.explain(error) if isinstance(error, grpc.RpcError) else error
+                    self._remind("transfer", f"A transfer keeps failing. {cause}")
                 self._closed.wait(_BACKOFF_SECONDS[0])
+            else:
+                failing_since = None
 
     def _keep_uploading(self) -> None:
         self._serve(self._replica.next_upload, self._upload)

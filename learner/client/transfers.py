@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder
 from skerry.common.errors import MalformedError
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol import slabs, wire

@@ -132,6 +132,15 @@ class Replica:
             dropped_rows=self.dropped_rows,
         )
 
+    @property
+    def waiting_for(self) -> str:
+        """Why a learner that is connected does not train."""
+        if not self._ready or self._directive is None:
+            return "it is downloading the weights"
+        if self._directive.draining or self._directive.train:
+            return "no rows are left for it, and it stays in case another learner dies"
+        return "the run is paused, or waits for more learners. `skerry status` tells which"
+
     def next_fetch(self) -> messages.FetchRequest | None:
         """The request for the fragment that is furthest behind."""
         if self.connection is None or self._directive is None:

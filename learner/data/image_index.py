@@ -11,7 +11,7 @@ from typing import Any
 
 from skerry.common import documents
 from skerry.common.config import media
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.recipe import Data
 from skerry.common.config.run import File
 from skerry.common.errors import SkerryError, first_line
@@ -46,7 +46,8 @@ class ImageRow:
 def _cached(key: str, name: str) -> Path:
     folder = cache_folder() / "pictures" / key[:2]
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{key}{media.suffix(name) if media.is_media(name) else ''}"
+    touch(path := folder / f"{key}{media.suffix(name) if media.is_media(name) else ''}")
+    return path
 
 
 def _fetched(url: str) -> Path:

@@ -15,8 +15,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from skerry.common import documents
+from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.folders import format_of
-from skerry.common.config.locations import cache_folder
 from skerry.common.config.recipe import Data
 from skerry.common.errors import SkerryError
 from . import readers
@@ -105,6 +105,7 @@ class RowCache:
         identity = FORMAT, self._kinds, [digest for _, digest in files], options, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
+        touch(folder)
         with FileLock(folder / "lock"):
             if not (written := folder / "shapes.json").exists():
                 documents.replace_file(written, documents.dump(self._copy(folder)))

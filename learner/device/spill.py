@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder
 
 _C_LIBRARY = ctypes.CDLL(None)
 _SMALL_BYTES = 1 << 16

@@ -1,7 +1,9 @@
 """`FleetCallback`, which joins a transformers or TRL trainer to a fleet."""
 
+import atexit
 import os
 import secrets
+import threading
 from typing import Any
 
 import torch
@@ -10,6 +12,16 @@ from transformers import TrainerCallback
 
 from skerry.learner.device.ranks import Ranks
 from .connect import Fleet, connect
+
+_training: dict[int, Fleet] = {}
+"""By thread. A Trainer that is interrupted tells no callback, and its learner would stay."""
+
+
+@atexit.register
+def _abandon_interrupted(*threads: int) -> None:
+    for thread in threads or list(_training):
+        if fleet := _training.pop(thread, None):
+            fleet._abandon()
 
 
 class FleetCallback(TrainerCallback):  # type: ignore[misc]
@@ -45,9 +57,12 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model, optimizer = parts["model"], parts["optimizer"]
         self.on_init_end(args, state, control, model=model)  # `add_callback` comes too late for it.
-        self._fleet = connect(
+        _abandon_interrupted(threading.get_ident())
+        self._fleet = _training[threading.get_ident()] = connect(
             model, self._join, name=self._name, syncer=self._syncer, optimizer=optimizer
         )
+        if self._hook:
+            self._hook.remove()
         ranks = Ranks()
         # Every learner runs the same script, and with its seed would train on the same rows.
         seed = ranks.decide(int, lambda: secrets.randbits(31))
@@ -93,4 +108,5 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
         if self._fleet and self._hook:
             self._hook.remove()
+            _training.pop(threading.get_ident(), None)
             self._fleet.close()

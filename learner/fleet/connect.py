@@ -141,6 +141,12 @@ class Fleet:
         """After an exception the weights may be half updated, so nothing more is pushed."""
         self._close() if kind else self.close()
 
+    def _abandon(self) -> None:
+        """Leaves without a push. Its rows return at once, and not when its lease ends."""
+        if self._link and self._is_open:
+            self._link.abandon()
+        self._close()
+
     def _is_told_to_leave(self) -> bool:
         return self._ranks.total([self._preemption.deadline is not None])[0] > 0
 

@@ -53,7 +53,8 @@ def join_run(
     recipe, spec = request.description.run.recipe, request.description.spec
     tensors = fragments.specs(fragments.trainable(model))
     is_strided = recipe.sync.layout == "strided"
-    cut = spec.layout if spec else layout.split(tensors, recipe.fragments, is_strided)
+    count = recipe.fragments(sum(it.size for it in tensors))
+    cut = spec.layout if spec else layout.split(tensors, count, is_strided)
     held = Weights(model, cut, ranks, request.offloads_anchor)
     digests: list[str | None] = []
     offered: list[Floats] = []

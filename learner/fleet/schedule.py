@@ -9,12 +9,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from skerry.common.config.recipe import Recipe
 from skerry.learner.core.plan import Plan
 
+_FIRST_STEP = 0.01
+
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
     """The learning rate of synchronous training at this progress."""
     train = recipe.train
     if progress < train.warmup:
-        return recipe.peak_lr * progress / train.warmup
+        # A budget of tokens gives no progress until a step has been counted.
+        return recipe.peak_lr * (progress / train.warmup or _FIRST_STEP)
     rest = min(1.0, (progress - train.warmup) / (1 - train.warmup))
     shapes = {"cosine": (1 + math.cos(math.pi * rest)) / 2, "linear": 1 - rest, "constant": 1.0}
     return recipe.peak_lr * shapes[train.schedule]

@@ -34,7 +34,9 @@ def export(trained: Trained, out: str, options: ExportOptions) -> list[str]:
             findings = task_for(inputs).export(trained, folder, options)
         spec = trained.spec
         record = Exported(
-            **vars(trained.run), revision=spec.model_revision, vocabulary=spec.vocabulary
+            **vars(trained.run.without_mirror()),
+            revision=spec.model_revision,
+            vocabulary=spec.vocabulary,
         )
         (folder / destinations.RUN_FILE).write_bytes(documents.dump(record, indent=2))
     return findings

@@ -1,23 +1,34 @@
 """The synchronous baseline, which takes the fleet's place in the loop when there is no syncer."""
 
 import math
+import signal
+import time
 
 from skerry.common.config.recipe import Recipe
+from skerry.common.errors import RetryableError
 from skerry.learner.core.plan import Plan
 from skerry.learner.device.ranks import Ranks
+from skerry.learner.fleet.preemption import PreemptionSignal
+from .checkpoints import Checkpoints
+
+_CHECKPOINT_SECONDS = 600.0
 
 
 class Baseline:
     """Takes the rows in the order in which a fleet leases them, on the same budgets."""
 
-    def __init__(self, recipe: Recipe, rows: int, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, recipe: Recipe, rows: int, checkpoints: Checkpoints, ranks: Ranks) -> None:
+        self._ranks, self._checkpoints = ranks, checkpoints
         self._batch = recipe.train.batch_size
         self._max_rows = recipe.total_rows(rows) or math.inf
         self._max_tokens = recipe.train.max_tokens or math.inf
-        steps_per_round = recipe.longest_interval / recipe.fragments
+        steps_per_round = recipe.longest_interval / recipe.fragments(checkpoints.parameters)
         self._max_steps = (recipe.train.max_rounds or math.inf) * steps_per_round
-        self.steps = self.rows = self.tokens = 0
+        self._steps_apart = math.ceil(recipe.snapshots.every_rounds * steps_per_round)
+        self.steps, self.rows, self.tokens = checkpoints.load()
+        self._saved_at = time.monotonic()
+        self._preemption = PreemptionSignal((signal.SIGTERM, signal.SIGINT))
+        self.close = self._preemption.close
 
     @property
     def finished(self) -> bool:
@@ -31,7 +42,15 @@ class Baseline:
 
     def step(self, tokens: int, loss: float | None = None) -> None:
         self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]
-        self.tokens += int(self._ranks.total([tokens])[0])
+        is_old = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
+        own = tokens, is_old, self._preemption.deadline is not None
+        total, is_due, must_leave = self._ranks.total(own)
+        self.tokens += int(total)
+        if (is_due or must_leave or self.steps % self._steps_apart == 0) and not self.finished:
+            self._checkpoints.save(self.steps, self.rows, self.tokens)
+            self._saved_at = time.monotonic()
+            if must_leave:
+                raise RetryableError(f"Stopped at step {self.steps}. The same command resumes.")
 
     def _span(self, start: int) -> tuple[int, int]:
         return start, int(min(start + self._batch, self._max_rows))

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from skerry.common import documents
+from skerry.common.config import cache
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Description, Run, Spec
@@ -28,6 +29,7 @@ from skerry.learner.tasks.registry import task_for
 from skerry.learner.weights import fragments
 from . import held_out, loop, optimizers, probe
 from .baseline import Baseline
+from .checkpoints import Checkpoints
 from .gradients import Gradients
 from .loop import Prefetcher
 from .passes import Passes
@@ -53,6 +55,8 @@ class Job:
         self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
         log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
         self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
+        if ranks.rank == 0:
+            cache.prune()
         self.optimizer = optimizers.make_optimizer(self.recipe, self.objective.model)
 
     def train(self, fleet: PlannedFleet | Baseline, slowdown: float = 1.0) -> None:
@@ -132,9 +136,12 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         if ranks.rank == 0:
             directory.write(run)
         torch.manual_seed(recipe.train.seed + ranks.rank)
-        baseline = Baseline(recipe, len(job.dataset), ranks)
-        job.train(baseline)
+        checkpoints = Checkpoints(directory, run, job.objective.model, job.optimizer, ranks)
+        baseline = Baseline(recipe, len(job.dataset), checkpoints, ranks)
+        with contextlib.closing(baseline):
+            job.train(baseline)
         _save_baseline(directory, job, baseline)
+        checkpoints.remove()
     log.info("The baseline is finished, after %d steps.", baseline.steps)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from skerry.common.config.recipe import Recipe
-from skerry.common.errors import SkerryError
+from skerry.common.errors import SkerryError, listed
 from skerry.common.protocol.messages import Action, Clock, Order
 from .peers import Peer
 from .records import Steered
@@ -98,7 +98,8 @@ class Budget:
         candidates = [(state.global_step / (train.max_rounds or math.inf), 0.0)]
         if self.total_rows:
             rows = state.ledger.merged + sum(p.member.rows_between(0, p.cursor) for p in peers)
-            candidates.append((rows / self.total_rows, self._row_progress()))
+            left = max(0.0, 1 - rows / self.total_rows)  # The last step may be a short one.
+            candidates.append((rows / self.total_rows, min(left, self._row_progress())))
         if train.max_tokens:
             tokens = self._tokens(peers)
             candidates.append((tokens / train.max_tokens, self._token_progress(working)))
@@ -109,7 +110,7 @@ class Budget:
         return self._state.merged_tokens + unmerged
 
     def _row_progress(self) -> float:
-        return self._train.batch_size / (self.total_rows or math.inf)
+        return min(1.0, self._train.batch_size / (self.total_rows or math.inf))
 
     def _token_progress(self, peers: Sequence[Peer]) -> float:
         tokens_per_step = sum(p.tokens for p in peers) / max(1, sum(p.steps for p in peers))
@@ -117,6 +118,15 @@ class Budget:
 
 
 def record_for(order: Order, recipe: Recipe, state: RunState) -> Steered:
+    if order.action in (Action.EVICT, Action.ADMIT):
+        is_eviction = order.action == Action.EVICT
+        names = [*state.members, *state.careers] if is_eviction else list(state.evicted)
+        if order.learner not in names:
+            kind, known = "evicted " * (not is_eviction), listed(sorted(set(names)), 20) or "none"
+            raise SkerryError(
+                f"the run has no {kind}learner {order.learner[:100]!r}. It has: {known}."
+            )
+        return Steered("evict" if is_eviction else "admit", learner=order.learner)
     if order.action == Action.EXTEND:
         return _extension(order, state.budgeted(recipe))
     if order.action == Action.RESUME:
@@ -141,4 +151,4 @@ def _extension(order: Order, recipe: Recipe) -> Steered:
             raise SkerryError(f"train.{key} does not limit this run. Its budget is {present}.")
         if not current < value < (1e6 if key == "epochs" else 2**62):
             raise SkerryError(f"give the new total, which must be above train.{key} {current:,}.")
-    return Steered("extend", **wanted)
+    return Steered("extend", order.epochs, order.max_tokens, order.max_rounds)

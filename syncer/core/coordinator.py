@@ -13,7 +13,6 @@ crash at any moment takes back nothing that anyone has seen.
 
 import dataclasses
 import math
-from collections import deque
 from dataclasses import dataclass
 
 from skerry.common.config.run import Run, Spec
@@ -49,7 +48,7 @@ class Coordinator:
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
         self.view = FleetView(now, run.recipe.longest_interval, run.recipe.sync.codecs[0])
-        self.orders: deque[Steered] = deque()
+        self.order: Steered | None = None
         """Accepted, and not yet committed."""
         self._timeline, self._sizes = timeline, spec.layout.sizes
         self._wait_for = 1 if state.global_step or state.ledger.next_row else wait_for
@@ -138,9 +137,10 @@ class Coordinator:
         """The next record, as of the last `advance`."""
         state, view = self.state, self.view
         if state.timeline != self._timeline:
-            return Proposal(Started(self._timeline, state.finished and self.budget.is_met()))
-        if self.orders:
-            return Proposal(self.orders[0])
+            is_finished = state.finished and self.budget.is_met()
+            return Proposal(Started(self._timeline, is_finished, state.global_step))
+        if self.order:
+            return Proposal(self.order)
         if change := self.members.next_change(view):
             return Proposal(change)
         if state.finished:
@@ -165,10 +165,14 @@ class Coordinator:
                 self.members.joined(record, now)
             case Ended():
                 self.members.ended(record)
+                if record.cause in ("left", "finished", "evicted"):
+                    self.rounds.outliers.forget(record.name)
             case Steered():
-                self.orders.popleft()
+                self.order = None if self.order is record else self.order
                 self.budget.refresh()
                 self.rounds.closing = self.rounds.closing and record.action != "extend"
+                if record.action == "admit":
+                    self.members.admitted(record.learner)
             case Merged():
                 self.rounds.merged(record, self.members.peers, now)
                 for push in record.pushes:
@@ -281,8 +285,10 @@ def _sanitized(report: messages.Report) -> messages.Report:
     """Drops the numbers that would corrupt an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)
-    if not abs(report.evaluated_loss or 0) < 1e30 or not 0 <= report.evaluated_seconds < 1e7:
+    if not 0 <= report.evaluated_seconds < 1e7 or math.isnan(report.evaluated_loss or 0):
         report = dataclasses.replace(report, evaluated_loss=None)
+    elif abs(report.evaluated_loss or 0) > 1e30:
+        report = dataclasses.replace(report, evaluated_loss=1e30)
     if report.gpu_use is not None and not 0 <= report.gpu_use <= 1:
         report = dataclasses.replace(report, gpu_use=None)
     if report.step_seconds and not 1e-7 < report.step_seconds < 1e7:

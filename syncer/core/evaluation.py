@@ -4,6 +4,7 @@ A measurement is of the published weights of one snapshot, so the best can be ex
 One learner holds its anchor at those versions, and scores it.
 """
 
+import math
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Eval
@@ -13,6 +14,9 @@ from .state import RunState
 
 TIME_SHARE = 0.05
 """The most of one learner's time that scoring takes, besides the first and last measurement."""
+
+_BLOW_UP_MARGIN = 0.5
+"""Added to twice the best loss, since a small loss doubles by mere overfitting."""
 
 
 @dataclass
@@ -81,7 +85,11 @@ class Evaluation:
             return None
         self._next_progress = view.progress + self._policy.every
         self._next_time = view.now + report.evaluated_seconds / TIME_SHARE
-        return Evaluated(step, request.revision, report.evaluated_loss)
+        # After a resume, it must blow up again.
+        earlier = self._state.blow_up or self._state.best_held_out
+        limit = 2 * abs(earlier.loss) + _BLOW_UP_MARGIN if earlier else math.inf
+        has_blown_up = report.evaluated_loss > limit and not view.spent
+        return Evaluated(step, request.revision, report.evaluated_loss, has_blown_up)
 
 
 def _able(view: FleetView) -> list[Peer]:

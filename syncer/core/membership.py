@@ -4,6 +4,7 @@ A name has at most one incarnation, and an incarnation at most one connection. T
 each wins, and whatever arrives on an older one is ignored.
 """
 
+import math
 from collections import Counter
 
 from skerry.common.config.recipe import Sync
@@ -16,7 +17,7 @@ from .state import RunState
 STRIKES = 3
 """Refused pushes that get a name evicted, unless good ones come between."""
 
-_BANNED = "an operator has evicted it"
+_STALE_MERGES, _STALE_STEPS = 32, 768
 _AFTER_END = {
     "left": Next.DONE,
     "finished": Next.DONE,
@@ -33,7 +34,6 @@ class Membership:
         self.replies: dict[int, Welcome | Dismissal] = {}
         self._hellos: dict[int, Hello] = {}
         self._strikes: Counter[str] = Counter()
-        self._banned: set[str] = set()
 
     def hello(self, connection: int, hello: Hello) -> None:
         self._hellos[connection] = hello
@@ -50,13 +50,8 @@ class Membership:
             cause: Cause = "evicted" if self._strikes[peer.name] >= STRIKES else "reset"
             peer.end_reason = cause, f"its push of fragment {fragment} was refused: {problem}"
 
-    def evict(self, name: str) -> None:
-        if name not in self.peers and name not in self._state.careers:
-            known = ", ".join(sorted(self.peers)[:20]) or "none"
-            raise SkerryError(f"the run has no learner {name[:100]!r}. It has: {known}.")
-        self._banned.add(name)
-        if peer := self.peers.get(name):
-            peer.end_reason = "evicted", _BANNED
+    def admitted(self, name: str) -> None:
+        self._strikes.pop(name, None)
 
     def forgive(self, peer: Peer) -> None:
         if min(last.sequence for last in peer.member.shares) >= STRIKES:
@@ -96,6 +91,8 @@ class Membership:
     def _expiry(self, peer: Peer, view: FleetView) -> tuple[Cause, str] | None:
         sync, silence = self._sync, view.now - peer.heard_at
         gone = peer.connection is None
+        if reason := self._state.evicted.get(peer.name):
+            return "evicted", reason
         if self._state.finished and (peer.report.leaving or (gone and silence > SILENT_SECONDS)):
             return "finished", "the run is finished"
         if peer.report.leaving and not peer.held and (gone or not peer.has_unmerged_steps):
@@ -112,10 +109,17 @@ class Membership:
         missed = max(
             v - since - 1 for v, since in zip(self._state.versions, peer.since, strict=True)
         )
-        if missed > sync.max_staleness:
+        if missed > self._most_missed(view):
             cause: Cause = "reset" if peer.is_live(view.now) else "lost"
             return cause, f"its work missed {missed} merges (sync.max_staleness)"
         return None
+
+    def _most_missed(self, view: FleetView) -> float:
+        if self._sync.max_staleness != "auto":
+            return self._sync.max_staleness
+        step = view.pace_setter.report.step_seconds if view.pace_setter else math.inf
+        steps = max(_STALE_STEPS, self._sync.lease_seconds / step)
+        return max(_STALE_MERGES, steps / view.interval)
 
     def _refusal(self, hello: Hello, holder: Peer | None, now: float) -> Dismissal | None:
         try:
@@ -126,11 +130,8 @@ class Membership:
             return Dismissal(Next.REFUSED, "its instance id is too long")
         if hello.terms != self._terms:
             return Dismissal(Next.RESTART, "the run or its recipe has changed since it started")
-        if hello.name in self._banned:
-            return Dismissal(Next.REFUSED, _BANNED)
-        if self._strikes[hello.name] >= STRIKES:
-            reason = f"it was evicted after {STRIKES} bad pushes. Check its hardware and train.lr"
-            return Dismissal(Next.REFUSED, reason)
+        if reason := self._state.evicted.get(hello.name):
+            return Dismissal(Next.REFUSED, f"it is evicted until `skerry admit`, since {reason}")
         if holder is None and len(self.peers) >= self._sync.max_learners:
             return Dismissal(Next.RESTART, "the run is full (sync.max_learners)")
         superseded = holder and holder.member.instance != hello.instance and holder.is_live(now)

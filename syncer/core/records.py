@@ -17,6 +17,8 @@ class Started:
 
     timeline: int
     finished: bool
+    global_step: int | None = None
+    """After a rollback or a restore, it is below that of the last round."""
     event: Literal["start"] = "start"
 
 
@@ -76,6 +78,10 @@ class Contribution:
     rms: float
     loss: float | None
     usage: Usage = Usage()
+    size: float | None = None
+    """Its length over that of its peers' pushes, step for step."""
+    is_clipped: bool = False
+    """Whether `weight` has been divided by that."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,8 @@ class Agreement:
     mean_cosine: float | None
     momentum_cosine: float
     """Between their weighted mean and the momentum."""
+    with_others: tuple[float, ...] = ()
+    """Each push's mean cosine with the others."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,8 @@ class Evaluated:
     global_step: int
     snapshot: int
     loss: float
+    has_blown_up: bool = False
+    """If so, the run pauses."""
     event: Literal["eval"] = "eval"
 
 
@@ -132,10 +142,11 @@ class Finished:
 class Steered:
     """An operator's order. The budgets are new totals, with `extend`."""
 
-    action: Literal["pause", "resume", "finish", "extend"]
+    action: Literal["pause", "resume", "finish", "extend", "evict", "admit"]
     epochs: float | None = None
     max_tokens: int | None = None
     max_rounds: int | None = None
+    learner: str = ""
     event: Literal["steer"] = "steer"
 
 

@@ -1,12 +1,13 @@
 """Opens rounds, waits for their quorum and grace, and decides their merges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.tensors.codec import finer
 from . import learning_rates
 from .budget import Budget
 from .merge_weights import merge_weights
+from .outliers import Outliers
 from .pacing import Pacer
 from .peers import FleetView, Peer
 from .records import Contribution, Merged
@@ -27,6 +28,7 @@ class Rounds:
         self._recipe, self._state, self._budget = recipe, state, budget
         self._fragments = len(state.versions)
         self._pacer = Pacer(recipe.sync, self._fragments)
+        self.outliers = Outliers(self._fragments, budget.rows_per_epoch > 0)
         self._turn = state.versions.index(min(state.versions))
         self._next_start: float | None = None
         self.open: dict[int, Round] = {}
@@ -118,6 +120,8 @@ class Rounds:
         holders = _holders(view, fragment)
         weights = merge_weights(view, fragment, self._recipe.outer)
         pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
+        judged = self.outliers.judge(fragment, {it.name: (it.rms, it.new_steps) for it in pushes})
+        pushes = tuple(_clipped(it, *judged[it.name]) for it in pushes)
         codec, outer = self._recipe.sync.down_codec(view.codec), self._recipe.outer
         lr, momentum = learning_rates.outer_rates(self._recipe, view.fleet_size, view.interval)
         return Merged(
@@ -148,6 +152,10 @@ class Rounds:
         fragment = record.fragment
         del self.open[fragment]
         pushed = {push.name for push in record.pushes}
+        punctual = {name for name in pushed if peers[name].merges_spanned(fragment) == 1}
+        for name, evidence, is_again in self.outliers.merged(record, punctual):
+            # A reset heals a learner whose optimizer has diverged, and not its hardware.
+            peers[name].end_reason = "evicted" if is_again else "reset", evidence
         for peer in peers.values():
             if peer.name in pushed:
                 peer.since[fragment] = peer.held.pop(fragment).push.version
@@ -202,3 +210,8 @@ def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
         loss=peer.report.loss,
         usage=peer.usage,
     )
+
+
+def _clipped(push: Contribution, size: float | None, is_outlier: bool) -> Contribution:
+    weight = push.weight / size if size and is_outlier else push.weight
+    return replace(push, weight=weight, size=size, is_clipped=is_outlier)

@@ -7,7 +7,7 @@ from skerry.common.protocol.messages import Push
 from .state import Member, RunState
 
 GROWTH = 30.0
-"""A push may be this many times the largest that its fragment has merged, step for step."""
+"""A push may be this many times the largest median push of its fragment, step for step."""
 
 HARMLESS_RMS = 1e-3
 UNKNOWN_OPTIMIZER_RMS = 100.0

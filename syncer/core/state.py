@@ -4,6 +4,7 @@ The field names are the stored format of a snapshot's manifest.
 """
 
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.protocol.messages import Lease
@@ -121,7 +122,7 @@ class PastTotals:
 class RunState:
     versions: list[int]
     largest_deltas: list[tuple[float, int]]
-    """For each fragment, the largest merged push: its root mean square and its steps."""
+    """For each fragment, the largest of its rounds' median pushes: root mean square, and steps."""
     revision: int = 0
     global_step: int = 0
     finished: bool = False
@@ -151,6 +152,10 @@ class RunState:
     """That of the last push that was not a final one."""
     dropped_rows: int = 0
     """By incarnations that have ended."""
+    evicted: dict[str, str] = field(default_factory=dict)
+    """The names that are refused, each with the reason."""
+    blow_up: records.Evaluated | None = None
+    """The last held-out loss that paused the run."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -193,7 +198,13 @@ class RunState:
         self.revision, self.traffic = entry.revision, entry.traffic
 
     def _steer(self, record: records.Steered) -> None:
-        if record.action == "pause":
+        if record.action == "evict":
+            self.evicted[record.learner] = "an operator has evicted it"
+        elif record.action == "admit":
+            self.evicted.pop(record.learner, None)
+            if (career := self.careers.get(record.learner)) and career.cause == "evicted":
+                career.cause, career.reason = "left", "it was evicted, and may join again"
+        elif record.action == "pause":
             self.paused = True
         elif record.action == "finish":
             self.paused, self.stopping = False, True
@@ -203,6 +214,11 @@ class RunState:
             for key in ("epochs", "max_tokens", "max_rounds"):
                 if total := getattr(record, key):
                     self.extensions[key] = total
+
+    def keep_orders_of(self, newer: "RunState") -> None:
+        """A rollback takes back training, and not what was decided about the run."""
+        self.paused, self.extensions, self.evicted = newer.paused, newer.extensions, newer.evicted
+        self.careers |= {name: it for name, it in newer.careers.items() if name in self.evicted}
 
     def close_timeline(self) -> None:
         if self.timeline:
@@ -226,11 +242,15 @@ class RunState:
         if member.usage.step_seconds:
             career.last_usage, career.last_interval = member.usage, member.interval
         self.careers[record.name] = career
+        if record.cause == "evicted":
+            self.evicted.setdefault(record.name, record.reason)
         if len(self.careers) > _DEPARTED_KEPT:
             del self.careers[next(iter(self.careers))]
 
     def _evaluate(self, record: records.Evaluated) -> None:
         self.held_out = record
+        if record.has_blown_up:
+            self.paused, self.blow_up = True, record
         if record.global_step == 0:
             self.base_loss = record.loss
         if self.best_held_out is None or record.loss < self.best_held_out.loss:
@@ -245,6 +265,18 @@ class RunState:
             f"WARNING: at step {self.held_out.global_step} the model is WORSE THAN THE BASE MODEL: "
             f"its held-out loss is {self.held_out.loss:.4f}, against {self.base_loss:.4f}. "
             "Try a lower train.lr or fewer epochs."
+        )
+
+    @property
+    def alarm(self) -> str | None:
+        """Why the run has paused by itself, if it has."""
+        best, last = self.best_held_out, self.held_out
+        if not (self.paused and best and last and last.has_blown_up):
+            return None
+        return (
+            f"The run is paused, since its held-out loss has blown up to {last.loss:.4g}. It was "
+            f"{best.loss:.4g} at step {best.global_step}, to which `skerry rollback DIR --to "
+            f"{best.global_step}` returns. Lower train.lr or evict the cause, then `skerry resume`."
         )
 
     def _lease(self, record: records.Leased) -> None:
@@ -281,8 +313,11 @@ class RunState:
                 member.interval = last + 0.1 * (push.new_steps - last)
             covered = member.remove(0, min(last.cursor for last in member.shares))
             self.ledger.merged += sum(lease.count for lease in covered)
-            largest = max(self.largest_deltas[fragment], (push.rms, push.new_steps))
-            self.largest_deltas[fragment] = largest
+        # The lower median, so that no single learner can raise the limit that is set by it.
+        if sizes := [
+            (it.rms, it.new_steps) for it in record.pushes if it.rms and not it.is_clipped
+        ]:
+            self.largest_deltas[fragment] = max(self.largest_deltas[fragment], median_low(sizes))
         if losses := [push.loss for push in record.pushes if push.loss is not None]:
             self.loss = sum(losses) / len(losses)
         if record.realized_steps is not None:

@@ -56,7 +56,7 @@ def _charts(history: History, is_running: bool) -> dict[str, Any]:
     end = max(start + 1, end, time.time() if is_running else end)
     x, rough = Scale(start, end, LEFT, RIGHT), (end - start) / 9
     step = next((it for it in _TIME_STEPS if it >= rough), 86400 * math.ceil(rough / 86400))
-    y, loss_ticks = _loss_axis([loss for _, loss in (*history.loss, *history.held_out)])
+    y, loss_ticks = _loss_axis([loss for _, loss, _ in (*history.loss, *history.held_out)])
     names = sorted(list(dict.fromkeys(it.name for it in reversed(history.lifespans)))[:_LANES])
     return {
         "x": x,
@@ -79,7 +79,7 @@ def page(title: str, status: Status, history: History, nonce: str | None = None)
         state="paused" if status["paused"] else status["state"],
         facts=display.facts(status),
         headings=display.HEADINGS,
-        rows=[display.cells(it) for it in status["learners"]],
+        rows=[display.cells(it) for it in display.shown(status["learners"])],
         history=history,
         nonce=nonce,
         width=WIDTH,

@@ -8,6 +8,7 @@ HEADINGS = (
     *("learner", "state", "starts", "s/step", "tokens/s", "interval", "merged", "wasted"),
     *("loss", "sent", "received", "memory", "GPU"),
 )
+_DEPARTED_SHOWN = 16
 
 
 def _number(value: float | None, form: str) -> str:
@@ -52,7 +53,16 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
             f"target {interval['target']}, {status.get('merge', 'mean')} merge",
         )
         found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
+    if (it := status.get("mirror")) and it["age_seconds"] is not None:
+        found["mirror"] = f"{duration(it['age_seconds'])} old", f"global step {it['global_step']:,}"
     return found
+
+
+def shown(learners: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those in the run, and a few that have left it, the evicted first."""
+    gone = sorted((it for it in learners if it["reason"]), key=lambda it: it["state"] != "evicted")
+    hidden = {it["name"] for it in gone[_DEPARTED_SHOWN:]}
+    return [it for it in learners if it["name"] not in hidden]
 
 
 def cells(learner: dict[str, Any]) -> tuple[str, ...]:

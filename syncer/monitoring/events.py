@@ -92,9 +92,9 @@ class History:
         self._rounds, self._stride = 0, 1
         self._open: dict[str, Lifespan] = {}
         self.span: tuple[float, float] | None = None
-        self.loss: list[tuple[float, float]] = []
-        """Times and losses."""
-        self.held_out: deque[tuple[float, float]] = deque(maxlen=_POINTS)
+        self.loss: list[tuple[float, float, int]] = []
+        """Times, losses and global steps."""
+        self.held_out: deque[tuple[float, float, int]] = deque(maxlen=_POINTS)
         self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
         self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
         """Restarts of the syncer, and orders."""
@@ -122,11 +122,11 @@ class History:
         match event["event"]:
             case "round":
                 if losses := [it["loss"] for it in event["pushes"] if it["loss"] is not None]:
-                    self.loss.append((time, sum(losses) / len(losses)))
+                    self.loss.append((time, sum(losses) / len(losses), event["global_step"]))
                 if len(self.loss) >= 2 * _POINTS:
                     self.loss, self._stride = self.loss[::2], 2 * self._stride
             case "eval":
-                self.held_out.append((time, float(event["loss"])))
+                self.held_out.append((time, float(event["loss"]), event["global_step"]))
             case "join":
                 if earlier := self._open.get(event["name"]):  # A rollback ended it.
                     earlier.end, earlier.cause = time, "reset"
@@ -139,6 +139,15 @@ class History:
                     event["reason"],
                 )
             case "start" if not is_first:
-                self.marks.append((time, "syncer restart"))
+                went_back = self._forget_after(event.get("global_step"))
+                self.marks.append((time, "rollback" if went_back else "syncer restart"))
             case "steer":
                 self.marks.append((time, event["action"]))
+
+    def _forget_after(self, step: int | None) -> bool:
+        """Drops the points that a rollback has abandoned. Returns whether there were any."""
+        if step is None or all(it[2] <= step for it in (*self.loss, *self.held_out)):
+            return False
+        self.loss = [it for it in self.loss if it[2] <= step]
+        self.held_out = deque((it for it in self.held_out if it[2] <= step), _POINTS)
+        return True

@@ -41,6 +41,8 @@ def of_run(status: Status) -> dict[str, tuple[float, str]]:
         "rows_merged": (status["rows"]["merged"], "Over all epochs"),
         "rows_repeated": (status["rows"]["repeated"], "After kills"),
         "interval_steps": (status["interval_steps"]["mean"], "Realized, in the mean"),
+        "paused": (status["paused"], "1 while it is paused"),
+        "mirror_age_seconds": ((status.get("mirror") or {}).get("age_seconds"), "How far it lags"),
         "learners_training": (states.count("training"), "Learners that are in a step"),
     }
     return {key: (float(it), about) for key, (it, about) in figures.items() if it is not None}

@@ -31,7 +31,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "loss": None,
         "tokens": 0,
         "trainable_params": 0,
-        "fragments": run.recipe.fragments,
+        "fragments": run.recipe.fragments(0),
         "codec": run.recipe.sync.codecs[0],
         "merge": run.recipe.merge,
         "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
@@ -39,6 +39,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "rows": {"total": 0, "merged": 0, "repeated": 0},
         "dropped_rows": 0,
         "held_out": None,
+        "mirror": None,
         "notes": [],
         "warnings": [],
         "learners": [],
@@ -56,7 +57,9 @@ def of_fleet(
     measured = state.realized_count
     is_in_force = (running and not view.spent) or not measured
     learners = [_learner(name, core, live) for name in sorted({*state.members, *state.careers})]
-    warnings = [state.regression] if state.regression else []
+    warnings = [it for it in (state.alarm, state.regression) if it]
+    evicted = list(state.evicted.items())[-_NAMES_SHOWN:]
+    warnings += (f"{name} is evicted: {reason}." for name, reason in evicted)
     present = (peer.usage for peer in core.members.peers.values())
     if dropped := state.dropped_rows + sum(it.dropped_rows for it in present):
         warnings.append(
@@ -190,8 +193,6 @@ def learner_warnings(learners: list[dict[str, Any]], target_interval: float) -> 
     usual = median_low([it["step_seconds"] for it in training] or [0])
     if found := [it for it in learners if it["state"] == "silent"]:
         yield f"No heartbeat from {_named(found)}. Its rows will be reassigned."
-    for it in [it for it in learners if it["state"] == "evicted"][:_NAMES_SHOWN]:
-        yield f"{it['name']} is evicted: {it['reason']}."
     if found := [it for it in training if it["step_seconds"] > OUTLIER * usual]:
         yield f"{_named(found)}: over {OUTLIER:g} times slower than the rest, with stale deltas."
     if found := [it for it in training if (it["gpu_use"] or 0) < _IDLE_GPU and it["gpu_use"]]:

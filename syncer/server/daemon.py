@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import signal
 import socket
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from skerry.common.errors import SkerryError
 from skerry.common.protocol import credentials, skerry_pb2_grpc, wire
 from skerry.common.protocol.credentials import Credentials, OwnCertificate
 from skerry.common.protocol.join import load_join, split_address
+from skerry.syncer.mirror.remote import Remote
 from skerry.syncer.monitoring import status, trackers, web
 from skerry.syncer.monitoring.events import History
 from skerry.syncer.storage import recovery
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 _SERVICE = "skerry.v1.Syncer"
-_OPEN_FILES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -45,25 +44,17 @@ class Options:
 def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     run = new_run("fleet", recipe)
-    _allow_many_connections()
     with directory.locked():
         run, exists = resume(run, directory)
         secret = credentials.obtain(directory.credentials_file, options.certificate)
         asyncio.run(_serve(run, directory, secret, options, exists))
 
 
-def _allow_many_connections() -> None:
-    """Raises the limit on open files, usually 1,024. Each learner opens several connections."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
     """The run to serve, and whether a learner has created it. Refuses an unfit recipe."""
     trackers.require_packages(run.recipe)
+    if run.recipe.mirror.url:
+        Remote(run.recipe.mirror.url)
     exists = _is_created(run, directory)
     # Until then there is nothing that a new recipe could misfit.
     if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
@@ -89,6 +80,8 @@ async def _serve(
 ) -> None:
     loop = asyncio.get_running_loop()
     host = Host(run, directory, options.wait_for)
+    if host.mirror:
+        await asyncio.to_thread(host.mirror.require_own)
     server = grpc.aio.server(options=wire.SERVER_OPTIONS)
     skerry_pb2_grpc.add_SyncerServicer_to_server(Service(host, secret), server)
     checks = health.aio.HealthServicer()
@@ -120,6 +113,8 @@ async def _serve(
         secret.join(local, admin=True).write(directory.admin_file)
         secret.join(advertised).write(directory.join_file)
         site.ready.set()
+        if host.mirror:
+            host.mirror.start(lambda error: loop.call_soon_threadsafe(host.fail, error))
         log.info("Listening on %s:%d. Learners join with %s", bound_host, port, directory.join_file)
         if web.is_loopback(bound_host) and not options.advertise:
             log.info("Only this machine can connect. For others, pass --advertise HOST:PORT.")
@@ -130,6 +125,8 @@ async def _serve(
         await host.close()
         await server.stop(grace=0.2)
         await asyncio.to_thread(following.close)
+        if host.mirror:
+            await asyncio.to_thread(host.mirror.close)
 
 
 def _bind(

@@ -16,14 +16,15 @@ from weakref import WeakValueDictionary
 
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import RetryableError
+from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload
 from skerry.syncer.core import budget
 from skerry.syncer.core.coordinator import Coordinator, Proposal
-from skerry.syncer.core.records import Entry, Evaluated, Merged
+from skerry.syncer.core.records import Entry, Evaluated, Leased, Merged, Steered
 from skerry.syncer.monitoring import status
 from skerry.syncer.monitoring.events import EventLog
+from skerry.syncer.storage import spill
 from skerry.syncer.storage.store import Store
 from .transfers import Broadcast, Outbox, Outgoing, WholeFragment
 
@@ -49,7 +50,10 @@ class Driver:
         """Each gets the revision and the global step of the next snapshot, once it has ended."""
         # Held from a merge until its commit, when the tensors are ahead of the version.
         self._merging = [asyncio.Lock() for _ in store.fragments]
+        self._steering, self._one_copy = asyncio.Lock(), asyncio.Lock()
+        self._copying: dict[int, asyncio.Task[tuple[int, Outgoing]]] = {}
         self._newest: dict[int, Broadcast] = {}
+        self.spill = spill.Spill(directory.path)
         # What is being fetched, by fragment, version and whether it is whole.
         self._outgoing: WeakValueDictionary[tuple[int, int, bool], Outgoing] = WeakValueDictionary()
 
@@ -86,7 +90,10 @@ class Driver:
             yield self._directory.export_problem.read_text(errors="replace")
 
     async def steer(self, order: messages.Order) -> int:
-        """Returns the global step at which the order has become durable."""
+        """Returns the global step at which the order has become durable.
+
+        An order that fails, or whose sender gives up, does not take effect later.
+        """
         core = self.core
         if order.action == messages.Action.SNAPSHOT:
             self._asked_snapshots.append(asked := asyncio.get_running_loop().create_future())
@@ -94,13 +101,14 @@ class Driver:
             revision, global_step = asked.result()
             await asyncio.to_thread(self._store.keep_snapshot, revision)
             return int(global_step)
-        if order.action == messages.Action.EVICT:
-            core.members.evict(order.learner)
-            await self._until(lambda: order.learner not in core.members.peers)
-        else:
-            await self._until(lambda: not core.orders)
-            core.orders.append(budget.record_for(order, self._run.recipe, core.state))
-            await self._until(lambda: not core.orders)
+        async with self._steering:
+            await self._until(lambda: not self._stall)
+            core.order = record = budget.record_for(order, self._run.recipe, core.state)
+            try:
+                await self._until(lambda: core.order is not record)
+            finally:
+                core.order = None
+        await self._until(lambda: not set(core.members.peers).intersection(core.state.evicted))
         return core.state.global_step
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -108,6 +116,8 @@ class Driver:
         while not condition():
             if self._stopping:
                 raise RetryableError("the syncer is stopping")
+            if self._stall:
+                raise SkerryError(f"it can log nothing because of {self._stall}. Make room there.")
             await asyncio.sleep(0.02)
 
     async def run(self) -> None:
@@ -158,16 +168,26 @@ class Driver:
             entry = dataclasses.replace(entry, record=record)
             packed = Broadcast(broadcast)
             await self._log(entry, (*proposal.pushes, broadcast))
+            self._newest.pop(record.fragment, None)
+            while (
+                self._newest and sum(it.size for it in self._newest.values()) > spill.MEMORY_BYTES
+            ):
+                del self._newest[next(iter(self._newest))]
             self._newest[record.fragment] = packed
 
     async def _log(self, entry: Entry, payloads: tuple[Payload, ...]) -> None:
         while not self._stopping:
+            # An order that has met a full disk was refused. Only a harmless entry may replace it.
+            if self._stall and isinstance(entry.record, Steered):
+                entry = dataclasses.replace(entry, record=Leased())
             try:
                 await asyncio.to_thread(self._store.append, entry, payloads)
             except OSError as error:
                 if self._stall is None:
                     log.error("Rounds are paused: cannot write the log: %s.", error.strerror)
                 self._stall = f"the disk of {self._directory.path}: {error.strerror}"
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(self._store.take_back)
                 await asyncio.sleep(_DISK_RETRY_SECONDS)
                 continue
             if self._stall:
@@ -175,8 +195,9 @@ class Driver:
             self._stall = None
             self.core.committed(entry, time.monotonic())
             self._events.write(entry)
-            if isinstance(entry.record, Evaluated) and self.core.state.regression:
-                log.warning("%s", self.core.state.regression)
+            if isinstance(entry.record, Evaluated):
+                for warning in filter(None, (self.core.state.regression, self.core.state.alarm)):
+                    log.warning("%s", warning)
             return
 
     async def update(
@@ -185,25 +206,35 @@ class Driver:
         """The next version that a learner needs of a fragment, if there is one."""
         fragment, held = request.fragment, request.version
         async with self._merging[fragment]:
-            newest = self.core.state.versions[fragment]
-            if self._stopping or (held is not None and held >= newest):
-                return None
-            found = None if held is None else await self._broadcast_after(fragment, held, newest)
-            found = found or self._outgoing.get((fragment, newest, True))
+            newest, packed = self.core.state.versions[fragment], self._newest.get(fragment)
+        if self._stopping or (held is not None and held >= newest):
+            return None
+        found: Outgoing | None = None
+        if held is not None:
+            version, found = held + 1, packed if held == newest - 1 else None
+            found = found or self._outgoing.get((fragment, version, False))
             if found is None:
-                published = self._store.fragments[fragment].published
-                found = await asyncio.to_thread(WholeFragment, published, self._directory.path)
-            version = newest if found.whole or held is None else held + 1
-            self._outgoing[fragment, version, found.whole] = found
-            header = self.core.update_for(
-                request.connection, fragment, version, found.whole, found.codec
-            )
+                logged = await asyncio.to_thread(self._store.broadcast_after, fragment, held)
+                found = Broadcast(logged) if logged else None
+        if found is None:
+            version, found = newest, self._outgoing.get((fragment, newest, True))
+        if found is None:
+            if fragment not in self._copying:
+                self._copying[fragment] = asyncio.create_task(self._copy(fragment))
+            version, found = await asyncio.shield(self._copying[fragment])
+        found = self._outgoing.setdefault((fragment, version, found.whole), found)
+        header = self.core.update_for(
+            request.connection, fragment, version, found.whole, found.codec
+        )
         return (header, found) if header else None
 
-    async def _broadcast_after(self, fragment: int, held: int, newest: int) -> Outgoing | None:
-        if held == newest - 1 and fragment in self._newest:
-            return self._newest[fragment]
-        if found := self._outgoing.get((fragment, held + 1, False)):
-            return found
-        logged = await asyncio.to_thread(self._store.broadcast_after, fragment, held)
-        return Broadcast(logged) if logged else None
+    async def _copy(self, fragment: int) -> tuple[int, Outgoing]:
+        """A round waits only for a copy in memory, and never for the disk."""
+        try:
+            async with self._one_copy:
+                async with self._merging[fragment]:
+                    version = self.core.state.versions[fragment]
+                    values = await asyncio.to_thread(self._store.fragments[fragment].published.copy)
+                return version, await asyncio.to_thread(WholeFragment, values, self._directory.path)
+        finally:
+            del self._copying[fragment]

@@ -7,6 +7,7 @@ from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.tensors import codec
 from skerry.common.tensors.kernels import Floats
+from skerry.syncer.mirror.writer import Mirror
 from skerry.syncer.monitoring import status
 from skerry.syncer.storage import store
 from skerry.syncer.storage.disk import Disk
@@ -20,6 +21,9 @@ class Host:
     def __init__(self, run: Run, directory: RunDir, wait_for: int) -> None:
         self.run = run
         self.driver: Driver | None = None
+        self.spec: Spec | None = None
+        """Set once the run exists, and also while it is closed."""
+        self.mirror = Mirror(run, directory) if run.recipe.mirror.url else None
         self.changing = asyncio.Lock()
         """Held while the run is created or rolled back."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -36,14 +40,18 @@ class Host:
     def describe(self) -> Description:
         driver = self.driver
         finished = bool(driver and driver.core.state.finished and driver.core.budget.is_met())
-        return Description(self.run, self.run.terms, driver.spec if driver else None, finished)
+        return Description(self.run.without_mirror(), self.run.terms, self.spec, finished)
 
     def status(self) -> status.Status:
-        return self.driver.status() if self.driver else self._last_status
+        found = self.driver.status() if self.driver else self._last_status
+        return self.mirror.added_to(found) if self.mirror else found
 
     async def open(self) -> None:
         opened = await asyncio.to_thread(Store, self._disk, self.run.recipe.snapshots)
         await asyncio.to_thread(codec.warm_up_syncer)
+        self.spec = opened.spec
+        if self.ended.done():
+            return
         self.driver = Driver(self.run, self._directory, opened, self._wait_for)
         self._task = asyncio.create_task(self.driver.run())
         self._task.add_done_callback(self._driver_ended)
@@ -76,13 +84,13 @@ class Host:
         try:
             await self.open()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
             raise
 
     def _driver_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
-            self._fail(error)
+            self.fail(error)
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         if not self.ended.done():
             self.ended.set_exception(error)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -25,6 +26,8 @@ from .driver import Driver
 from .host import Host
 from .transfers import Incoming
 
+log = logging.getLogger(__name__)
+
 Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
 
@@ -36,6 +39,11 @@ _MAX_ROWS = 2**48
 async def _refuse(context: Context, code: Code, reason: str) -> NoReturn:
     await context.abort(code, reason)
     raise AssertionError("abort always raises")
+
+
+def _is_hang_up(error: Exception) -> bool:
+    """gRPC raises its own errors, some private, on a call whose other side has gone."""
+    return type(error).__module__.startswith(("grpc", "asyncio"))
 
 
 async def _next(stream: AsyncIterator[Any]) -> Any:
@@ -115,8 +123,10 @@ class Service:
     async def Create(self, chunks: AsyncIterator[pb.Chunk], context: Context) -> pb.Empty:
         await self._admit(context)
         host = self._host
-        if host.driver:
+        if host.spec:
             await _refuse(context, Code.ALREADY_EXISTS, "the run exists")
+        if host.ended.done():
+            await _refuse(context, Code.UNAVAILABLE, "the syncer is stopping")
         if host.changing.locked():
             await _refuse(context, Code.ABORTED, "another learner is creating the run")
         await host.changing.acquire()
@@ -194,7 +204,9 @@ class Service:
             del self._incoming[connection]
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            for error in await asyncio.gather(*tasks, return_exceptions=True):
+                if isinstance(error, Exception) and not _is_hang_up(error):
+                    log.error("A learner's session broke.", exc_info=error)
 
     async def Upload(self, frames: AsyncIterator[pb.UploadFrame], context: Context) -> pb.Empty:
         driver = await self._driver(context)
@@ -205,6 +217,8 @@ class Service:
             )
         except EOFError as error:
             await _refuse(context, Code.ABORTED, str(error))
+        except OSError as error:
+            await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
         return pb.Empty()
 
     async def _upload(
@@ -225,7 +239,8 @@ class Service:
             if not core.lacks(connection, push):
                 return
             if push.fragment not in begun or begun[push.fragment].push != push:
-                begun[push.fragment] = Incoming(push, sizes[push.fragment])
+                blank = driver.spill.blank(push.codec, sizes[push.fragment])
+                begun[push.fragment] = Incoming(push, blank)
             incoming = begun[push.fragment]
             async for frame in frames:
                 size = slabs.wire_bytes(frame.slab)
@@ -284,8 +299,8 @@ class Service:
         if self._host.driver is None:
             await _refuse(context, Code.FAILED_PRECONDITION, "no learner has joined the run yet.")
         try:
-            order = asyncio.shield(self._host.driver.steer(wire.read(messages.Order, request)))
-            return pb.Answer(global_step=await order)
+            order = wire.read(messages.Order, request)
+            return pb.Answer(global_step=await self._host.driver.steer(order))
         except RetryableError as error:
             await _refuse(context, Code.UNAVAILABLE, str(error))
         except (SkerryError, OSError) as error:

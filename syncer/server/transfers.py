@@ -24,9 +24,9 @@ _THREADED_VALUES = 1 << 18
 class Incoming:
     """Assembles one push. Each slab is unpacked as it arrives, and a repeated one is ignored."""
 
-    def __init__(self, push: Push, values: int) -> None:
-        self.push, self.payload = push, Payload.blank(push.codec, values)
-        self._count = slabs.count(push.codec, values)
+    def __init__(self, push: Push, blank: Payload) -> None:
+        self.push, self.payload = push, blank
+        self._count = slabs.count(push.codec, blank.values)
         self._claimed: dict[int, asyncio.Future[None]] = {}
         self._squares: dict[int, float] = {}
 
@@ -46,6 +46,8 @@ class Incoming:
     def _unpack(self, slab: pb.Slab) -> None:
         span = slabs.unpack(slab, self.payload)
         self._squares[slab.index] = codec.sum_of_squares(self.payload, span)
+        if self.payload.release:
+            self.payload.release()
 
     @property
     def is_complete(self) -> bool:
@@ -71,6 +73,7 @@ class Broadcast:
 
     def __init__(self, payload: Payload) -> None:
         self.codec, self.count = payload.codec, slabs.count(payload.codec, payload.values)
+        self.size = len(payload.data)
         self._frames = [
             thread_pool.pool().submit(lambda at: _frame(slabs.pack(payload, at)), index)
             for index in range(self.count)

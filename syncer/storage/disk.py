@@ -1,8 +1,14 @@
 """The few file operations that persistence is built on, so that a test can crash inside each."""
 
+import contextlib
+import errno
+import io
+import mmap
 import os
 import shutil
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +36,19 @@ class Disk:
     def read(self, name: str, offset: int, size: int) -> Bytes:
         """Shorter than `size` if the file ends sooner."""
         data = np.empty(size, np.uint8)
-        with (self.root / name).open("rb") as file:
+        with self._open(name) as file:
             file.seek(offset)
             return data[: file.readinto(data.data)]
+
+    def mapped(self, name: str, offset: int, size: int) -> tuple[Bytes, Callable[[], None]]:
+        """As `read`, with a function that drops from memory what has been read so far."""
+        with self._open(name) as file:
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = np.frombuffer(whole, np.uint8)[offset : offset + size]
+        return data, lambda: whole.madvise(mmap.MADV_DONTNEED)
+
+    def _open(self, name: str) -> AbstractContextManager[io.BufferedReader]:
+        return (self.root / name).open("rb")
 
     def write(self, name: str, offset: int, parts: Iterable[Any]) -> None:
         """Make `parts` all that the file holds from `offset` on."""
@@ -63,3 +79,28 @@ class Disk:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+
+
+class FrozenDisk(Disk):
+    """Reads files as they were at one moment. It holds them open, so pruning takes none away."""
+
+    def __init__(self, root: Path, names: Iterable[str]) -> None:
+        """Raises FileNotFoundError if one has gone already."""
+        super().__init__(root)
+        with contextlib.ExitStack() as stack:
+            self._files = {it: stack.enter_context((root / it).open("rb")) for it in names}
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self.sizes = {name: os.fstat(it.fileno()).st_size for name, it in self._files.items()}
+
+    def names(self, folder: str) -> list[str]:
+        inside = (it.removeprefix(f"{folder}/") for it in self.sizes if it.startswith(f"{folder}/"))
+        return sorted({it.partition("/")[0] for it in inside})
+
+    def size(self, name: str) -> int:
+        self._open(name)
+        return self.sizes[name]
+
+    def _open(self, name: str) -> AbstractContextManager[io.BufferedReader]:
+        if name not in self._files:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.root / name)
+        return contextlib.nullcontext(self._files[name])

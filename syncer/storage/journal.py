@@ -7,16 +7,20 @@ A segment is `journal/<its first revision>.log`, and holds frames back to back:
     the entry as JSON, and for a round its pushes and its broadcast.
 """
 
+import itertools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from skerry.common import documents
 from skerry.common.errors import MalformedError, SkerryError
-from skerry.common.tensors.codec import Payload
+from skerry.common.tensors.codec import Payload, encoded_size
 from skerry.common.tensors.kernels import Bytes
 from skerry.syncer.core.records import Entry
+from . import spill
 from .disk import Disk
 
 FORMAT = 1
@@ -67,14 +71,21 @@ def segments(disk: Disk) -> list[int]:
     return [int(stem) for stem in stems if len(stem) == 12 and stem.isdecimal()]
 
 
-def append(disk: Disk, segment: str, offset: int, entry: Entry, parts: Sequence[Bytes]) -> Frame:
+def _data_of(payloads: Sequence[Payload]) -> Iterator[memoryview]:
+    for payload in payloads:
+        yield payload.data.data
+        if payload.release:
+            payload.release()
+
+
+def append(disk: Disk, segment: str, offset: int, entry: Entry, parts: Sequence[Payload]) -> Frame:
     """Write a frame at `offset`, over whatever a failed attempt left there, and make it durable."""
-    text, size, checksum = documents.dump(entry), sum(len(part) for part in parts), 0
-    for part in parts:
-        checksum = zlib.crc32(part.data, checksum)
+    text, size, checksum = documents.dump(entry), sum(len(part.data) for part in parts), 0
+    for data in _data_of(parts):
+        checksum = zlib.crc32(data, checksum)
     fields = _FIELDS.pack(_MAGIC, FORMAT, len(text), size, zlib.crc32(text), checksum)
     head = fields + zlib.crc32(fields).to_bytes(4, "little") + text
-    disk.write(segment, offset, [head, *(part.data for part in parts)])
+    disk.write(segment, offset, itertools.chain([head], _data_of(parts)))
     disk.sync(segment, is_new=offset == 0)
     return Frame(entry, segment, offset + len(head), size, checksum)
 
@@ -109,3 +120,25 @@ def read_checked(disk: Disk, segment: str, offset: int, size: int, checksum: int
     if len(data) != size or zlib.crc32(data.data) != checksum:
         raise MalformedError(f"{segment}, at byte {offset}, fails its checksum")
     return data
+
+
+def payloads(disk: Disk, frame: Frame, codecs: Sequence[str], values: int) -> list[Payload]:
+    """A round's pushes and its broadcast. A large round is mapped, and not read into memory."""
+    where, release = (frame.segment, frame.body_offset, frame.body_size), None
+    if frame.body_size > spill.MEMORY_BYTES:
+        body, release = disk.mapped(*where)
+    else:
+        body = disk.read(*where)
+    sizes = [encoded_size(it, values) for it in codecs]
+    found, checksum = [], 0
+    if len(body) == sum(sizes):
+        parts = np.split(body, list(itertools.accumulate(sizes))[:-1])
+        found = [
+            Payload(it, values, data, release=release)
+            for it, data in zip(codecs, parts, strict=True)
+        ]
+    for data in _data_of(found):
+        checksum = zlib.crc32(data, checksum)
+    if not found or checksum != frame.body_checksum:
+        raise MalformedError(f"{frame.segment}, at byte {frame.body_offset}, fails its checksum")
+    return found

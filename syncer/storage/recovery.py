@@ -100,15 +100,8 @@ def _replay(disk: Disk, run: Recovered, until: float) -> None:
 
 def _redo(disk: Disk, frame: Frame, record: Merged, run: Recovered) -> Payload:
     state = run.loaded[record.fragment]
-    body = journal.read_checked(
-        disk, frame.segment, frame.body_offset, frame.body_size, frame.body_checksum
-    )
-    values, payloads = len(state.master), []
-    for name in [*(push.codec for push in record.pushes), record.codec]:
-        size = codec.encoded_size(name, values)
-        payloads.append(Payload(name, values, body[:size]))
-        body = body[size:]
-    *pushes, broadcast = payloads
+    values, codecs = len(state.master), [*(push.codec for push in record.pushes), record.codec]
+    *pushes, broadcast = journal.payloads(disk, frame, codecs, values)
     # The published weights follow the logged broadcast, which is what the learners hold, even
     # if another release would encode it differently.
     scratch = FragmentState(state.master, state.momentum, state.published.copy())

@@ -7,6 +7,7 @@ Another may write the snapshot meanwhile, and any may read broadcasts.
 import contextlib
 import copy
 import dataclasses
+import errno
 import logging
 import secrets
 import threading
@@ -97,14 +98,17 @@ class Store:
 
     def append(self, entry: Entry, payloads: Sequence[Payload] = ()) -> None:
         """Make an entry durable. After an OSError, call it again with the same arguments."""
-        parts = [payload.data for payload in payloads]
-        frame = journal.append(self._disk, self._segment, self._offset, entry, parts)
+        frame = journal.append(self._disk, self._segment, self._offset, entry, payloads)
         self._offset = frame.end
         self._logged_bytes += frame.body_size
         if isinstance(entry.record, Merged):
             fragment = entry.record.fragment
             version = self.state.versions[fragment] + 1
             self._broadcasts[fragment].append(Logged.of(frame, fragment, version, payloads[-1]))
+
+    def take_back(self) -> None:
+        """Erases what a failed `append` has left, for an entry that is given up."""
+        self._disk.write(self._segment, self._offset, [])
 
     def broadcast_after(self, fragment: int, version: int | None) -> Payload | None:
         """The logged broadcast that follows `version`, or None if the whole fragment is better."""
@@ -203,16 +207,29 @@ class Store:
     def _prune(self, spared: Collection[int]) -> None:
         """The log reaches back to the snapshot before the newest, in case that one is damaged."""
         kept = snapshots.revisions(self._disk)
-        for revision in kept[: -self._policy.keep] + snapshots.revisions(self._disk, False):
-            if revision not in spared and not snapshots.is_kept(self._disk, revision):
-                snapshots.remove(self._disk, revision)
+        older = [it for it in kept[: -self._policy.keep] if it not in spared]
+        older = [it for it in older if not snapshots.is_kept(self._disk, it)]
+        surplus = thinned_out(older, kept[-self._policy.keep :], self._policy.keep_older)
+        for revision in surplus + snapshots.revisions(self._disk, False):
+            snapshots.remove(self._disk, revision)
         for first in journal.segments(self._disk):
             if len(kept) > 1 and first <= kept[-2]:
                 self._disk.remove(journal.segment_name(first))
 
 
+def thinned_out(older: Sequence[int], newest: Sequence[int], most: int) -> list[int]:
+    """The revisions to remove. Each leaves the smallest gap for its age, so gaps grow with age."""
+    line, removed = [0, *older, newest[0]], []
+    while len(line) - 2 > most:
+        gaps = {at: line[at + 1] - line[at - 1] for at in range(1, len(line) - 1)}
+        removed.append(line.pop(min(gaps, key=lambda at: gaps[at] / (newest[-1] - line[at]))))
+    return removed
+
+
 def create(disk: Disk, spec: Spec, weights: Sequence[Floats], uploaded_bytes: int = 0) -> None:
     """Commit the first snapshot of a run."""
+    if snapshots.revisions(disk):
+        raise FileExistsError(errno.EEXIST, "a run is there already")
     state = RunState.initial(len(weights))
     state.traffic = Traffic(join_up=uploaded_bytes)
     stored = tuple(
@@ -249,6 +266,7 @@ def roll_back(disk: Disk, global_step: int) -> None:
         steps, cursor = (max(getattr(s, key) for s in member.shares) for key in ("steps", "cursor"))
         state.end(Ended(member.name, "reset", "the run was rolled back", steps, cursor))
     state.close_timeline()
+    state.keep_orders_of(newest.state)
     # One revision is skipped, so that the abandoned log does not lead into the new one.
     state.revision = max(newest.state.revision, *journal.segments(disk), 0) + 1
     stored = tuple(

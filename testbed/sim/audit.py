@@ -13,7 +13,7 @@ def bits(state):
 
 
 def stand_in_loss(fragments):
-    return zlib.crc32(b"".join(fragments)) / 2**32
+    return zlib.crc32(b"".join(fragments)) / 2**33
 
 
 class NoAudit:

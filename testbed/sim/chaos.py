@@ -34,12 +34,12 @@ def _world(seed):
             "pipeline": pick.randint(1, 3),
             "lease_seconds": pick.choice([1.5, 4]),
             "outage_seconds": pick.choice([1, 30]),
-            "max_staleness": pick.choice([3, 32]),
+            "max_staleness": pick.choice([3, "auto"]),
         },
         snapshots={"every_rounds": pick.randint(2, 12), "keep": 2},
     )
     world.bad_luck = pick.choice([0.0, 0.05])
-    return world, [f"learner-{index}" for index in range(pick.randint(2, 3))]
+    return world, [f"learner-{index}" for index in range(pick.randint(2, 4))]
 
 
 def _start(world, name):
@@ -51,10 +51,20 @@ def _start(world, name):
 def _fault(world, tally):
     pick, now = world.random, world.now
     alive = [learner for learner in world.learners if learner.is_alive]
-    kinds = ["crash", "crash in a write", "crash in a write", "full disk"]
+    kinds = ["crash", "crash in a write", "crash in a write", "full disk", "rollback", "restore"]
     if alive:
         learner = pick.choice(alive)
-        kinds += ["kill", "vanish", "freeze", "partition", "drop", "twin", "leave", "poison"]
+        kinds += [
+            "kill",
+            "vanish",
+            "freeze",
+            "partition",
+            "drop",
+            "twin",
+            "leave",
+            "poison",
+            "run wild",
+        ]
     tally[kind := pick.choice(kinds)] += 1
     match kind:
         case "crash" if world.head:
@@ -64,6 +74,12 @@ def _fault(world, tally):
         case "full disk":
             world.disk.is_full = True
             world.later(pick.uniform(0, 2), setattr, world.disk, "is_full", False)
+        case "rollback":
+            world.go_back()
+        case "restore":
+            world.later(pick.uniform(0, 2), world.go_back, world.mirrored())
+        case "run wild":
+            learner.lr *= 20
         case "kill" | "vanish":
             learner.exit(silently=kind == "vanish")
         case "freeze":

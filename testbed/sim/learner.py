@@ -6,7 +6,7 @@ from skerry.common.protocol.messages import Directive, Dismissal, Hello, Next, W
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.learner.core.replica import Replica
-from .audit import stand_in_loss
+from .audit import NoAudit, stand_in_loss
 
 
 class Wire:
@@ -91,6 +91,7 @@ class Learner:
             return
         if isinstance(message, Welcome):
             self.replica.welcome(message)
+            self.incarnation = self.incarnation if message.history_kept else None
         elif isinstance(message, Directive):
             self.replica.direct(message, self.world.now)
         elif isinstance(message, Dismissal) and message.next == Next.RECONNECT:
@@ -189,6 +190,8 @@ class Learner:
 
     def carry_out(self, plan):
         audit, replica = self.world.audit, self.replica
+        if self.world.has_abandoned(*replica._seen):
+            audit = NoAudit()
         for it in plan.applies:
             weights, anchor = self.weights[it.fragment], self.anchor[it.fragment]
             target = weights if it.rebase else weights.copy()

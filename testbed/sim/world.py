@@ -11,6 +11,7 @@ from skerry.common.config.run import Run, Spec
 from skerry.common.tensors import layout
 from skerry.common.tensors.codec import FragmentState
 from skerry.syncer.core.records import Evaluated, Merged
+from skerry.syncer.mirror.writer import needed_files
 from skerry.syncer.storage import recovery, store
 from .audit import Audit, NoAudit
 from .disk import Crash, MemoryDisk
@@ -29,8 +30,8 @@ class World:
         recipe = Recipe(**{"model": {"name": "m"}, "data": {"path": "d"}} | sections)
         recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
-        tensors = [layout.TensorSpec("w", (8 * recipe.fragments, 8))]
-        self.spec = Spec(layout.split(tensors, recipe.fragments), (), rows, eval_rows=eval_rows)
+        tensors = [layout.TensorSpec("w", (8 * recipe.fragments(0), 8))]
+        self.spec = Spec(layout.split(tensors, recipe.fragments(0)), (), rows, eval_rows=eval_rows)
         noise = np.random.default_rng(seed)
         self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]
         self.audit = Audit([FragmentState.starting_at(values) for values in self.initial])
@@ -41,7 +42,7 @@ class World:
         self.now, self.wait_for, self.bad_luck, self._latency = 0.0, wait_for, 0.0, latency
         self._events, self._order = [], itertools.count()
         self.learners, self.entries, self.crashes = [], [], 0
-        self.head = None
+        self.head = self._abandoned = None
         self.start_head()
 
     @property
@@ -76,6 +77,35 @@ class World:
         if self.random.random() < 0.6:
             self.disk.lose_power()
         self.later(self.random.uniform(0.05, 2) if outage is None else outage, self.start_head)
+
+    def mirrored(self):
+        """A disk with what the mirror would take now."""
+        copy, found = MemoryDisk(self.random), recovery.recover(self.disk, tensors=False)
+        for name, size in needed_files(self.disk, found).items():
+            copy.files[name], copy.synced[name] = self.disk.files[name][:size], size
+        return copy
+
+    def go_back(self, mirror=None):
+        """Restores the mirror's disk, or else rolls back to some snapshot. A run does it once."""
+        if self._abandoned or not self.head:
+            return
+        timelines = {
+            self.head.core._timeline,
+            self.state.timeline,
+            *dict(self.state.past_timelines),
+        }
+        self.disk.crash_in, self.disk.is_full = None, False
+        self.crash_head()
+        if mirror:
+            self.disk = mirror
+        else:
+            store.roll_back(self.disk, self.random.choice(list(store.kept_steps(self.disk))))
+        self._abandoned = timelines, recovery.recover(self.disk, tensors=False).state
+        self.audit.seen = [0] * len(self.initial)
+
+    def has_abandoned(self, timeline, revision):
+        timelines, state = self._abandoned or ((), None)
+        return timeline in timelines and not state.includes(timeline, revision)
 
     def committed(self, entry):
         self.entries.append(entry)

@@ -84,13 +84,15 @@ def test_a_resume_may_move_the_data_and_may_not_change_it(load, tmp_path):
 
 def test_a_run_in_format_1_keeps_its_defaults_and_its_terms(load, tmp_path):
     (tmp_path / "train.jsonl").write_text("a")
-    then = load(MINIMAL, "data.packing=false", "train.gradient_checkpointing=false")
+    old = "data.packing=false train.gradient_checkpointing=false outer.merge=mean sync.codec=int4"
+    old += " sync.auto_bytes_per_second=1000000 sync.fragments=4 sync.max_staleness=32"
+    then = load(MINIMAL, *old.split())
     (directory := RunDir(tmp_path)).write(dataclasses.replace(new_run("fleet", then), format=1))
     resumed = directory.continuation(new_run("fleet", load()))
     assert resumed == directory.read() and resumed.terms == directory.read().terms
     asked = directory.continuation(new_run("fleet", load(MINIMAL, "data.packing=true")))
     assert asked.recipe.data.packing is True
-    directory.write(new_run("fleet", then))
+    directory.write(new_run("fleet", load(MINIMAL, "data.packing=false")))
     assert directory.continuation(new_run("fleet", load())).recipe.data.packing == "auto"
 
 

@@ -204,6 +204,8 @@ def test_a_full_disk_pauses_rounds_and_corrupts_nothing(cluster, toy, blockable_
     step, steps = cluster.status()["global_step"], learner.steps
     wait_for(lambda: learner.steps > steps + 100)
     assert cluster.status()["global_step"] == step
+    for name in ("finish", "snapshot"):
+        assert "Make room there" in refusal(*SKERRY, name, cluster.directory.path)
     blockable_disk(False)
     cluster.await_rounds(8)
     learner.leave()
@@ -301,7 +303,7 @@ def test_a_resume_under_a_recipe_that_misfits_changes_nothing(cluster, toy):
     cluster.syncer.kill()
     before = contents(cluster.directory.path)
     message = refusal(*cluster.syncer_command, "--set", "sync.fragments=2")
-    assert "sync.fragments was 4, and is now 2" in message
+    assert "sync.fragments was 'auto', and is now 2" in message
     assert contents(cluster.directory.path) == before
 
 

@@ -1,6 +1,7 @@
 """A checkpoint trains as what it is or is refused, and its export stops where answers end."""
 
 import json
+import os
 import shutil
 
 import peft
@@ -10,11 +11,13 @@ import torch
 import transformers
 
 from skerry.cli.local import results
+from skerry.common.config import cache
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.trained import ExportOptions
 from skerry.learner.tasks import fused
 from skerry.learner.tasks.language import models
+from skerry.learner.training.baseline import Baseline
 from skerry.learner.training.job import train_alone
 from testbed import tiny
 
@@ -63,7 +66,7 @@ def test_a_base_model_tuned_with_chatml_stops(task_of, tmp_path, method, base):
         model={"add_tokens": "<tool>"},
         data={"chat_template": "auto" if "template" in base else "chatml", "holdout_rows": 2},
         tuning={"method": method},
-        train={"lr": 0.03 if method == "lora" else 0.01, "epochs": 30, "batch_size": 7},
+        train={"lr": 0.01, "epochs": 40, "batch_size": 7},
     )
     assert set(task.vocabulary.markers) == set(MARKERS) and task.vocabulary.stops == MARKERS[1:]
     directory = trained(task, tmp_path)
@@ -196,3 +199,51 @@ def test_an_unfit_row_and_a_huge_one_cost_a_run_nothing(cluster, tmp_path):
     assert "embeddings train" in "".join(status["notes"])
     assert "a.jsonl, line 17 is dropped" in (tmp_path / "a.log").read_text()
     assert status["learners"][0]["peak_memory_bytes"] < 1.5e9
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_stopped_baseline_resumes_to_the_same_bits(
+    task_of, model, tmp_path, monkeypatch, optimizer
+):
+    train = {"batch_size": 2, "lr": 0.01, "optimizer": optimizer}
+    recipe = task_of(
+        model,
+        train=train,
+        tuning={"dropout": 0.1},
+        sync={"interval_steps": 4},
+        snapshots={"every_rounds": 3},
+    ).recipe
+    whole, cut, step = RunDir(tmp_path / "whole"), RunDir(tmp_path / "cut"), Baseline.step
+    train_alone(recipe, whole, False)
+
+    def dying(baseline, *counts):
+        assert baseline.steps != 4
+        step(baseline, *counts)
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr(Baseline, "step", dying)
+        train_alone(recipe, cut, False)
+    assert [it.name for it in cut.path.glob("checkpoints/*")] == ["3"]
+    steps = []
+    monkeypatch.setattr(Baseline, "step", lambda *it: steps.append(it[0].steps) or step(*it))
+    train_alone(recipe, cut, False)
+    assert (
+        steps[0] == 3 and cut.baseline_weights.read_bytes() == whole.baseline_weights.read_bytes()
+    )
+
+
+def test_a_project_that_has_moved_is_exported(task_of, model, tmp_path):
+    task = task_of(shutil.copytree(model, tmp_path / "project/model"))
+    trained(task, tmp_path / "project")
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    results.export_run(RunDir(moved / "run"), tmp_path / "out", ExportOptions(merge=True))
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_the_cache_forgets_what_no_run_has_used(task_of, model, tmp_path):
+    for text in ("old", "new"):
+        task_of(model, [{"text": text}]).all_rows()
+    for path in (tmp_path / "cache").rglob("*"):
+        os.utime(path, (0, 0))
+    task_of(model, [{"text": "new"}]).all_rows()
+    assert cache.prune() > 0 and len(list(tmp_path.glob("cache/rows/*"))) == 1

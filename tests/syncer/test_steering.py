@@ -43,17 +43,23 @@ def test_a_snapshot_that_was_asked_for_is_kept(cluster, toy, tmp_path):
     assert f"step {step} " in order(cluster, "export", f"--step={step}", "--out", tmp_path / "out")
 
 
-def test_an_evicted_learner_stays_out(cluster, toy):
+def test_an_evicted_learner_stays_out_until_it_is_admitted(cluster, toy):
     cluster.start(sync=FAST)
     toy("a"), (bad := toy("b"))
     cluster.await_rounds(2, pushed_by="b")
     assert "It has: a, b" in refusal(*SKERRY, "evict", cluster.directory.path, "c")
     order(cluster, "evict", "b")
+    bad.join(60)
+    order(cluster, "rollback", "--to=0")
+    cluster.syncer.kill()
+    cluster.start()
     for learner in (bad, toy("b")):
         learner.join(60)
         assert "operator" in str(learner.error)
     assert "b is evicted" in cluster.status()["warnings"][0]
-    cluster.await_rounds(2, pushed_by="a")
+    order(cluster, "admit", "b")
+    toy("b")
+    cluster.await_rounds(2, pushed_by="b")
 
 
 def test_a_budget_is_extended_for_good_and_a_run_finishes_early(cluster, toy):
@@ -81,7 +87,7 @@ def test_orders_keep_the_rows_whole(seed):
     world.add("a"), world.add("b", 0.17)
     for record in (*map(Steered, ("pause", "resume", "finish")), Steered("extend", epochs=2)):
         world.run_for(world.random.uniform(0.3, 3))
-        world.head.core.orders.append(record)
+        world.head.core.order = record
     world.learners = [it for it in world.learners if it.is_alive]
     world.add("c")
     world.run_for(1)

@@ -4,18 +4,30 @@ import dataclasses
 import itertools
 import json
 import random
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from skerry.common.config.recipe import Snapshots
 from skerry.common.config.run import Spec
+from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.tensors import layout
 from skerry.common.tensors.codec import Payload
-from skerry.syncer.core.records import Contribution, Entry, Joined, Merged, Traffic
-from skerry.syncer.monitoring.events import EventLog
-from skerry.syncer.storage import journal, recovery, snapshots, store
+from skerry.syncer import offline
+from skerry.syncer.core.records import (
+    Contribution,
+    Entry,
+    Evaluated,
+    Joined,
+    Merged,
+    Started,
+    Traffic,
+)
+from skerry.syncer.monitoring.events import EventLog, History
+from skerry.syncer.storage import journal, recovery, snapshots, spill, store
 from skerry.syncer.storage.disk import Disk
 from skerry.syncer.storage.store import Store
 from testbed.sim.audit import bits
@@ -23,7 +35,7 @@ from testbed.sim.disk import Crash, MemoryDisk
 from tests.support import fuzz
 
 SPEC = Spec(layout.split([layout.TensorSpec("w", (256,))], 2), ())
-POLICY = Snapshots(every_rounds=4, keep=2)
+POLICY = Snapshots(every_rounds=4, keep=2, keep_older=0)
 
 
 def created(disk):
@@ -159,3 +171,46 @@ def test_event_lines_that_a_crash_cut_off_are_written_again(tmp_path):
 
 def test_damaged_files_give_a_true_state_or_a_refusal():
     assert {fuzz.files(seed) for seed in range(1000)} == {"whole", "older", "refused"}
+
+
+def test_old_snapshots_are_thinned_so_that_one_outlives_a_slow_decline():
+    older = []
+    for newest in range(3, 5000):
+        older.append(newest - 3)
+        for it in store.thinned_out(older, range(newest - 2, newest + 1), most=4):
+            older.remove(it)
+        ages = [newest - it for it in older]
+        assert len(ages) <= 4 and ages[0] >= newest / 2
+        assert newest < 100 or any(newest / 100 < it < newest / 2 for it in ages)
+
+
+def test_pruning_cannot_overtake_an_export(disk, undisturbed):
+    play(disk, 6)
+    found = offline.weights_at(RunDir(disk.root), "latest")
+    play(disk, 30)
+    assert [it.tobytes() for it in found.fragments] == [it[0] for it in undisturbed(6)[2]]
+
+
+def test_spilled_pushes_merge_and_replay_to_the_same_bits(disk, undisturbed, monkeypatch):
+    def spilled(values):
+        (payload := spill.Spill(disk.root).blank("fp32", 128)).data[:] = values.view(np.uint8)
+        assert payload.release
+        return payload
+
+    expected = undisturbed(7)
+    monkeypatch.setattr(spill, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(sys.modules[__name__], "Payload", SimpleNamespace(exact=spilled))
+    assert summary(play(disk, 7)) == summary(recovery.recover(disk)) == expected
+
+
+def test_a_run_is_never_created_over_another(disk):
+    with pytest.raises(FileExistsError):
+        created(disk)
+
+
+def test_the_plots_forget_what_a_rollback_abandoned(tmp_path):
+    events, history = EventLog(tmp_path / "events", []), History(tmp_path / "events")
+    for record in (*(Evaluated(it, 0, 1.0) for it in (4, 8)), Started(1, False, global_step=4)):
+        events.write(Entry(1, 0.0, Traffic(), record))
+    history.update()
+    assert [it[2] for it in history.held_out] == [4] and history.marks[-1][1] == "rollback"

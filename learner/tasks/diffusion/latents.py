@@ -17,7 +17,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from skerry.common import documents
-from skerry.common.config.locations import cache_folder
+from skerry.common.config.cache import cache_folder, touch
 from skerry.common.errors import SkerryError
 from skerry.learner.data import images
 from skerry.learner.data.image_index import ImageRow
@@ -87,6 +87,7 @@ class Latents:
         The processes of one machine share the work.
         """
         self._folder.mkdir(parents=True, exist_ok=True)
+        touch(self._folder)
         rank, ranks = (
             int(os.environ.get(*it)) for it in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1))
         )

@@ -1,0 +1,35 @@
+"""This machine's cache of rows, files and latents, and its pruning."""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+UNUSED_DAYS = 30
+_KINDS = "rows", "files", "latents", "pictures/*", "hub", "buckets"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
+    return Path(os.environ.get("SKERRY_CACHE") or default)
+
+
+def touch(entry: Path) -> None:
+    """Marks an entry as used, since many disks keep no times of access."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+
+
+def prune(days: float = UNUSED_DAYS) -> int:
+    """Removes the entries that nothing has used for so long. Returns their bytes."""
+    limit, freed = time.time() - 86400 * days, 0
+    for entry in (it for kind in _KINDS for it in cache_folder().glob(f"{kind}/*")):
+        with contextlib.suppress(OSError):
+            if entry.stat().st_mtime > limit:
+                continue
+            files = [it.stat() for it in (entry, *entry.rglob("*")) if it.is_file()]
+            if all(max(it.st_atime, it.st_mtime) <= limit for it in files):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                freed += sum(it.st_size for it in files)
+    return freed

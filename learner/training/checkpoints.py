@@ -1,0 +1,106 @@
+"""The baseline's checkpoints: `checkpoints/STEP/`, with a file for each shard, or one for all."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from skerry.common import documents
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.weights import fragments
+
+log = logging.getLogger(__name__)
+
+_FORMAT = "1"
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        directory: RunDir,
+        run: Run,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        ranks: Ranks,
+    ) -> None:
+        self._named, self._optimizer, self._ranks = fragments.trainable(model), optimizer, ranks
+        self.parameters = sum(it.numel() for it in self._named.values())
+        is_sharded = any(hasattr(it, "to_local") for it in self._named.values())
+        shard = f"{ranks.rank}-of-{ranks.size}" if is_sharded else "whole"
+        self._folder, self._name = directory.path / "checkpoints", f"{shard}.safetensors"
+        self._writes, self._seed = is_sharded or ranks.rank == 0, run.recipe.train.seed
+        terms = documents.dump(dataclasses.replace(run, id="", skipped={}))
+        self._identity = {"format": _FORMAT, "run": hashlib.sha256(terms).hexdigest()}
+
+    @torch.no_grad()
+    def save(self, steps: int, rows: int, tokens: int) -> None:
+        """Every rank calls it. The last checkpoint stays until all have written this one."""
+        if self._writes:
+            tensors = {f"weight/{name}": it for name, it in self._named.items()}
+            for name, parameter in self._named.items():
+                state = self._optimizer.state.get(parameter, {})
+                tensors |= {f"{key}/{name}": it for key, it in state.items()}
+            (path := self._folder / str(steps) / self._name).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            notes = self._identity | {"counts": json.dumps([steps, rows, tokens])}
+            own = {name: _local(it).detach().contiguous() for name, it in tensors.items()}
+            safetensors.torch.save_file(own, partial := path.with_suffix(".partial"), notes)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+            documents.sync_folder(path.parent)
+        self._ranks.total([0])
+        self.remove(but=str(steps))
+        self._reseed(steps)
+
+    def remove(self, but: str | None = None) -> None:
+        for folder in self._folder.glob("*") if but else [self._folder]:
+            if folder.name != but:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @torch.no_grad()
+    def load(self) -> tuple[int, int, int]:
+        """The steps, rows and tokens of the newest checkpoint that every rank has, or zeros."""
+        own = [int(it.parent.name) for it in self._folder.glob(f"*/{self._name}") if self._fits(it)]
+        steps = int(min(self._ranks.each(max(own, default=0))))
+        if not min(self._ranks.each(steps in own)):
+            if self._folder.exists():
+                log.warning("The checkpoint is of another recipe or sharding. Starting over.")
+            return 0, 0, 0
+        with safetensors.safe_open(self._folder / str(steps) / self._name, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                (kind, name), stored = key.split("/", 1), file.get_tensor(key)
+                parameter = self._named[name]
+                target: Tensor = parameter
+                if kind == "step":
+                    self._optimizer.state[parameter][kind] = stored.to(parameter.device)
+                    continue
+                if kind != "weight":
+                    target = self._optimizer.state[parameter][kind] = torch.zeros_like(parameter)
+                _local(target).copy_(stored)
+            _, rows, tokens = json.loads(file.metadata()["counts"])
+        log.info("Resuming the baseline at step %d.", steps)
+        self._reseed(steps)
+        return steps, rows, tokens
+
+    def _fits(self, path: Path) -> bool:
+        with safetensors.safe_open(path, "pt") as file:
+            return bool(self._identity.items() <= file.metadata().items())
+
+    def _reseed(self, steps: int) -> None:
+        """So that dropout goes on alike, whether or not the process was stopped here."""
+        torch.manual_seed(hash((self._seed, steps, self._ranks.rank)) % 2**32)

@@ -1,0 +1,209 @@
+"""Keeps the mirror up to date, from a thread that shares nothing with the rounds but the disk."""
+
+import contextlib
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from skerry.common import documents
+from skerry.common.config.run import Run
+from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import RetryableError, SkerryError
+from skerry.syncer import offline
+from skerry.syncer.monitoring import display
+from skerry.syncer.monitoring.status import Status
+from skerry.syncer.storage import recovery, snapshots
+from skerry.syncer.storage.disk import Disk
+from skerry.syncer.storage.recovery import Recovered
+from .remote import PIECE_BYTES, Piece, Point, Remote
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 15.0
+"""How long a start waits for the mirror's answer, and a stop for its last upload."""
+
+
+class Mirror:
+    def __init__(self, run: Run, directory: RunDir) -> None:
+        assert run.recipe.mirror.url is not None
+        self._run, self._directory, self._remote = run, directory, Remote(run.recipe.mirror.url)
+        self._every = run.recipe.mirror.every_seconds
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._began = time.time()
+        self._point: Point | None = None
+        self._whole_at: float | None = None
+        """When the run last held nothing that the mirror now lacks."""
+        self._problem: str | None = None
+        self._sent: dict[str, list[Piece]] = {}
+        """Of files that only grow, the parts that are uploaded."""
+        self._present: dict[str, int] = {}
+
+    def added_to(self, status: Status) -> Status:
+        age, warnings = time.time() - (self._whole_at or self._began), []
+        if self._problem:
+            warnings.append(f"{self._problem} It is {display.duration(age)} behind.")
+        elif age > 2 * self._every + 30 and status["global_step"]:
+            warnings.append(f"The mirror is slow: it is {display.duration(age)} behind.")
+        mirror = {
+            "url": self._remote.url,
+            "age_seconds": age if self._whole_at else None,
+            "global_step": self._point.status["global_step"] if self._point else None,
+        }
+        return status | {"mirror": mirror, "warnings": [*status["warnings"], *warnings]}
+
+    def require_own(self) -> None:
+        """Before the syncer serves. A mirror that does not answer is asked again later."""
+        refusals: list[SkerryError] = []
+
+        def ask() -> None:
+            try:
+                with contextlib.suppress(RetryableError), self._remote.explained():
+                    self._heads()
+            except SkerryError as error:
+                refusals.append(error)
+
+        (thread := threading.Thread(target=ask, daemon=True)).start()
+        thread.join(_PATIENCE_SECONDS)
+        if refusals:
+            raise refusals[0]
+
+    def _heads(self) -> list[str]:
+        heads, url = self._remote.heads(), self._remote.url
+        if heads and self._remote.run_of(heads[-1]) not in (None, self._run.id):
+            raise SkerryError(
+                f"mirror.url: {url} holds another run. Name another folder, or go on with that "
+                "run by `skerry restore`."
+            )
+        if heads and heads[-1] > self._run.head:
+            raise SkerryError(
+                f"This run has been restored elsewhere from {url}, so this copy stops. To go on "
+                "here, stop the other head, and restore the run into a new directory."
+            )
+        return heads
+
+    def start(self, give_up: Callable[[SkerryError], object]) -> None:
+        self._thread = threading.Thread(target=self._work, args=(give_up,), daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(_PATIENCE_SECONDS)
+
+    def _work(self, give_up: Callable[[SkerryError], object]) -> None:
+        while True:
+            began, is_last = time.monotonic(), self._stopping.is_set()
+            try:
+                self.upload()
+                self._problem = None
+            except RetryableError as error:
+                if str(error) != self._problem:
+                    log.warning("%s", error)
+                self._problem = str(error)
+            except SkerryError as error:
+                give_up(error)
+                return
+            if is_last:
+                return
+            is_waiting = self._point is None and self._problem is None  # For the first learner.
+            every = min(1.0, self._every) if is_waiting else self._every
+            self._stopping.wait(began + every - time.monotonic())
+
+    def upload(self) -> None:
+        if not snapshots.revisions(Disk(self._directory.path)):
+            return
+        with self._remote.explained():
+            heads, own = self._heads(), self._run.head
+            if self._point is None or own not in heads:
+                self._remote.claim(own, self._run.id)
+            self._present = self._remote.sizes(own, "pieces")
+            point = self._send(self._inputs())
+            if self._point is None or point.files != self._point.files or own not in heads:
+                heads = self._heads()
+                names = sorted(self._remote.sizes(own, "points"))
+                number = int(names[-1].partition(".")[0]) + 1 if names else 0
+                self._remote.write(own, "points", f"{number:012}.json", data=documents.dump(point))
+                before, self._point, self._whole_at = self._point, point, point.time
+                self._prune(heads, names, before)
+            self._whole_at = point.time
+
+    def _inputs(self) -> dict[str, list[Piece]]:
+        root = Disk(Path("/"))
+        return {
+            f"inputs/{it.role}/{it.name}": self._grown(it.path, it.size, root)
+            for it in self._run.files
+        }
+
+    def _send(self, inputs: dict[str, list[Piece]]) -> Point:
+        directory, live, now = self._directory, Disk(self._directory.path), time.time()
+        events = directory.events_file.name
+        # Measured first, so that no event is newer than the log.
+        events_size = live.size(events) if directory.events_file.exists() else 0
+        disk = offline.frozen(directory)
+        try:
+            found = recovery.recover(disk, tensors=False)
+        except SkerryError as error:
+            raise RetryableError(f"The mirror cannot be written: {error}") from None
+        assert found is not None
+        files = {
+            name: self._grown(name, size, disk) for name, size in needed_files(disk, found).items()
+        }
+        disk.close()
+        files[events] = self._grown(events, events_size, live, joins_pieces=True)
+        for path in (
+            *(directory.run_file, directory.credentials_file),
+            *(directory.join_file, directory.admin_file),
+        ):
+            files[path.name] = [self._piece(path.read_bytes())]
+        for name in [it for it in self._sent if it not in files and not it.startswith("/")]:
+            del self._sent[name]
+        return Point(now, offline.status_from(self._run, found), inputs | files)
+
+    def _grown(self, name: str, size: int, disk: Disk, joins_pieces: bool = False) -> list[Piece]:
+        """Uploads what the mirror lacks of a file's first `size` bytes."""
+        pieces = self._sent.setdefault(name, [])
+        if sum(it for _, it in pieces) > size or any(
+            self._present.get(it) != n for it, n in pieces
+        ):
+            pieces.clear()
+        start = sum(it for _, it in pieces)
+        # A file that grows all week would otherwise have a piece for each minute.
+        while joins_pieces and pieces and pieces[-1][1] <= size - start < PIECE_BYTES // 2:
+            start -= pieces.pop()[1]
+        for at in range(start, size, PIECE_BYTES):
+            pieces.append(self._piece(disk.read(name, at, min(PIECE_BYTES, size - at)).tobytes()))
+        return list(pieces)
+
+    def _piece(self, data: bytes) -> Piece:
+        digest = hashlib.sha256(data).hexdigest()
+        if self._present.get(digest) != len(data):
+            self._remote.write(self._run.head, "pieces", digest, data=data)
+            self._present[digest] = len(data)
+        return digest, len(data)
+
+    def _prune(self, heads: list[str], earlier: list[str], before: Point | None) -> None:
+        """The point before the newest stays, for whoever is reading it."""
+        own, points = self._run.head, filter(None, (self._point, before))
+        needed = {digest for it in points for pieces in it.files.values() for digest, _ in pieces}
+        for name in earlier[:-1] if before else earlier:
+            self._remote.remove(own, "points", name)
+        for digest in self._present.keys() - needed:
+            self._remote.remove(own, "pieces", digest)
+        for head in (it for it in heads if it < own):
+            self._remote.remove(head, recursive=True)
+
+
+def needed_files(disk: Disk, found: Recovered) -> dict[str, int]:
+    """The newest snapshot and the whole frames after it, the best snapshot, and those asked for."""
+    best = found.state.best_held_out
+    folders = (
+        snapshots.folder(it)
+        for it in snapshots.revisions(disk)
+        if it in (found.snapshot_revision, best and best.snapshot) or snapshots.is_kept(disk, it)
+    )
+    names = (f"{folder}/{name}" for folder in folders for name in disk.names(folder))
+    return {it: disk.size(it) for it in names} | {it.segment: it.end for it in found.frames}
