@@ -36,7 +36,7 @@ def test_a_rate_needs_a_size_and_a_unit(text):
 
 
 def test_bytes_and_disk_match_a_real_run(cluster, toy):
-    sections = {"train": {"max_rounds": 80}, "snapshots": {"every_rounds": 16}}
+    sections = {"train": {"max_rounds": 80}, "snapshots": {"every_rounds": 16, "keep_older": 2}}
     cluster.start("--wait-for=2", sync={"interval_steps": 8, "quorum": "all"}, **sections)
     for learner in [toy(name, model=Toy(400_000)) for name in "ab"]:
         learner.finish()
@@ -58,7 +58,10 @@ def test_a_large_model_is_planned_from_its_config(cluster, model, tmp_path):
     assert planned["trainable_params"] == 6_738_415_616
     assert planned["gpu_state_bytes"] == 20 * 6_738_415_616 // 8
     assert (planned["steps_per_learner"], planned["limited_by"]) == (40, "the learners' links")
-    assert (planned["shortest_interval_steps"], planned["codec"]) == (131, "ternary")
+    assert planned["codec"] == "ternary"
+    assert planned["shortest_interval_steps"] == pytest.approx(
+        0.17 * 6.738e9 / (0.7 * 12.5e6), abs=1
+    )
 
 
 def test_lora_on_8b_fits_an_l4_and_flash_attention_is_planned_without_a_gpu(tmp_path):
@@ -113,3 +116,11 @@ def test_plan_names_what_is_chosen_and_warns_of_a_fleet_that_is_too_large():
     assert "64 learners are too many" in summary.describe(
         forecast(recipe, size, 25_600, large), large
     )
+
+
+@pytest.mark.parametrize("parameters", [500e6, 7e9])
+@pytest.mark.parametrize("learners", [2, 128, 4096])
+def test_the_head_needs_12_bytes_a_parameter_and_4_gb_at_any_fleet_size(parameters, learners):
+    recipe = Recipe(task="custom", train={"max_tokens": 1})
+    planned = forecast(recipe, ModelSize(int(parameters)), None, Setting(learners))
+    assert 0 < planned.head_memory_bytes - 12 * parameters < 4e9

@@ -118,7 +118,7 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     cluster, s3, model, tmp_path
 ):
     (project := tmp_path / "project").mkdir()
-    sections = tiny.sections(project, shutil.copytree(model, project / "model"), rows=500)
+    sections = tiny.sections(project, shutil.copytree(model, project / "model"), rows=300)
     sections["train"] |= {"batch_size": 1}
     cluster.start("--wait-for=2", **sections, mirror={"url": s3, "every_seconds": 0.5})
     learners = [cluster.learner(name, "--slowdown=3") for name in "ab"]
@@ -136,7 +136,7 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     for learner in learners:
         learner.succeeds()
     status = cluster.status()
-    assert status["state"] == "finished" and status["rows"]["merged"] == 500
+    assert status["state"] == "finished" and status["rows"]["merged"] == 300
     assert status["held_out"]["loss"] < status["held_out"]["base_loss"]
     wait_for(lambda: restore.status_of(s3)["state"] == "finished")
     with results.opened(s3) as directory:

@@ -237,3 +237,24 @@ def test_a_task_class_with_two_streams(cluster, tmp_path):
     call(*SKERRY, "export", cluster.directory.path, "--out", tmp_path / "out", trust)
     scored = json.loads(call(*SKERRY, "eval", tmp_path / "out", "--json", trust))
     assert scored["loss"] == pytest.approx(held_out["loss"], rel=1e-3)
+
+
+def test_a_trainer_that_is_interrupted_and_started_again_leaves_no_ghost(cluster, model, tmp_path):
+    cluster.start(train={"max_tokens": 960})
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 400
+
+    class Interrupter(transformers.TrainerCallback):
+        def on_step_end(self, _arguments, state, *_, **__):
+            if state.global_step == 5:
+                raise KeyboardInterrupt
+
+    def train(*more):
+        arguments = transformers.TrainingArguments(str(tmp_path / "out"), save_strategy="no")
+        callbacks = [FleetCallback(cluster.join), *more]
+        transformers.Trainer(network, arguments, None, rows, callbacks=callbacks).train()
+
+    with pytest.raises(KeyboardInterrupt):
+        train(Interrupter())
+    train()
+    assert cluster.events("leave")[0]["cause"] == "left" and cluster.events("finish")

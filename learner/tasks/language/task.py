@@ -164,10 +164,11 @@ class LanguageTask(TaskInterface):
         return RowCache(files, self.data, cutter, split, is_lenient)
 
     def notes(self) -> list[str]:
-        training = self.training_rows()
-        found = survey.of_data(training, self.held_out_rows()) + survey.of_tokens(
-            self.base, self.encoder
-        )
+        return self._first_notes + survey.of_tokens(self.base, self.encoder)
+
+    @functools.cached_property
+    def _first_notes(self) -> list[str]:
+        found = survey.of_data(self.training_rows(), self.held_out_rows())
         if self.max_length < self.data.max_length:
             found.append(
                 f"data.max_length is lowered from {self.data.max_length:,} to "
