@@ -190,7 +190,7 @@ def check(
     as_json: AsJson = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Show the data as training will see it: targets, lengths, dropped rows. Loads no weights."""
+    """Show the data as training will see it: targets, lengths, dropped rows and files."""
     from skerry.common.config.pinning import new_run
     from skerry.common.config.recipe_file import load_recipe
 

@@ -11,4 +11,3 @@ train:
   epochs: 1
   batch_size: 4
   lr: 5e-4
-sync: {codec: int4}

@@ -315,3 +315,12 @@ def test_a_finished_run_stays_up_and_a_larger_budget_reopens_it(cluster, toy):
     cluster.syncer.succeeds()
     cluster.start("--set=train.max_tokens=1000")
     assert toy("a").finish().steps > 0 and cluster.status()["tokens"] >= 1000
+
+
+def test_a_learner_that_waits_says_why(cluster, toy, monkeypatch, caplog):
+    monkeypatch.setattr("skerry.learner.client.link._REMINDER_SECONDS", 0.2)
+    cluster.start("--wait-for=2")
+    toy("a")
+    wait_for(lambda: "waits for more learners" in caplog.text)
+    cluster.syncer.kill()
+    wait_for(lambda: "If the head has moved" in caplog.text)

@@ -215,3 +215,17 @@ def test_a_run_that_ends_worse_than_it_began_says_so_and_keeps_its_best(cluster,
     assert results.score(tmp_path / "out", results.Scoring()).loss > held_out["base_loss"]
     with pytest.raises(SkerryError, match="Kept steps: "):
         results.export_run(cluster.directory, tmp_path / "out", moment=10**6)
+
+
+@pytest.mark.long
+def test_run_goes_on_without_an_evicted_learner_and_takes_it_back(cluster, model, tmp_path):
+    cluster.write_recipe(**tiny.sections(tmp_path, model, train={"epochs": 10**4}))
+    supervisor, run = cluster.spawn("run", run_command(cluster)), cluster.directory
+    cluster.await_rounds(4, pushed_by="learner-1")
+    call(*SKERRY, "evict", run.path, "learner-1")
+    wait_for(lambda: "error:" in (run.logs / "learner-1.log").read_text())
+    cluster.await_rounds(40)
+    call(*SKERRY, "admit", run.path, "learner-1")
+    cluster.await_rounds(4, pushed_by="learner-1")
+    call(*SKERRY, "finish", run.path)
+    supervisor.succeeds()

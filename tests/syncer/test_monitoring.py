@@ -16,6 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from skerry.common.protocol.join import load_join
+from skerry.syncer.monitoring import display
 from skerry.syncer.monitoring.events import History
 from skerry.syncer.monitoring.status import learner_warnings
 from testbed.harness import SKERRY, call, wait_for
@@ -163,3 +164,13 @@ def test_warnings(trouble, words):
     healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0}
     found = list(learner_warnings([healthy, healthy, healthy | trouble], 24))
     assert [words in it for it in found] == [True] if words else not found
+
+
+def test_the_table_leaves_out_most_of_300_learners_that_have_left():
+    gone = [{"name": str(n), "state": "lost", "reason": "silent"} for n in range(300)]
+    more = (
+        {"name": "a", "state": "idle", "reason": None},
+        gone[0] | {"name": "b", "state": "evicted"},
+    )
+    names = [it["name"] for it in display.shown([*gone, *more])]
+    assert len(names) == 17 and names[-2:] == ["a", "b"]
