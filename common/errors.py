@@ -8,6 +8,9 @@ EXIT_MISCONFIGURED = 2
 EXIT_RETRYABLE = 75
 """Starting the same command again may work (EX_TEMPFAIL of sysexits.h)."""
 
+RESTORED_ELSEWHERE = "This run has been restored elsewhere"
+"""The start of the message with which a syncer ends for good."""
+
 
 class SkerryError(Exception):
     """Something is wrong with the input. The message says what, where, and what to do."""

@@ -17,7 +17,7 @@ from typing import Any
 
 from skerry.common import documents
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
+from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RESTORED_ELSEWHERE, SkerryError
 from skerry.common.process import exits
 from skerry.common.process.hardware import SKERRY
 from skerry.common.process.supervisor import Supervisor
@@ -66,6 +66,9 @@ class Head:
     def _status(self) -> dict[str, Any] | None:
         """Returns the status, and restarts the syncer if it is not running."""
         if (code := self._syncer.poll()) is not None:
+            cause = exits.recorded_failure(self._syncer.failure_file)[1]
+            if cause.startswith(RESTORED_ELSEWHERE):
+                raise SkerryError(cause)
             if code == EXIT_MISCONFIGURED and not self._has_weights():
                 raise SkerryError("The syncer cannot start.")
             self._syncer.start()

@@ -1,8 +1,8 @@
 """Judges each push against its peers, clips an outlier, and names a learner that stays one.
 
 Healthy learners train on like rows at one rate, so their pushes are alike. A spike, a warm-up or a
-decay moves them all, and is nobody's fault. Clipping to the median is as in Templar
-(arXiv 2505.21684). A restart of the syncer forgets what is kept here.
+decay moves them all, and is nobody's fault. Clipping to the median is as in Templar.
+A restart of the syncer forgets what is kept here.
 """
 
 from collections import Counter, defaultdict, deque

@@ -11,7 +11,7 @@ from pathlib import Path
 from skerry.common import documents
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.errors import RESTORED_ELSEWHERE, RetryableError, SkerryError
 from skerry.syncer import offline
 from skerry.syncer.monitoring import display
 from skerry.syncer.monitoring.status import Status
@@ -80,7 +80,7 @@ class Mirror:
             )
         if heads and heads[-1] > self._run.head:
             raise SkerryError(
-                f"This run has been restored elsewhere from {url}, so this copy stops. To go on "
+                f"{RESTORED_ELSEWHERE} from {url}, so this copy stops. To go on "
                 "here, stop the other head, and restore the run into a new directory."
             )
         return heads

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import shutil
+import sys
 
 import fsspec
 import pytest
@@ -142,4 +143,5 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     with results.opened(s3) as directory:
         results.export_run(directory, tmp_path / "out")
     assert s3 not in (tmp_path / "out/skerry.json").read_text()
-    assert "restored elsewhere" in refusal(*SKERRY, "syncer", cluster.recipe, "--run-dir", old)
+    unattended = sys.executable, "-m", "skerry.deploy.head", cluster.recipe, "--output=unused"
+    assert "restored elsewhere" in refusal(*unattended, "--run-dir", old)

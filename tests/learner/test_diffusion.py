@@ -5,6 +5,7 @@ import sys
 
 import diffusers
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from PIL import Image
@@ -245,3 +246,18 @@ def test_check_and_a_launchs_bundle_see_the_same_pictures(tmp_path):
     report = json.loads(call(*SKERRY, "check", tmp_path / "dry/inputs/recipe.yaml", "--json"))
     assert report["buckets"] == {"16x16": 21, "24x8": 2, "8x24": 1}
     assert (report["usable"], report["objective"]) == (24, "v_prediction")
+
+
+def test_a_long_caption_is_named_and_a_missing_weight_is_refused(tmp_path):
+    recipe = write_recipe(tmp_path, pipelines.sd, rows=6)
+    listing = tmp_path / "shapes/metadata.jsonl"
+    first, *rest = map(json.loads, listing.read_text().splitlines())
+    rows = [first | {"text": "red " * 200, "mask": "a.png"}, *rest]
+    listing.write_text("\n".join(map(json.dumps, rows)))
+    notes = " ".join(task_from(recipe).survey(0)["notes"])
+    assert "1 captions, such as" in notes and "not trained on: mask" in notes
+    (path,) = tmp_path.glob("base/text_encoder/*.safetensors")
+    kept = {name: it.clone() for name, it in [*safetensors.torch.load_file(path).items()][1:]}
+    safetensors.torch.save_file(kept, path)
+    with pytest.raises(SkerryError, match="lacks 1 of its weights"):
+        task_from(recipe).prefetch()

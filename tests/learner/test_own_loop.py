@@ -78,7 +78,7 @@ def test_the_sampler_covers_every_row_through_a_reset_and_the_rate_follows(clust
         optimizer = torch.optim.SGD(model.parameters(), lr=5.0)
         with connect(model, cluster.join, name=name, rows=301) as fleet:
             scheduler = fleet.scheduler(optimizer)
-            # As in a real learner, only one thread of this process forks.
+            # Only the main thread forks. A child frees what other threads hold, and hangs on PyAV's.
             forked, steps = workers * (name == "b"), 0
             loader = DataLoader(range(301), batch_sampler=fleet.sampler, num_workers=forked)
             while not fleet.finished:
@@ -95,10 +95,9 @@ def test_the_sampler_covers_every_row_through_a_reset_and_the_rate_follows(clust
                     fleet.step(tokens=len(batch))
                     steps += 1
 
-    threads = [threading.Thread(target=learn, args=(name,), daemon=True) for name in "ab"]
-    for thread in threads:
-        thread.start()
-    wait_for(lambda: not any(thread.is_alive() for thread in threads))
+    (other := threading.Thread(target=learn, args="a", daemon=True)).start()
+    learn("b")
+    wait_for(lambda: not other.is_alive())
     rows = cluster.status()["rows"]
     assert rows["merged"] == 602 and rows["repeated"] > 0
     assert min(seen[row] for row in range(301)) >= 2 and seen.total() < 602 + rows["repeated"] + 60
