@@ -18,7 +18,7 @@ class Baseline:
     """Takes the rows in the order in which a fleet leases them, on the same budgets."""
 
     def __init__(self, recipe: Recipe, rows: int, checkpoints: Checkpoints, ranks: Ranks) -> None:
-        self._ranks, self._checkpoints = ranks, checkpoints
+        self._ranks, self.checkpoints = ranks, checkpoints
         self._batch = recipe.train.batch_size
         self._max_rows = recipe.total_rows(rows) or math.inf
         self._max_tokens = recipe.train.max_tokens or math.inf
@@ -47,7 +47,7 @@ class Baseline:
         total, is_due, must_leave = self._ranks.total(own)
         self.tokens += int(total)
         if (is_due or must_leave or self.steps % self._steps_apart == 0) and not self.finished:
-            self._checkpoints.save(self.steps, self.rows, self.tokens)
+            self.checkpoints.save(self.steps, self.rows, self.tokens)
             self._saved_at = time.monotonic()
             if must_leave:
                 raise RetryableError(f"Stopped at step {self.steps}. The same command resumes.")

@@ -67,6 +67,12 @@ class Job:
         for note in (it for it in self.task.notes() if it not in self.notes):
             log.warning("%s", note)
 
+    def baseline(self, directory: RunDir, kind: type[Baseline] = Baseline) -> Baseline:
+        """It resumes from the directory's checkpoint, if there is one."""
+        run, model = self.task.inputs.run, self.objective.model
+        checkpoints = Checkpoints(directory, run, model, self.optimizer, self.ranks)
+        return kind(self.recipe, len(self.dataset), checkpoints, self.ranks)
+
     def eval_rows(self) -> int:
         """A twentieth of the rows that the run trains, so that a short run stays short."""
         if self.held_out is None:
@@ -136,12 +142,10 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         if ranks.rank == 0:
             directory.write(run)
         torch.manual_seed(recipe.train.seed + ranks.rank)
-        checkpoints = Checkpoints(directory, run, job.objective.model, job.optimizer, ranks)
-        baseline = Baseline(recipe, len(job.dataset), checkpoints, ranks)
-        with contextlib.closing(baseline):
+        with contextlib.closing(job.baseline(directory)) as baseline:
             job.train(baseline)
         _save_baseline(directory, job, baseline)
-        checkpoints.remove()
+        baseline.checkpoints.remove()
     log.info("The baseline is finished, after %d steps.", baseline.steps)
 
 

@@ -37,7 +37,8 @@ def test_a_rate_needs_a_size_and_a_unit(text):
 
 def test_bytes_and_disk_match_a_real_run(cluster, toy):
     sections = {"train": {"max_rounds": 80}, "snapshots": {"every_rounds": 16, "keep_older": 2}}
-    cluster.start("--wait-for=2", sync={"interval_steps": 8, "quorum": "all"}, **sections)
+    sync = {"interval_steps": 8, "quorum": "all", "codec": "int4"}
+    cluster.start("--wait-for=2", sync=sync, **sections)
     for learner in [toy(name, model=Toy(400_000)) for name in "ab"]:
         learner.finish()
     flags = "--parameters=400015", "--step-seconds=0.02", "--bandwidth=1Gbit", "--json"

@@ -78,7 +78,7 @@ def test_the_sampler_covers_every_row_through_a_reset_and_the_rate_follows(clust
         optimizer = torch.optim.SGD(model.parameters(), lr=5.0)
         with connect(model, cluster.join, name=name, rows=301) as fleet:
             scheduler = fleet.scheduler(optimizer)
-            # Only the main thread forks. A child frees what other threads hold, and hangs on PyAV's.
+            # Only the main thread forks: a child would hang as it frees its PyAV state.
             forked, steps = workers * (name == "b"), 0
             loader = DataLoader(range(301), batch_sampler=fleet.sampler, num_workers=forked)
             while not fleet.finished:

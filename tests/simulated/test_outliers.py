@@ -14,7 +14,7 @@ from testbed.sim.world import World
 FAULTS = {
     "too long": lambda step, noise, age: step + min(1e4, 0.1 * 1.1**age) * noise,
     "too long, the last [12]": lambda step, _noise, _age: 20 * step,
-    "too short": lambda step, _noise, _age: 0 * step,
+    "too short|disagreed": lambda step, _noise, _age: 0 * step,
     "cosine of -": lambda step, _noise, _age: -step,
     "disagreed": lambda _step, noise, _age: 1.4 * noise,
 }

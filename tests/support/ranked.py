@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.run_dir import RunDir
 from skerry.common.tensors import Codec, layout
 from skerry.common.tensors.codec import Payload
 from skerry.learner.client.inputs import RunInputs
@@ -82,8 +83,10 @@ def train(recipe, *overrides, fault=None):
         leave_weights_unused(loaded.objective.model, loaded.ranks.rank)
     elif fault and loaded.ranks.rank == loaded.ranks.size - 1:
         run_out_of_memory(loaded.objective.model, *fault)
-    baseline = Recording(loaded.recipe, len(loaded.dataset), loaded.ranks)
-    loaded.train(baseline)
+    with contextlib.closing(
+        loaded.baseline(RunDir(recipe.with_name("unused")), Recording)
+    ) as baseline:
+        loaded.train(baseline)
     return {
         "losses": baseline.losses,
         "weights": whole_weights(loaded.objective.model),
