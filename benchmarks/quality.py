@@ -9,6 +9,7 @@ import json
 import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
@@ -133,7 +134,9 @@ class Tables:
         for count in (8, 16, 32):
             self._row(f"{count} learners", task, Arm((1,) * count, budget=1))
 
+    @mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
     def muon(self):
+        """In float32, since bfloat16 is many times slower on most CPUs."""
         for name, adamw in self._flat.items():
             task, arm = dataclasses.replace(adamw, optimizer="muon"), Arm((1,) * 8, budget=1)
             self._row(f"{name}, Muon, against AdamW", task, arm, against=adamw)

@@ -66,8 +66,19 @@ class Base:
             )
 
     def model(self, kind: Any, **options: Any) -> Any:
-        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        return self.require_whole(*self.load(kind, **options))
+        """The report is asked of the base class, since Qwen Omni's own loader cannot pass it on."""
+        owner = transformers.PreTrainedModel
+        stock = vars(owner)["from_pretrained"]
+
+        def checked(own: type, *arguments: Any, **named: Any) -> Any:
+            named |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+            return self.require_whole(*stock.__func__(own, *arguments, **named))
+
+        owner.from_pretrained = classmethod(checked)
+        try:
+            return self.load(kind, **options)
+        finally:
+            owner.from_pretrained = stock
 
     def require_whole(self, model: Any, report: dict[str, Any]) -> Any:
         """The loaders fill a weight that is missing with random values, and go on."""

@@ -121,8 +121,9 @@ class History:
         self.span = self.span[0] if self.span else time, time
         match event["event"]:
             case "round":
+                step = event.get("global_step", 0)
                 if losses := [it["loss"] for it in event["pushes"] if it["loss"] is not None]:
-                    self.loss.append((time, sum(losses) / len(losses), event["global_step"]))
+                    self.loss.append((time, sum(losses) / len(losses), step))
                 if len(self.loss) >= 2 * _POINTS:
                     self.loss, self._stride = self.loss[::2], 2 * self._stride
             case "eval":

@@ -222,7 +222,7 @@ def thinned_out(older: Sequence[int], newest: Sequence[int], most: int) -> list[
     line, removed = [0, *older, newest[0]], []
     while len(line) - 2 > most:
         gaps = {at: line[at + 1] - line[at - 1] for at in range(1, len(line) - 1)}
-        removed.append(line.pop(min(gaps, key=lambda at: gaps[at] / (newest[-1] - line[at]))))
+        removed.append(line.pop(min(gaps, key=lambda at: gaps[at] ** 2 / (newest[-1] - line[at]))))
     return removed
 
 

@@ -78,7 +78,7 @@ def test_it_sends_only_what_is_new_and_stays_bounded(tmp_path, monkeypatch):
         Remote, "write", lambda *at, data: sent.append(at[2]) or write(*at, data=data)
     )
     counts = []
-    for step in (7, 7, *range(8, 48)):
+    for step in (7, 7, 8, *range(16, 160, 8)):
         play(disk, step), sent.clear(), mirror.upload()
         counts.append((sent.count("pieces"), len(list(tmp_path.glob("mirror/heads/*/*/*")))))
     assert counts[1][0] == 0 and counts[2][0] == 1 and max(it[1] for it in counts) < 24

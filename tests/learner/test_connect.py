@@ -67,7 +67,7 @@ def test_a_joiner_that_does_not_train_sends_zeros(cluster, toy):
 
 def test_a_20_mib_tensor_crosses_every_way_at_half_a_byte_a_parameter(cluster, toy, proxy):
     size = 5 << 20
-    cluster.start(sync={"interval_steps": 4, "fragments": 1})
+    cluster.start(sync={"interval_steps": 4, "fragments": 1, "codec": "int4"})
     relay = proxy()
     first = toy("a", model=Toy(size), syncer=relay.address)
     cluster.await_rounds(2)

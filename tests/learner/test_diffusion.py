@@ -60,7 +60,7 @@ def task_from(recipe, *overrides):
 
 
 @pytest.mark.parametrize(
-    "make", [pipelines.sd, *long(pipelines.sdxl, pipelines.flux), pipelines.wan]
+    "make", [pipelines.sd, *long(pipelines.sdxl, pipelines.flux, pipelines.wan)]
 )
 def test_two_learners_train_and_stock_diffusers_reloads_the_result(cluster, tmp_path, make):
     task = task_from(write_recipe(tmp_path, make))
@@ -168,8 +168,8 @@ def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path
     loaded = ranked.load(path, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
     layers = [it for it in loaded.objective.model.modules() if hasattr(it, "lora_A")]
     assert {type(it.base_layer.weight).__name__ for it in layers} == {"Params4bit"}
-    before, baseline = loaded.held_out_loss(4), ranked.Recording(loaded.recipe, 8, loaded.ranks)
-    loaded.train(baseline)
+    before, baseline = loaded.held_out_loss(4), loaded.baseline(RunDir(tmp_path))
+    loaded.train(baseline), baseline.close()
     assert loaded.held_out_loss(4) < before
 
     (run := RunDir(tmp_path / "run")).path.mkdir()

@@ -180,7 +180,7 @@ def test_old_snapshots_are_thinned_so_that_one_outlives_a_slow_decline():
         for it in store.thinned_out(older, range(newest - 2, newest + 1), most=4):
             older.remove(it)
         ages = [newest - it for it in older]
-        assert len(ages) <= 4 and ages[0] >= newest / 2
+        assert len(ages) <= 4 and ages[0] >= newest / 3
         assert newest < 100 or any(newest / 100 < it < newest / 2 for it in ages)
 
 
