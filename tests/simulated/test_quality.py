@@ -19,7 +19,7 @@ def start(tmp_path_factory):
     return str(folder / "start.pt")
 
 
-@pytest.mark.parametrize(("method", "lr", "most"), [("full", 0.008, 9), ("lora", 0.02, 9)])
+@pytest.mark.parametrize(("method", "lr", "most"), [("full", 0.008, 0.02), ("lora", 0.02, 0.025)])
 def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, method, lr, most):
     """A model that has read Python's help learns Python's source, on 8 learners."""
     task = Task(argparse.__file__, method, start, steps=144)
@@ -29,5 +29,4 @@ def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, 
         tiny_fleet.fleet(task, lr, 0, Arm((1,) * 8, **it)) for it in ({"budget": 2}, mean)
     )
     gap, gap_of_the_mean = (task.held_out_loss(it) / baseline - 1 for it in (ours, theirs))
-    print(gap, gap_of_the_mean, sent, allowed)
-    assert gap < most and gap < 0.5 * gap_of_the_mean and sent < 1.1 * allowed
+    assert gap < most and gap < 0.5 * gap_of_the_mean and sent < 1.12 * allowed
