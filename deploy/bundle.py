@@ -60,7 +60,9 @@ def _pinned(package: str) -> str:
 def _extra_packages(recipe: Recipe, output: str) -> set[str]:
     data = recipe.data
     places = [it for it in (data.path, data.eval_path) if it] if data else []
-    schemes = {it.partition("://")[0] for it in (*places, output) if "://" in it}
+    schemes = {
+        it.partition("://")[0] for it in (*places, output, recipe.mirror.url or "") if "://" in it
+    }
     is_needed = {
         "datasets": any(not Path(it).is_absolute() for it in places),
         **dict.fromkeys(["diffusers", "av", "pillow"], recipe.task == "diffusion"),

@@ -1,5 +1,7 @@
-"""Reads a run directory without a syncer, even while one writes to it."""
+"""Uses a run directory without a syncer. It can be read even while one writes to it."""
 
+import secrets
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -7,8 +9,11 @@ from typing import Literal
 from skerry.common.config.run import Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
+from skerry.common.protocol.messages import Order
 from skerry.common.tensors.kernels import Floats
+from .core import budget
 from .core.coordinator import Coordinator
+from .core.records import Entry, Started
 from .monitoring import status
 from .storage import journal, recovery, snapshots, store
 from .storage.disk import Disk, FrozenDisk
@@ -88,6 +93,19 @@ def _replayed(disk: Disk, outline: Recovered, fragment: int) -> Floats:
             "round. " + " ".join(found.problems if found else ())
         )
     return found.loaded[fragment].master
+
+
+def log_order(directory: RunDir, order: Order) -> int:
+    """Steers a run whose syncer is stopped, as a start of its own. Returns the global step."""
+    run = directory.read()
+    with directory.locked():
+        opened = store.Store(Disk(directory.path), run.recipe.snapshots)
+        state, timeline = opened.state, secrets.randbits(52) + 1
+        steered = budget.record_for(order, run.recipe, state)
+        for record in (Started(timeline, state.finished, state.global_step), steered):
+            opened.append(entry := Entry(state.revision + 1, time.time(), state.traffic, record))
+            state.apply(entry)
+    return state.global_step
 
 
 def stopped_status(run: Run, directory: RunDir) -> status.Status:

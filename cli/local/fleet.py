@@ -116,7 +116,10 @@ class LocalFleet:
             return child.name in self._evicted
         out = {it["name"]: it["reason"] for it in status["learners"] if it["state"] == "evicted"}
         if all(it.name in out for it in self.learners) and status["state"] != "finished":
-            raise SkerryError(f"Every learner is evicted, {child.name} since {out[child.name]}.")
+            raise SkerryError(
+                f"Every learner is evicted, {child.name} since {out[child.name]}. Mend the cause, "
+                "such as train.lr, and let each back in with `skerry admit`."
+            )
         if child.name in out:
             self._evicted.add(child.name)
         elif child.name in self._evicted:

@@ -12,7 +12,7 @@ from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol import wire
 from skerry.common.protocol.channel import Channel, status_at
 from skerry.common.protocol.join import Join, load_join
-from skerry.common.protocol.messages import Order
+from skerry.common.protocol.messages import Action, Order
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
 
@@ -122,7 +122,13 @@ def status_source(target: str) -> Callable[[], Status]:
 
 def steer(target: str, order: Order) -> int:
     """Returns the global step at which the order took effect."""
-    with _stub(_find(target)) as stub:
+    found = _find(target)
+    # `skerry run` ends when all its learners are evicted, and leaves no syncer to ask.
+    if order.action == Action.ADMIT and isinstance(found, RunDir) and not found.in_use():
+        from skerry.syncer import offline
+
+        return offline.log_order(found, order)
+    with _stub(found) as stub:
         return int(stub.Steer(pb.Order(**wire.fields(order))).global_step)
 
 

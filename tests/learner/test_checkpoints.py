@@ -14,9 +14,11 @@ from skerry.cli.local import results
 from skerry.common.config import cache
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
+from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions
 from skerry.learner.tasks import fused
 from skerry.learner.tasks.language import models
+from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.training.baseline import Baseline
 from skerry.learner.training.job import train_alone
 from testbed import tiny
@@ -238,6 +240,19 @@ def test_a_project_that_has_moved_is_exported(task_of, model, tmp_path):
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     results.export_run(RunDir(moved / "run"), tmp_path / "out", ExportOptions(merge=True))
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_an_export_is_scored_on_the_revision_that_it_was_trained_on(
+    task_of, model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(LanguageTask, "revision", "a" * 40)
+    results.export_run(
+        trained(task_of(model, data={"holdout_rows": 2}), tmp_path), tmp_path / "out"
+    )
+    asked, find = set(), Base.find
+    monkeypatch.setattr(Base, "find", lambda *it: asked.add(it[1]) or find(*it))
+    results.score(tmp_path / "out", results.Scoring())
+    assert asked == {"a" * 40}
 
 
 def test_the_cache_forgets_what_no_run_has_used(task_of, model, tmp_path):

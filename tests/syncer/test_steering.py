@@ -57,7 +57,9 @@ def test_an_evicted_learner_stays_out_until_it_is_admitted(cluster, toy):
         learner.join(60)
         assert "operator" in str(learner.error)
     assert "b is evicted" in cluster.status()["warnings"][0]
+    cluster.syncer.kill()
     order(cluster, "admit", "b")
+    cluster.start()
     toy("b")
     cluster.await_rounds(2, pushed_by="b")
 

@@ -1,5 +1,6 @@
 """The log and the snapshots, on a real disk and on one that crashes."""
 
+import asyncio
 import dataclasses
 import itertools
 import json
@@ -10,10 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from skerry.common.config.recipe import Snapshots
-from skerry.common.config.run import Spec
+from skerry.common.config.recipe import Recipe, Snapshots
+from skerry.common.config.run import Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
+from skerry.common.protocol.messages import FetchRequest
 from skerry.common.tensors import layout
 from skerry.common.tensors.codec import Payload
 from skerry.syncer import offline
@@ -27,6 +29,7 @@ from skerry.syncer.core.records import (
     Traffic,
 )
 from skerry.syncer.monitoring.events import EventLog, History
+from skerry.syncer.server import driver
 from skerry.syncer.storage import journal, recovery, snapshots, spill, store
 from skerry.syncer.storage.disk import Disk
 from skerry.syncer.storage.store import Store
@@ -214,3 +217,19 @@ def test_the_plots_forget_what_a_rollback_abandoned(tmp_path):
         events.write(Entry(1, 0.0, Traffic(), record))
     history.update()
     assert [it[2] for it in history.held_out] == [4] and history.marks[-1][1] == "rollback"
+
+
+def test_a_round_does_not_wait_while_a_joiners_copy_is_written(disk, monkeypatch):
+    run = Run("fleet", "id", Recipe(task="custom", train={"max_tokens": 1}), ())
+    shell, locks = driver.Driver(run, RunDir(disk.root), Store(disk, POLICY), 1), []
+
+    def watched(*arguments, real=driver.WholeFragment):
+        locks.append(shell._merging[0].locked())
+        return real(*arguments)
+
+    async def fetch_on_three_lanes():
+        await asyncio.gather(*(shell.update(FetchRequest(1, 0, None, it, 3)) for it in range(3)))
+
+    monkeypatch.setattr(driver, "WholeFragment", watched)
+    asyncio.run(fetch_on_three_lanes())
+    assert locks == [False]
