@@ -102,7 +102,7 @@ class Tables:
         self._steep = Task(text, "full", results.pretrained(100), steps=300, batch=32)
 
     def curves(self):
-        figure = Figure(figsize=(10, 4.2), layout="constrained")
+        figure = Figure(figsize=(10, 5), layout="constrained")
         for axis, (title, task) in zip(figure.subplots(1, 2), self._flat.items(), strict=True):
             for (rule, arms), style in zip(CURVES.items(), ("o-", "s--", "x"), strict=True):
                 for count, colour in ((2, "#2a9d8f"), (4, "#1f6f8b"), (8, "#d1495b")):
@@ -112,8 +112,10 @@ class Tables:
                     axis.plot(*zip(*points, strict=True), style, color=colour, label=label)
             axis.axhline(0, color="black", linewidth=0.8)
             axis.set(title=title, xscale="log", xlabel="Bytes per parameter and step, both ways")
+            ticks = 0.02, 0.05, 0.1, 0.2, 0.5
+            axis.set_xticks(ticks, map(str, ticks)), axis.set_xticks([], minor=True)
             axis.set_ylabel("Held-out loss over synchronous training, %")
-        axis.legend(fontsize=8)
+        figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=3)
         figure.savefig(self._results.folder / "quality.png", dpi=100)
 
     def hard(self):
