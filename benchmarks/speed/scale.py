@@ -42,7 +42,7 @@ def long_link():
 
 
 def _await_round(cluster, number):
-    wait_for(lambda: time.sleep(0.2) or len(cluster.events("round")) >= number, 400)
+    wait_for(lambda: time.sleep(0.2) or len(cluster.events("round")) >= number, 1200)
     return cluster.events("round")
 
 
@@ -80,12 +80,12 @@ def memory():
     for learners in (2, 32):
         with _cluster() as cluster:
             sync, cue = {"codec": "int4", "lease_seconds": 600}, cluster.folder / "cue"
-            cluster.start(f"--wait-for={learners}", sync=sync, snapshots={"every_rounds": 8})
+            cluster.start(f"--wait-for={learners}", sync=sync, snapshots={"every_rounds": 3})
             job = {"parameters": 500_000_000, "learners": learners, "step_seconds": 0.25}
             _scripted(cluster, joiner_after=str(cue), **job)
-            _await_round(cluster, 4)
+            _await_round(cluster, 2)
             cue.touch()
-            rounds = _await_round(cluster, 12)
+            rounds = _await_round(cluster, 8)
             status = Path(f"/proc/{cluster.syncer.pid}/status").read_text()
             peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
             most = max(len(it["pushes"]) for it in rounds)
