@@ -76,16 +76,17 @@ def size():
 
 
 def memory():
-    """500M parameters, with every default but the codec. A last learner joins from nothing."""
+    """500M parameters, and every learner in each round, through a snapshot and a late join."""
     for learners in (2, 32):
         with _cluster() as cluster:
-            sync, cue = {"codec": "int4", "lease_seconds": 600}, cluster.folder / "cue"
-            cluster.start(f"--wait-for={learners}", sync=sync, snapshots={"every_rounds": 3})
+            sync = {"codec": "int4", "lease_seconds": 600, "quorum": learners}
+            cue = cluster.folder / "cue"
+            cluster.start(f"--wait-for={learners}", sync=sync, snapshots={"every_rounds": 2})
             job = {"parameters": 500_000_000, "learners": learners, "step_seconds": 0.25}
             _scripted(cluster, joiner_after=str(cue), **job)
-            _await_round(cluster, 2)
+            _await_round(cluster, 1)
             cue.touch()
-            rounds = _await_round(cluster, 8)
+            rounds = _await_round(cluster, 3)
             status = Path(f"/proc/{cluster.syncer.pid}/status").read_text()
             peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
             most = max(len(it["pushes"]) for it in rounds)
