@@ -209,6 +209,9 @@ class Link:
             for envelope in channel.stub.Session(self._outgoing(over)):
                 with self._changing():
                     self._receive(wire.unwrap(envelope))
+        except ValueError:
+            if not channel.is_closed:
+                raise
         finally:
             over.set()
 
@@ -262,7 +265,7 @@ class Link:
             try:
                 work(channel, job)
             except (grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError) as error:
-                if isinstance(error, ValueError) and "closed channel" not in str(error).lower():
+                if isinstance(error, ValueError) and not channel.is_closed:
                     raise
                 failing_since = failing_since or time.monotonic()
                 if time.monotonic() - failing_since > _SILENT_SECONDS / 2:

@@ -47,20 +47,22 @@ class Channels(Channel):
         self._join, self._most = join, most
         self.heard_at = time.monotonic()
         self._bulk: list[Channel] = []
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self.is_closed = False
+        """A new call then raises ValueError, in words that vary."""
 
     def lanes(self, pieces: int) -> list[Any]:
         """A stub for each lane of a transfer that has so many pieces."""
         count = min(pieces, self._most)
         with self._lock:
-            if count <= 1 or self._is_closed:
+            if count <= 1 or self.is_closed:
                 return [self.stub]
             self._bulk += [Channel(self._join) for _ in range(len(self._bulk), count)]
             return [channel.stub for channel in self._bulk[:count]]
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
         for channel in self._bulk:
             channel.close()
         super().close()

@@ -111,3 +111,16 @@ def test_a_file_download_goes_on_where_it_broke_off(cluster, model, proxy, tmp_p
             download.attempt(channels)
     assert (tmp_path / "copy").read_bytes() == content
     assert relay.bytes["down"] < len(content)
+
+
+def test_a_transfer_that_meets_a_closed_channel_is_tried_again(cluster, toy):
+    def once(channels, *_):
+        monkeypatch.undo()
+        channels.close()
+        raise ValueError("Cannot invoke RPC: Channel closed!")
+
+    cluster.start(train={"max_rounds": 4})
+    monkeypatch = cluster.enter_context(pytest.MonkeyPatch.context())
+    monkeypatch.setattr(transfers, "upload", once)
+    toy("a").finish()
+    assert transfers.upload is not once and len(cluster.events("join")) == 1
