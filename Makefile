@@ -35,7 +35,8 @@ test-gpu: install
 
 # Real servers for the tests, from conda-forge. The tests that need one skip without it.
 .tools/installed:
-	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge minio-server
+	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge minio-server prometheus \
+	  kubernetes-server kubernetes-client etcd
 	touch $@
 
 .venv-skypilot/installed:

@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from enum import StrEnum
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,22 @@ app = typer.Typer(
 )
 
 Address = str | None
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"skerry {metadata.version('skerry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -246,7 +263,32 @@ def evaluate(
 
     result = score(target, Scoring(recipe, overrides or (), base, max_rows, trust_remote_code))
     summary = f"held-out loss {result.loss:.4f} ({result.rows} rows, {result.targets} targets)"
+    summary += "".join(f"\n{name} {value:.4f}" for name, value in result.figures.items())
     print(json.dumps(vars(result)) if as_json else summary)
+
+
+@app.command()
+def generate(
+    target: Annotated[Path, typer.Argument(help="A run directory, or an exported model.")],
+    prompts: Annotated[
+        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="With none, it chats.")
+    ] = None,
+    base: Annotated[
+        bool, typer.Option("--base", help="Add the answer of the model before training.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")
+    ] = 0.0,
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Answer prompts with a run's model or an export, or chat with it."""
+    from .local.generate import Asking, generate
+
+    how = Asking(base, system, max_new_tokens, temperature, as_json, trust_remote_code)
+    generate(target, prompts or (), how)
 
 
 @app.command()

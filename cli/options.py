@@ -13,5 +13,6 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Trust = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Let the model run its own Python code.")
+    bool,
+    typer.Option("--trust-remote-code", help="Run the Python code of the model or the recipe."),
 ]

@@ -36,3 +36,8 @@ def first_line(error: BaseException) -> str:
 
 def listed(names: Sequence[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a text cannot send escape sequences to the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -10,7 +10,7 @@ import zipfile
 from importlib import metadata, resources
 from pathlib import Path
 
-from skerry.common.config.pinning import local_inputs, relative_names, with_inputs_beside
+from skerry.common.config.pinning import local_inputs, with_inputs_beside
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import write_recipe
 from skerry.common.errors import SkerryError
@@ -58,15 +58,14 @@ def _pinned(package: str) -> str:
 
 
 def _extra_packages(recipe: Recipe, output: str) -> set[str]:
-    data = recipe.data
-    places = [it for it in (data.path, data.eval_path) if it] if data else []
+    places = recipe.data.places if recipe.data else []
     schemes = {
         it.partition("://")[0] for it in (*places, output, recipe.mirror.url or "") if "://" in it
     }
     is_needed = {
         "datasets": any(not Path(it).is_absolute() for it in places),
         **dict.fromkeys(["diffusers", "av", "pillow"], recipe.task == "diffusion"),
-        "bitsandbytes": recipe.tuning.method == "qlora",
+        "bitsandbytes": recipe.tuning.method == "qlora" or recipe.train.optimizer == "adamw_8bit",
         "tensorboard": recipe.log.tensorboard,
         "wandb": recipe.log.wandb_project,
         "aiohttp": schemes & {"http", "https"},
@@ -86,6 +85,8 @@ def write_build(folder: Path, recipe: Recipe, output: str) -> None:
     # The bucket packages each need one exact version of fsspec.
     pins = [_pinned(it) for it in sorted(packages - {"torch", "fsspec"})]
     (folder / "requirements.txt").write_text("\n".join([f"./{wheel.name}", *pins, ""]))
+    # A script's own versions win on its learners.
+    (folder / "script.txt").write_text("".join(f"{it}\n" for it in recipe.script_requirements))
     (folder / "torch.txt").write_text(_pinned("torch") + "\n")
     (folder / "python.txt").write_text("{}.{}\n".format(*sys.version_info))
     (folder / "setup.sh").write_bytes(
@@ -97,9 +98,12 @@ def write_inputs(folder: Path, recipe: Recipe) -> None:
     """`recipe.yaml`, and beside it the local files that it names. Remote ones stay remote."""
     folder.mkdir(parents=True, exist_ok=True)
     inputs = local_inputs(recipe)
-    names = {role: relative_names(paths) for role, paths in inputs.items()}
+    names = {role: list(paths) for role, paths in inputs.items()}
+    if (model := recipe.model) and "model" in inputs and recipe.is_language:
+        model = model.model_copy(update={"known_as": model.known_as or model.name})
+        recipe = recipe.model_copy(update={"model": model})
     for role, paths in inputs.items():
-        for path, name in zip(paths, names[role], strict=True):
+        for name, path in paths.items():
             _link(path, folder / role / name)
     write_recipe(with_inputs_beside(recipe, names, "."), folder / "recipe.yaml")
 

@@ -1,12 +1,12 @@
 """The runs that were launched from this machine, each with a folder of its own."""
 
-import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from skerry.common import documents
+from skerry.common.config.cache import state_folder
 from skerry.common.errors import SkerryError
 
 SchedulerName = Literal["skypilot", "slurm", "kubernetes"]
@@ -14,8 +14,7 @@ _FILE = "launch.json"
 
 
 def _root() -> Path:
-    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "skerry"
-    return Path(os.environ.get("SKERRY_STATE") or default).absolute() / "runs"
+    return state_folder() / "runs"
 
 
 @dataclass

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the Skerry beside this script into ../venv. Its argument is cpu, or auto for a GPU.
+# Installs the Skerry beside this script into ../venv. Its first argument is cpu, or auto for a
+# GPU. With a second, it adds the requirements of the recipe's script.
 set -euo pipefail
 cd "$(dirname "$0")"
 backend=$1
@@ -27,3 +28,6 @@ uv venv --allow-existing --python "$(cat python.txt)" ../venv
 # torch goes first, in the build that fits the driver. Other packages would pull the default one.
 uv pip install --python ../venv --torch-backend "$backend" -r torch.txt
 uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r requirements.txt
+if [ -n "${2:-}" ]; then
+  uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r script.txt
+fi

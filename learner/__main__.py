@@ -15,7 +15,9 @@ from skerry.common.process import exits, hardware
 from skerry.common.protocol.join import JOIN_VARIABLE, load_join
 from skerry.common.protocol.messages import check_name
 from .client import bootstrap
+from .client.inputs import RunInputs
 from .client.link import Link
+from .script import environment
 
 log = logging.getLogger("skerry.learner")
 
@@ -101,6 +103,13 @@ def main() -> None:
     run = description.run
     run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), own))
     description = dataclasses.replace(description, run=run)
+    if run.recipe.script:
+        environment.require_startable(run.recipe, args.trust_remote_code)
+        _check_hardware(args)
+        from .script import runner
+
+        runner.train(RunInputs.of(run, description.spec, join, args.trust_remote_code), args.name)
+        return
     link = None
     if description.spec and os.environ.get("RANK", "0") == "0":
         link = Link(join, description, description.spec, args.name)

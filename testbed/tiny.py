@@ -66,11 +66,42 @@ def write_jsonl(path, rows):
 
 def sums(count, seed=0):
     pick = random.Random(seed)
-    pairs = ((pick.randrange(50), pick.randrange(50)) for _ in range(count))
+    terms = ((pick.randrange(50), pick.randrange(50)) for _ in range(count))
     return [
         {"prompt": f"{a} + {b}?", "completion": f"It is {a + b}." + " Yes." * (a % 4)}
-        for a, b in pairs
+        for a, b in terms
     ]
+
+
+def pairs(count, seed=0):
+    return [
+        {"prompt": it["prompt"], "chosen": it["completion"], "rejected": "No idea" + "!" * (at % 5)}
+        for at, it in enumerate(sums(count, seed))
+    ]
+
+
+def write_vision_model(folder):
+    parts = (
+        "{% for it in m.content %}{{ '<image>' if it.type == 'image' else it.text }}{% endfor %}"
+    )
+    text, small = tokenizer(("<|im_start|>", "<|im_end|>", "<image>")), {"image_size": 16}
+    small |= {"patch_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**small, num_attention_heads=2),
+        text_config=transformers.LlamaConfig(**SMALL),
+        image_token_index=text.convert_tokens_to_ids("<image>"),
+        vision_feature_layer=-1,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
+        text,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=CHATML.replace("{{ m.content }}", parts),
+    ).save_pretrained(folder)
+    return folder
 
 
 def sections(folder, model, rows=64, **others):

@@ -18,6 +18,7 @@ from skerry.deploy.pricing.gpus import Machines, parse_machines
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import Request, new_id
 from skerry.deploy.schedulers import SCHEDULERS, interface
+from skerry.learner.script import environment
 from .quote import Quote
 
 log = logging.getLogger(__name__)
@@ -83,8 +84,11 @@ def confirm(yes: bool) -> None:
 class Launcher:
     def __init__(self, recipe: Recipe, flags: LaunchFlags, is_dry: bool = False) -> None:
         flags.check()
-        if recipe.task == "custom":
-            raise SkerryError("With task: custom, start `skerry syncer` and then your own script.")
+        environment.require_startable(recipe, flags.trust)
+        if recipe.script and flags.budget is not None:
+            raise SkerryError("--budget cannot size the model of a script. Give --gpu.")
+        if flags.on == "slurm":
+            environment.require_packages(recipe)
         self._recipe, self._flags, self._is_dry = recipe, flags, is_dry
         self._scheduler = SCHEDULERS[flags.on]
         learners = [parse_machines(it) for it in flags.gpus]
@@ -107,6 +111,8 @@ class Launcher:
     def _estimate(self) -> Quote | None:
         """Sizes the model and the data. A dry run uses only what this machine has cached."""
         flags, recipe = self._flags, self._recipe
+        if recipe.script:
+            return None
         try:
             size = summary.model_size(recipe, flags.trust)
         except SkerryError as error:
@@ -114,9 +120,7 @@ class Launcher:
                 raise
             log.warning("%s", error)
             return None
-        places = (
-            (recipe.data.path, recipe.data.eval_path or recipe.data.path) if recipe.data else ()
-        )
+        places = recipe.data.places if recipe.data else ()
         # Remote data may be large, and readable only from the head.
         is_local = all(Path(it).is_absolute() for it in places)
         rows = summary.count_rows(recipe, flags.trust) if is_local and not self._is_dry else None

@@ -2,19 +2,24 @@
 
 import itertools
 import json
+import shlex
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from skerry.common.errors import listed
+from skerry.common.errors import listed, printable
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.shapes import IGNORED
+from skerry.learner.script import environment
 from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.tasks.registry import task_for
 
 
 def check(inputs: RunInputs, examples: int, as_json: bool) -> None:
+    if inputs.run.recipe.script:
+        _check_script(inputs, as_json)
+        return
     task = task_for(inputs)
     report = task.survey(examples)
     if as_json:
@@ -26,18 +31,29 @@ def check(inputs: RunInputs, examples: int, as_json: bool) -> None:
         counts = "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out"
         lines += [counts.format(**report)]
         lines += [f"{count:,} at {size}" for size, count in report.get("buckets", {}).items()]
-        print(_printable("\n".join(lines + report.get("notes", []))))
+        print(printable("\n".join(lines + report.get("notes", []))))
     if isinstance(task, LanguageTask):
-        task.training_rows().require_targets()
+        task.require_targets()
+
+
+def _check_script(inputs: RunInputs, as_json: bool) -> None:
+    environment.require_packages(inputs.run.recipe)
+    command, names = environment.command_line(inputs), [it.name for it in inputs.run.files]
+    text = f"Each learner runs {shlex.join(command)}\nIt gets these files: {listed(names)}"
+    print(json.dumps({"command": command, "files": names}) if as_json else printable(text))
 
 
 def _show(report: dict[str, Any], tokenizer: Any) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    for number, example in enumerate(report["examples"], 1):
-        console.rule(f"Row {number}, with its targets between ⟦ and ⟧")
+    shown = []
+    for number, it in enumerate(report["examples"], 1):
+        sides = {", chosen": it, ", rejected": it["rejected"]} if "rejected" in it else {"": it}
+        shown += [(f"Row {number}{side}", example) for side, example in sides.items()]
+    for title, example in shown:
+        console.rule(f"{title}, with its targets between ⟦ and ⟧")
         text, pairs = Text(), zip(example["input_ids"], example["labels"], strict=True)
         for is_target, run in itertools.groupby(pairs, lambda pair: pair[1] != IGNORED):
-            part = _printable(tokenizer.decode([token for token, _ in run]))
+            part = printable(tokenizer.decode([token for token, _ in run]))
             text.append(f"⟦{part}⟧" if is_target else part, "bold green" if is_target else "dim")
         console.print(text)
     console.rule()
@@ -56,17 +72,20 @@ def _show(report: dict[str, Any], tokenizer: Any) -> None:
         f"{count:,} held-out rows dropped, with {reason}"
         for reason, count in report.get("held_out_dropped", {}).items()
     ]
+    share = (
+        "{name}: {row_share:.1%} of the rows trained and {target_share:.1%} of the targets. An "
+        "epoch takes {rows_per_epoch:,} rows from its {rows:,}"
+    )
+    lines += [share.format(**it) for it in report["sources"] if len(report["sources"]) > 1]
     lines.append(f"Files read ({report['files']['count']:,}): {listed(report['files']['read'])}")
     lines += [f"Columns used: {listed(used)}" for used in [report["columns"]["used"]] if used]
-    console.print(_printable("\n".join(lines + report["notes"])))
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, so that a row cannot send escape sequences to the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    console.print(printable("\n".join(lines + report["notes"])))
 
 
 def prefetch(inputs: RunInputs) -> None:
+    if inputs.run.recipe.script:
+        print(f"The script is at {environment.command_line(inputs)[0]}")
+        return
     task = task_for(inputs)
     if folder := task.prefetch():
         print(f"The model is in {folder}")

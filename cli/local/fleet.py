@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -21,18 +22,19 @@ from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
 from skerry.common.process.supervisor import STOP_SECONDS, Child, Supervisor, stop
 from skerry.common.tensors import thread_pool
+from skerry.learner.script import environment
 from skerry.syncer.server import daemon
 
 _POLL_SECONDS = 0.5
-_EXIT_SECONDS = 10.0
+_EXIT_SECONDS, _SCRIPT_EXIT_SECONDS = 10.0, 300.0
 
 
 class LocalFleet:
     def __init__(
         self, recipe: Recipe, directory: RunDir, learners: int, nproc: int, trust: bool = False
     ) -> None:
-        if recipe.task == "custom":
-            raise SkerryError("With task: custom, start `skerry syncer` and then your own script.")
+        environment.require_startable(recipe, trust)
+        environment.require_packages(recipe)
         quorum, limit = recipe.sync.quorum, recipe.sync.max_learners
         if not (1 if quorum == "all" else quorum) <= learners <= limit:
             raise SkerryError(
@@ -57,7 +59,8 @@ class LocalFleet:
             daemon.resume(run, self._directory)
         self._directory.logs.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * is_main:
                 if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                     stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
             supervisor = stack.enter_context(Supervisor(self._directory.logs))
@@ -91,7 +94,9 @@ class LocalFleet:
                         tenths = int(10 * status["progress"])
                         self._console.print(line)
                     if status["state"] == "finished":
-                        deadline = time.monotonic() + _EXIT_SECONDS
+                        # A script may go on to save or publish what it has trained.
+                        seconds = _SCRIPT_EXIT_SECONDS if self._recipe.script else _EXIT_SECONDS
+                        deadline = time.monotonic() + seconds
                         for learner in self.learners:
                             learner.poll(deadline - time.monotonic())
                         return
@@ -137,12 +142,12 @@ class LocalFleet:
     def _start_learners(self, supervisor: Supervisor) -> list[Child]:
         log, learners = (self._directory.logs / "syncer.log").read_text(errors="replace"), []
         self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
-        for index, environment in enumerate(self._environments):
+        for index, variables in enumerate(self._environments):
             name, command = f"learner-{index}", hardware.torchrun(self._nproc)
             command += [f"--join={self._directory.join_file}", f"--name={name}"]
             command += ["--trust-remote-code"] * self._trust
             command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
-            learners.append(supervisor.add(name, command, **environment))
+            learners.append(supervisor.add(name, command, **variables))
             learners[-1].start()
         return learners
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from skerry.common import documents
 from skerry.common.config.cache import cache_folder
 from skerry.common.config.pinning import found_near, new_run, with_data_of
+from skerry.common.config.publishing import read_record
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Exported
 from skerry.common.config.run_dir import RunDir
@@ -49,7 +51,9 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
         for warning in found.warnings:
             log.warning("%s", warning)
         tensors = fragments.unpack(found.spec.layout, found.fragments)
-        return Trained(run, found.spec, tensors, found.step, found.held_out_loss, found.warnings)
+        companion = directory.companion_file.read_bytes() if found.spec.companion_bytes else b""
+        facts = found.step, found.held_out_loss, found.warnings
+        return Trained(run, found.spec, tensors, *facts, companion)
     if moment != "latest":
         raise SkerryError(f"{directory.path} is a baseline, which keeps only its last weights.")
     if (result := directory.baseline_result()) is None:
@@ -91,32 +95,66 @@ def export_run(
     print(f"Exported step {trained.step} to {out}", *findings, sep="\n")
 
 
-def score(target: Path, how: Scoring) -> "Score":
+def open_target(target: Path, trust: bool) -> tuple[RunInputs | None, "Trained | Path"]:
+    """The run behind a run directory or an export, if it is Skerry's, and where its weights are."""
     if not target.is_dir():
         raise SkerryError(f"{target} is neither a run directory nor an exported model.")
-    from skerry.learner.artifacts.destinations import RUN_FILE
+    if RunDir(target).run_file.exists():
+        trained = load_trained(RunDir(target))
+        return RunInputs.of(trained.run, trained.spec, None, trust), trained
+    if (found := read_record(target)) is None:
+        return None, target
+    return RunInputs(
+        _with_base_of(found, target), None, found.revision, trust, found.vocabulary
+    ), target
+
+
+def _with_base_of(run: Exported, export: Path) -> Exported:
+    """On another machine, the export itself tells where its base is, or stands in for it."""
+    own = [it for it in run.files if it.role in ("model", "adapter", "template")]
+    if not (model := run.recipe.model) or not run.recipe.is_language:
+        return run
+    lost = {it.role for it in own if not (Path(it.path).is_absolute() and Path(it.path).exists())}
+    if "model" in lost:
+        config = export / "adapter_config.json"
+        name = (
+            json.loads(config.read_text())["base_model_name_or_path"] if config.exists() else export
+        )
+        model = model.model_copy(update={"name": str(name)})
+    recipe = run.recipe.model_copy(update={"model": model})
+    files = tuple(it for it in run.files if it.role not in lost)
+    if "template" in lost and recipe.data:
+        data = recipe.data.model_copy(
+            update={"chat_template": str(export.absolute() / "chat_template.jinja")}
+        )
+        recipe = recipe.model_copy(update={"data": data})
+    return dataclasses.replace(run, recipe=recipe, files=files)
+
+
+def score(target: Path, how: Scoring) -> "Score":
+    inputs, what = open_target(target, how.trust_remote_code)
     from skerry.learner.tasks.registry import task_for
     from skerry.learner.training import held_out
     from skerry.learner.training.passes import Passes
 
-    trained = load_trained(RunDir(target)) if RunDir(target).run_file.exists() else None
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
-    if trained:
-        inputs = RunInputs.of(trained.run, trained.spec, None, how.trust_remote_code)
-    elif (target / RUN_FILE).exists():
-        found = documents.parse(Exported, (target / RUN_FILE).read_bytes(), target / RUN_FILE)
-        found = found_near(found, target)
-        inputs = RunInputs(found, None, found.revision, how.trust_remote_code, found.vocabulary)
-    elif given:
+    if given and (inputs is None or given.script):
         inputs = RunInputs(new_run("baseline", given), None, None, how.trust_remote_code)
-    else:
+    elif inputs is None:
         raise SkerryError(f"{target} is not Skerry's, so name its held-out rows with --recipe.")
-    run = inputs.run
+    if (run := inputs.run).recipe.script:
+        from skerry.learner.script import runner
+
+        with contextlib.redirect_stdout(sys.stderr):
+            found, count = runner.score(inputs, None if how.before_training else what)
+        return held_out.Score(found.loss, count, count, found.figures)
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
+    if lost := next((it for it in run.files if not Path(it.path).is_absolute()), None):
+        raise SkerryError(f"{lost.name} is not near {target}. Name the run's recipe with --recipe.")
     task = task_for(dataclasses.replace(inputs, run=run))
     if (rows := task.held_out_rows()) is None:
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
-    what = dataclasses.replace(trained, run=run) if trained else target
+    what = what if isinstance(what, Path) else dataclasses.replace(what, run=run)
     passes = Passes.alone(*task.for_scoring(None if how.before_training else what))
     return held_out.score(passes, rows, how.max_rows or len(rows))

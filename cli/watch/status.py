@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.errors import RetryableError, SkerryError, printable
 from skerry.deploy import registry
 from skerry.syncer.monitoring import display
 from . import admin
@@ -64,6 +64,8 @@ def render(status: Status, console: Console) -> Group:
         parts += [Text(), table]
     if hidden := len(status["learners"]) - len(learners):
         parts.append(Text(f"and {hidden} more that have left, which --json lists", style="dim"))
+    for it in (status["held_out"] or {}).get("samples", ()):
+        parts += [Text(printable(f"> {it['prompt']}"), style="bold"), Text(printable(it["answer"]))]
     parts += (Text(note, style="yellow") for note in status.get("notes", ()))
     return Group(*parts, *(Text(warning, style="bold red") for warning in status["warnings"]))
 

@@ -15,6 +15,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SKERRY_CACHE") or default)
 
 
+def state_folder() -> Path:
+    """For the records of launches and exports, which are never pruned."""
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "skerry"
+    return Path(os.environ.get("SKERRY_STATE") or default).absolute()
+
+
 def touch(entry: Path) -> None:
     """Marks an entry as used, since many disks keep no times of access."""
     with contextlib.suppress(OSError):

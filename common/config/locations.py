@@ -27,6 +27,10 @@ from .recipe import Data
 log = logging.getLogger(__name__)
 
 _HUB_PREFIX = "hf://datasets/"
+_OF_AN_ADAPTER = [
+    *("adapter_config.json", "adapter_model.safetensors", "skerry.json"),
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+]
 
 Chooser = Callable[[str, list[str], str | None], tuple[list[str], Skipped]]
 """Takes a folder, the names in it, and a split."""
@@ -67,6 +71,31 @@ def of_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[
         raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
     others = sorted(it for it in set(names).difference(found) if not folders.is_hidden(it))
     return found, dict.fromkeys(others, f"not a picture or caption of the split {split or 'train'}")
+
+
+def adapter_files(location: str) -> list[Path]:
+    """A peft adapter's files, in a folder or on the Hub. Pickled weights are never read."""
+    folder = Path(location)
+    if not folder.is_absolute():
+        import huggingface_hub
+
+        try:
+            folder = Path(
+                huggingface_hub.snapshot_download(location, allow_patterns=_OF_AN_ADAPTER)
+            )
+        except Exception as error:  # The library has no common base for its failures.
+            raise SkerryError(
+                f"model.adapter: {location} is not a folder, and does not load from the Hub: "
+                f"{first_line(error)}"
+            ) from None
+    if (folder / "run.json").exists():
+        raise SkerryError(
+            f"model.adapter: {location} is a run. `skerry export` writes its adapter."
+        )
+    for name in _OF_AN_ADAPTER[:2]:
+        if not (folder / name).is_file():
+            raise SkerryError(f"model.adapter: {location} has no {name}.")
+    return sorted(path for pattern in _OF_AN_ADAPTER for path in folder.glob(pattern))
 
 
 def _entry(kind: str, *identity: object) -> Path:

@@ -18,4 +18,8 @@ class InnerOptimizer:
 
 
 ADAMW = InnerOptimizer(state_bytes=8, step_size=1.0, cold_steps=8, noise_exponent=2 / 3)
-OPTIMIZERS = {"adamw": ADAMW, "muon": replace(ADAMW, state_bytes=4, is_isotropic=True)}
+OPTIMIZERS = {
+    "adamw": ADAMW,
+    "adamw_8bit": replace(ADAMW, state_bytes=2),
+    "muon": replace(ADAMW, state_bytes=4, is_isotropic=True),
+}

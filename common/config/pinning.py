@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import glob
 import hashlib
 import itertools
 import os
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -14,7 +16,7 @@ from typing import Literal, TypeVar
 from skerry.common.errors import SkerryError
 from . import folders, media
 from .folders import Skipped
-from .locations import Chooser, data_files, of_pictures
+from .locations import Chooser, adapter_files, data_files, of_pictures
 from .recipe import Data, Recipe
 from .run import File, Role, Run
 
@@ -25,9 +27,11 @@ MODEL_FILES = (
 )
 _OTHER_FOLDERS = {
     "model_index.json": " For a pipeline, set task: diffusion.",
-    "adapter_config.json": " It holds an adapter: name its base model.",
+    "adapter_config.json": " It holds an adapter: name that in model.adapter, and its base here.",
 }
+_OF_DATA = "data", "eval", "template"
 _SKIPPED_LISTED = 200
+_MOST_SCRIPT_FILES = 100_000
 
 AnyRun = TypeVar("AnyRun", bound=Run)
 
@@ -42,8 +46,8 @@ def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool
 
 def with_data_of(run: Run, recipe: Recipe) -> Run:
     """The run's model with another recipe's data, for scoring."""
-    own = tuple(file for file in run.files if file.role in ("model", "code"))
-    files = own + tuple(it for it in new_run(run.kind, recipe, False).files if it.role != "code")
+    own = tuple(it for it in run.files if it.role not in _OF_DATA)
+    files = own + tuple(it for it in new_run(run.kind, recipe, False).files if it.role in _OF_DATA)
     changed = run.recipe.model_copy(update={"data": recipe.data})
     return dataclasses.replace(run, recipe=changed, files=files)
 
@@ -65,7 +69,8 @@ def with_files_chosen_by(run: Run, begun: Run) -> Run:
         return [*is_readable, *(it for it in names if media.suffix(it) in media.CAPTIONS)], {}
 
     with _reading():
-        present = _pinned(_data_inputs(data, all_readable, with_remote=True)[0])
+        found = _data_inputs(data, all_readable, with_remote=True)[0]
+        present = _pinned({role: _named(it) for role, it in found.items()})
     paths = {(it.role, it.sha256): it.path for it in present}
     if any((it.role, it.sha256) not in paths for it in wanted):
         return run
@@ -79,7 +84,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def local_inputs(recipe: Recipe) -> dict[Role, list[Path]]:
+def local_inputs(recipe: Recipe) -> "Inputs":
     """The files of this machine that a recipe names. It fetches nothing."""
     return _inputs(recipe, with_model=True, with_remote=False)[0]
 
@@ -88,18 +93,34 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
     """The recipe for copies of its inputs, which lie in `folder` under ROLE/NAME."""
     document = recipe.model_dump()
     for role, own in names.items():
-        place = f"{folder}/{role}/{own[0]}" if len(own) == 1 else f"{folder}/{role}/**/*"
+        first = f"{folder}/{role}/{own[0]}"
         if role == "model":
-            document["model"]["name"] = f"{folder}/model"
+            model = document["model"]
+            model |= (
+                {"known_as": model.get("known_as", model["name"])} if "adapter" in model else {}
+            )
+            model["name"] = f"{folder}/model"
+        elif role == "adapter":
+            document["model"]["adapter"] = f"{folder}/adapter"
         elif role == "code":
-            document["task_class"] = f"{place}:{document['task_class'].rpartition(':')[2]}"
+            document["task_class"] = f"{first}:{document['task_class'].rpartition(':')[2]}"
+        elif role == "script":
+            document |= {
+                "script": first,
+                "script_files": [f"{folder}/script/{it}" for it in own[1:]],
+            }
         elif role == "template":
-            document["data"]["chat_template"] = place
+            document["data"]["chat_template"] = first
         else:
-            prefix = "eval_" * (role == "eval")
-            document["data"][f"{prefix}path"] = place
-            if recipe.task == "diffusion" and any(map(media.is_media, own)):
-                document["data"] |= {f"{prefix}path": f"{folder}/{role}", f"{prefix}split": None}
+            assert recipe.data is not None
+            sections = [*document["data"].get("mix", ()), document["data"]]
+            for prefix, section in zip(recipe.data.parts, sections, strict=False):
+                its, key = [it for it in own if it.startswith(prefix)], "eval_" * (role == "eval")
+                if recipe.task == "diffusion" and any(map(media.is_media, its)):
+                    section |= {f"{key}path": f"{folder}/{role}", f"{key}split": None}
+                elif its:
+                    name = its[0] if len(its) == 1 else f"{prefix}**/*"
+                    section[f"{key}path"] = f"{folder}/{role}/{name}"
     return Recipe.model_validate(document)
 
 
@@ -120,7 +141,7 @@ def found_near(run: AnyRun, folder: Path) -> AnyRun:
 
 def _move_of(file: File, folder: Path) -> tuple[Path, Path] | None:
     """The old and the new name of a folder that holds the file."""
-    if not (path := Path(file.path)).exists():
+    if not ((path := Path(file.path)).is_absolute() and path.exists()):
         for old, new in itertools.product(path.parents, (folder, *folder.parents)):
             there = new / path.relative_to(old)
             is_alike = os.path.isfile(there) and there.stat().st_size == file.size
@@ -129,26 +150,47 @@ def _move_of(file: File, folder: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def relative_names(paths: list[Path]) -> list[str]:
+Inputs = dict[Role, dict[str, Path]]
+"""Each file under its name in the run."""
+
+
+def _named(paths: list[Path], prefix: str = "") -> dict[str, Path]:
     root = os.path.commonpath([path.parent for path in paths])
-    return [str(path.relative_to(root)) for path in paths]
-
-
-Inputs = dict[Role, list[Path]]
+    return {f"{prefix}{path.relative_to(root)}": path for path in paths}
 
 
 def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs, Skipped]:
     found: Inputs = {}
+    skipped: Skipped = {}
     if with_model and recipe.model and Path(recipe.model.name).is_absolute():
-        folder = Path(recipe.model.name)
-        found["model"] = _model_files(folder, recipe)
+        found["model"] = _named(_model_files(Path(recipe.model.name), recipe))
+    if (adapter := recipe.model and recipe.model.adapter) and (
+        with_remote or Path(adapter).is_absolute()
+    ):
+        found["adapter"] = _named(adapter_files(adapter))
     if (code := (recipe.task_class or "").rpartition(":")[0]).endswith(".py"):
-        found["code"] = [Path(code)]
+        found["code"] = _named([Path(code)])
+    if recipe.script:
+        found["script"] = _named(_script_files(recipe.script, recipe.script_files))
     if (data := recipe.data) is None:
         return found, {}
     choose = of_pictures if recipe.task == "diffusion" else folders.choose
+    for prefix, part in data.parts.items():
+        rows, left = _part_inputs(part, choose, with_remote)
+        skipped |= left
+        for role, paths in rows.items():
+            found.setdefault(role, {}).update(_named(paths, prefix))
+    if Path(data.chat_template).is_absolute():
+        found["template"] = _named([Path(data.chat_template)])
+    return found, skipped
+
+
+def _part_inputs(
+    data: Data, choose: Chooser, with_remote: bool
+) -> tuple[dict[Role, list[Path]], Skipped]:
+    """Held-out files are not trained on, even if they lie among the others."""
     rows, skipped = _data_inputs(data, choose, with_remote)
-    if held_out := {it.resolve() for it in rows.get("eval", ())}:
+    if data.path and (held_out := {it.resolve() for it in rows.get("eval", ())}):
         others = [it for it in rows.get("data", ()) if it.resolve() not in held_out]
         formats = {folders.format_of(it.name) for it in held_out}
         if others:
@@ -157,21 +199,38 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs
             raise SkerryError(f"data.eval_split: {data.path} has no other split.")
         own = {it for it in skipped if (Path(data.path) / it).resolve() in held_out}
         skipped = {name: reason for name, reason in skipped.items() if name not in own}
-    if Path(data.chat_template).is_absolute():
-        rows["template"] = [Path(data.chat_template)]
-    return found | rows, skipped
+    return rows, skipped
 
 
-def _data_inputs(data: Data, choose: Chooser, with_remote: bool) -> tuple[Inputs, Skipped]:
-    found: Inputs = {}
+def _data_inputs(
+    data: Data, choose: Chooser, with_remote: bool
+) -> tuple[dict[Role, list[Path]], Skipped]:
+    found: dict[Role, list[Path]] = {}
     skipped: Skipped = {}
-    if with_remote or Path(data.path).is_absolute():
+    if data.path and (with_remote or Path(data.path).is_absolute()):
         found["data"], skipped = data_files(data.path, data.split, data, choose)
     held_out = data.eval_path or (data.eval_split and data.path)
     if held_out and (with_remote or Path(held_out).is_absolute()):
         found["eval"], more = data_files(held_out, data.eval_split, data, choose)
         skipped |= more if data.eval_path else {}
     return found, skipped
+
+
+def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
+    """The script comes first."""
+    if not Path(script).is_file():
+        raise SkerryError(f"script: there is no file {script}. Its arguments go in script_args.")
+    paths = [Path(script)]
+    for pattern in patterns:
+        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        if not matches:
+            raise SkerryError(f"script_files: no file matches {pattern}.")
+        for match in map(Path, sorted(matches)):
+            names = sorted(folders.names_in(match)) if match.is_dir() else [""]
+            paths += (match / it for it in names if not re.search(r"(^|/)(\.|__pycache__)", it))
+    if len(paths) > _MOST_SCRIPT_FILES:
+        raise SkerryError(f"script_files names over {_MOST_SCRIPT_FILES:,} files. Name fewer.")
+    return list(dict.fromkeys(paths))
 
 
 def require_model_folder(folder: Path, marker: str) -> None:
@@ -188,9 +247,9 @@ def require_model_folder(folder: Path, marker: str) -> None:
 
 def _model_files(folder: Path, recipe: Recipe) -> list[Path]:
     """A pipeline has a subfolder for each of its parts."""
-    is_nested = recipe.task == "diffusion" or recipe.task_class
+    is_nested = not recipe.is_language
     marker = "model_index.json" if is_nested else "config.json"
-    require_model_folder(folder, "" if recipe.task_class else marker)
+    require_model_folder(folder, "" if recipe.task_class or recipe.task == "custom" else marker)
     patterns = [*MODEL_FILES, *(f"[!.]*/{it}" for it in MODEL_FILES if is_nested)]
     if not (paths := sorted(path for pattern in patterns for path in folder.glob(pattern))):
         raise SkerryError(f"model.name: {folder} holds no safetensors or JSON.")
@@ -201,7 +260,7 @@ def _pinned(found: Inputs) -> tuple[File, ...]:
     return tuple(
         File(role, str(path), name, path.stat().st_size, file_digest(path))
         for role, paths in found.items()
-        for path, name in zip(paths, relative_names(paths), strict=True)
+        for name, path in paths.items()
     )
 
 

@@ -1,89 +1,40 @@
 """The recipe: every option of a run, defined and documented once."""
 
-import codecs
+import dataclasses
 import math
-import re
 import typing
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, JsonValue, model_validator
 from pydantic.fields import FieldInfo
 
 from skerry.common.tensors import Codec
 from skerry.common.tensors.layout import MAX_FRAGMENTS
 from .optimizer import OPTIMIZERS, InnerOptimizer
+from .section import (
+    Arguments,
+    ClassName,
+    Count,
+    Encoding,
+    Fraction,
+    Number,
+    Positive,
+    Requirements,
+    Section,
+    Text,
+    Texts,
+    Whole,
+)
 
 ALL_LINEAR = "all-linear"
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
-
-
-def _whole(value: Any) -> Any:
-    """Accept `1e9`, which YAML reads as text."""
-    try:
-        return float(value) if isinstance(value, str) and "e" in value.lower() else value
-    except ValueError:
-        return value
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("no text encoding has that name") from None
-    return codecs.lookup(name).name
-
-
-def _class_name(name: str) -> str:
-    if not re.fullmatch(r"(.+\.py|[\w.]+):\w+", name):
-        raise ValueError("expected FILE.py:CLASS or MODULE:CLASS")
-    return name
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Whole = Annotated[int, BeforeValidator(_whole), BeforeValidator(_not_a_switch), Field(lt=2**62)]
-Count = Annotated[Whole, Field(ge=1)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    SINCE_FORMAT_2: ClassVar[tuple[str, ...]] = ()
-    """Keys that are stored only when they are set, since a learner of format 1 refuses them."""
-
-    @model_serializer(mode="wrap")
-    def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        fields = type(self).model_fields
-        unset = [key for key in self.SINCE_FORMAT_2 if getattr(self, key) == fields[key].default]
-        return {key: it for key, it in serialize(self).items() if key not in unset}
+MAX_PROMPTS, MAX_SOURCES = 16, 64
 
 
 class Model(Section):
     """The model to start from."""
 
-    SINCE_FORMAT_2 = ("add_tokens",)
+    SINCE_FORMAT_2 = ("add_tokens", "adapter", "config", "known_as")
 
     name: Text
     """A Hub id, or a folder (relative to the recipe)."""
@@ -101,10 +52,19 @@ class Model(Section):
     that lacks the flash-attn package or cannot run it."""
     add_tokens: Texts = ()
     """Tokens to add, such as `<tool>`. The embedding grows, and their rows train under LoRA too."""
+    adapter: Text | None = None
+    """A LoRA adapter of this model to go on from, with its own rank and targets: a folder or a
+    Hub id."""
+    config: dict[str, JsonValue] = Field(default_factory=dict)
+    """Values that replace those of the model's config, such as `rope_theta`."""
+    known_as: Text | None = None
+    """What adapters call the model, if `name` is a copy of it."""
 
 
 class Tuning(Section):
     """Which weights train."""
+
+    SINCE_FORMAT_2 = ("dora", "rslora")
 
     method: Literal["lora", "qlora", "full"] = "lora"
     """An adapter, an adapter on a 4-bit base (needs bitsandbytes), or every weight."""
@@ -119,10 +79,16 @@ class Tuning(Section):
     routers or the output head. Unset, it is that, or the attention layers of a denoiser."""
     modules_to_save: Texts = ()
     """Modules that train in full beside the adapter, such as `lm_head`."""
+    dora: bool = False
+    """Train each weight's length apart from its direction (DoRA). It is slower."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(rank)` (rank-stabilized LoRA)."""
 
 
 class Columns(Section):
     """The data's own column names, where they are not the standard ones."""
+
+    SINCE_FORMAT_2 = ("chosen", "rejected")
 
     messages: Text | None = None
     """The column with a list of chat turns."""
@@ -136,15 +102,38 @@ class Columns(Section):
     """Diffusion: the column with the picture or clip, its file's name, or its URL."""
     caption: Text | None = None
     """Diffusion: the column with the caption."""
+    chosen: Text | None = None
+    """DPO: the column with the better answer."""
+    rejected: Text | None = None
+    """DPO: the column with the worse answer."""
+
+
+class Source(Section):
+    """One entry of `data.mix`. What it leaves unset is that of `data`, but for held-out rows."""
+
+    path: Text
+    weight: Positive | None = None
+    split: Text | None = None
+    subset: Text | None = None
+    revision: Text | None = None
+    eval_path: Text | None = None
+    eval_split: Text | None = None
+    encoding: Encoding | None = None
+    columns: Columns | None = None
+    ignore_columns: Texts | None = None
 
 
 class Data(Section):
     """What to train on."""
 
-    SINCE_FORMAT_2 = ("ignore_columns",)
+    SINCE_FORMAT_2 = ("ignore_columns", "mix")
 
-    path: Text
+    path: Text | None = None
     """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
+    mix: Annotated[tuple[Source, ...], Field(max_length=MAX_SOURCES)] = ()
+    """In place of `path`, a list of sources. Each has a `path`, and may have a `weight` (its share
+    of the rows trained) and its own `split`, `subset`, `revision`, `eval_path`, `eval_split`,
+    `encoding`, `columns` and `ignore_columns`."""
     split: Text | None = None
     """The split of a Hub data set, or of a folder or JSON file with several. Unset: `train`."""
     subset: Text | None = None
@@ -157,7 +146,7 @@ class Data(Section):
     """The held-out split, of `eval_path` or else of `path`."""
     holdout_rows: Annotated[Whole, Field(ge=0)] | Literal["auto"] = "auto"
     """Rows set aside where neither is given: `auto` is 5%, and 256 at most."""
-    encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
+    encoding: Encoding = "utf-8"
     """The encoding of text files that have no byte-order mark."""
     columns: Columns = Columns()
     ignore_columns: Texts = ()
@@ -180,6 +169,36 @@ class Data(Section):
     """Diffusion: for pictures that have none."""
     caption_dropout: Fraction = 0.0
     """Diffusion: the share of rows that train with an empty caption, which guidance needs."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if self.path and self.mix:
+            raise ValueError("give data.path or data.mix, not both")
+        if not (self.path or self.mix):
+            raise ValueError("data.path is required")
+        if self.mix and self.eval_split and not self.eval_path:
+            raise ValueError("with data.mix, eval_split belongs in a source")
+        return self
+
+    @property
+    def parts(self) -> dict[str, "Data"]:
+        """Each source as data of its own, by the prefix of its files' names in the run.
+
+        The held-out rows of a whole mix come last, as a part with no `path`.
+        """
+        if not self.mix:
+            return {"": self}
+        shared: dict[str, object] = {"mix": (), "eval_path": None, "eval_split": None}
+        shared |= {"holdout_rows": 0} if self.eval_path else {}
+        own = ({key: it for key, it in source if it and key != "weight"} for source in self.mix)
+        parts = [self.model_copy(update=shared | it) for it in own]
+        parts += [self.model_copy(update={"mix": ()})] * bool(self.eval_path)
+        return {f"{index}/": it for index, it in enumerate(parts)}
+
+    @property
+    def places(self) -> list[str]:
+        """Every path, URL and Hub id that rows come from."""
+        return [it for part in self.parts.values() for it in (part.path, part.eval_path) if it]
 
 
 class Train(Section):
@@ -207,11 +226,12 @@ class Train(Section):
     """Recompute activations in the backward pass, to save memory. `auto` does if it must."""
     compile: bool = False
     """Compile each layer with torch.compile."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` is for the hidden matrices, with steps as long as AdamW's, which takes the rest."""
+    optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """`adamw_8bit` keeps a quarter of the state (needs bitsandbytes). `muon` is for the hidden
+    matrices, with steps as long as AdamW's, which takes the rest."""
     lr: Number | None = None
     """The peak learning rate of synchronous training at the fleet's total batch. Unset,
-    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch."""
+    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch, and for DPO 2e-5 and 1e-6."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up, over the fleet's progress."""
     warmup: Fraction = 0.03
@@ -224,6 +244,13 @@ class Train(Section):
     """Gradients are clipped to this norm. `null` turns clipping off."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Seeds the initial weights and the order of the rows."""
+
+
+class Dpo(Section):
+    """Direct preference optimization (Rafailov et al., arXiv 2305.18290), with `task: dpo`."""
+
+    beta: Positive = 0.1
+    """The higher it is, the closer the model stays to the one that the run began with."""
 
 
 class Sync(Section):
@@ -301,10 +328,16 @@ class Outer(Section):
 class Eval(Section):
     """The held-out loss of the merged weights, measured by a learner during the run."""
 
+    SINCE_FORMAT_2 = ("prompts", "max_new_tokens")
+
     every: Annotated[Number, Field(le=1)] = 0.1
     """The share of the run between measurements, at least. 0 turns them off."""
     max_rows: Count = 128
     """Rows in one measurement, at most. A short run uses fewer."""
+    prompts: Annotated[Texts, Field(max_length=MAX_PROMPTS)] = ()
+    """Questions that a language model answers at each measurement, 16 at most."""
+    max_new_tokens: Annotated[Count, Field(le=2048)] = 64
+    """The length of each such answer, at most."""
 
 
 class Snapshots(Section):
@@ -343,18 +376,32 @@ class Log(Section):
 class Recipe(Section):
     """Everything that defines a run. The syncer owns it and hands it to learners."""
 
-    SINCE_FORMAT_2 = ("mirror",)
+    SINCE_FORMAT_2 = (
+        *("script", "script_args", "script_files", "script_requirements"),
+        *("dpo", "mirror"),
+    )
 
-    task: Literal["causal_lm", "diffusion", "custom"] = "causal_lm"
-    """`custom` is your own loop around `connect`, and needs no model or data."""
-    task_class: Annotated[str, AfterValidator(_class_name)] | None = None
+    task: Literal["causal_lm", "dpo", "diffusion", "custom"] = "causal_lm"
+    """`dpo` tunes a language model by preference. `custom` is your own script or loop, and needs
+    no model or data."""
+    task_class: ClassName | None = None
     """A `skerry.learner.Task` in place of the built-in one: `FILE.py:CLASS` or `MODULE:CLASS`."""
     task_options: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to that class as they are."""
+    script: Text | None = None
+    """With `task: custom`, the Python file that each learner runs, in that file's folder."""
+    script_args: Arguments = ()
+    """Its arguments. `{model}` and `{data}` stand for the learner's copy of `model.name` and of
+    `data.path`."""
+    script_files: Texts = ()
+    """Other files, folders and globs that it needs, relative to the recipe."""
+    script_requirements: Requirements = ()
+    """The packages that it needs, as a list or as the name of a requirements file."""
     model: Model | None = None
     tuning: Tuning = Tuning()
     data: Data | None = None
     train: Train = Train()
+    dpo: Dpo = Dpo()
     sync: Sync = Sync()
     outer: Outer = Outer()
     eval: Eval = Eval()
@@ -379,6 +426,8 @@ class Recipe(Section):
             raise ValueError("data.path is required")
         elif self.model.init == "random" and self.tuning.method != "full":
             raise ValueError("model.init: random needs tuning.method: full")
+        if problem := next(self._misplaced(), None):
+            raise ValueError(problem)
         if self.tuning.method == "qlora" and self.train.shard == "fsdp":
             raise ValueError(
                 "tuning.method: qlora cannot be sharded: use lora, or train.shard: ddp"
@@ -387,9 +436,47 @@ class Recipe(Section):
             raise ValueError("sync.quorum is above sync.max_learners")
         return self
 
+    def _misplaced(self) -> Iterator[str]:
+        """Keys that the task or the method would leave unused."""
+        model, is_full = self.model, self.tuning.method == "full"
+        of_language = {
+            "model.adapter": model and model.adapter,
+            "model.config": model and model.config,
+            "data.mix": self.data and self.data.mix,
+            "tuning.dora": self.tuning.dora,
+            "tuning.rslora": self.tuning.rslora,
+            "eval.prompts": self.eval.prompts,
+        }
+        for key in (key for key, value in of_language.items() if value):
+            if not self.is_language:
+                yield f"{key} needs the built-in task causal_lm or dpo"
+            if is_full and key.startswith("tuning"):
+                yield f"{key} needs tuning.method: lora or qlora"
+        if is_full and model and model.adapter:
+            yield "to train all weights from model.adapter, merge it first: `skerry export --merge`"
+        if self.script and self.task != "custom":
+            yield "script needs task: custom"
+        if not self.script and (self.script_args or self.script_files or self.script_requirements):
+            yield "script_args, script_files and script_requirements need a script"
+        for word, section in (("{model}", model), ("{data}", self.data)):
+            if section is None and any(word in it for it in self.script_args):
+                yield f"script_args has {word}, and the recipe has no {word[1:-1]}"
+        if self.task != "dpo" and self.dpo != Dpo():
+            yield "dpo.beta needs task: dpo"
+        if self.task == "dpo" and (self.task_class or (model and model.init == "random")):
+            yield "task: dpo takes neither a task_class nor model.init: random"
+        if self.task == "dpo" and self.data and self.data.train_on == "all":
+            yield "task: dpo compares answers, and takes no data.train_on: all"
+
+    @property
+    def is_language(self) -> bool:
+        return self.task in ("causal_lm", "dpo") and not self.task_class
+
     @property
     def optimizer(self) -> InnerOptimizer:
-        return OPTIMIZERS[self.train.optimizer]
+        """DPO's copy of the initial weights counts as state."""
+        it = OPTIMIZERS[self.train.optimizer]
+        return dataclasses.replace(it, state_bytes=it.state_bytes + 4 * (self.task == "dpo"))
 
     @property
     def merge(self) -> str:
@@ -410,6 +497,8 @@ class Recipe(Section):
             return self.train.lr
         if self.model and self.model.init == "random":
             return 1e-3
+        if self.task == "dpo":
+            return 1e-6 if self.tuning.method == "full" else 2e-5
         return 2e-5 if self.tuning.method == "full" else 2e-4
 
     @property
@@ -434,7 +523,8 @@ class Recipe(Section):
 def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every option under its dotted name."""
     for name, info in section.model_fields.items():
-        kinds = typing.get_args(info.annotation) or (info.annotation,)
+        is_list = typing.get_origin(info.annotation) is tuple
+        kinds = () if is_list else typing.get_args(info.annotation) or (info.annotation,)
         inner = [k for k in kinds if isinstance(k, type) and issubclass(k, Section)]
         if inner:
             yield from keys(inner[0], f"{prefix}{name}.")

@@ -1,11 +1,11 @@
 """Reads a recipe from YAML and `--set` flags, with errors that name the key."""
 
-import difflib
 import glob
 import itertools
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,16 @@ from pydantic import ValidationError
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
+from .hints import hint
 from .locations import is_hub_id
-from .recipe import Recipe, keys
+from .recipe import Recipe, Source, keys
 
 MAX_RECIPE_BYTES = 1 << 20
 _TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
+_PLACES = (
+    *("model.name", "model.adapter", "data.path", "data.eval_path", "data.chat_template"),
+    *("script", "script_files"),
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,6 +61,11 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     return _build(_parse(_read(path), str(path)), path, overrides)
 
 
+def recipe_from(document: Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    """Paths are relative to the working directory, and may be `Path`s."""
+    return _build(json.loads(json.dumps(document, default=os.fspath)), Path("recipe"), overrides)
+
+
 def write_recipe(recipe: Recipe, path: Path) -> None:
     path.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
 
@@ -70,12 +80,19 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         raise SkerryError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
     document = {key: value for key, value in document.items() if value is not None}
     overridden = {_override(document, override) for override in overrides}
-    for key in ("model.name", "data.path", "data.eval_path", "data.chat_template"):
-        section, name = key.split(".")
-        values = document.get(section)
-        if isinstance(values, dict) and isinstance(values.get(name), str) and values[name]:
-            folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
-            values[name] = _locate(key, values[name], folders)
+    for key in _PLACES:
+        section, _, name = key.rpartition(".")
+        folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
+        _locate_in(document.get(section) if section else document, name, key, folders)
+    if isinstance(data := document.get("data"), dict) and isinstance(data.get("mix"), list):
+        data["mix"] = [{"path": it} if isinstance(it, str) else it for it in data["mix"]]
+        folders = [Path.cwd()] * ("data.mix" in overridden) + [path.parent]
+        for source, name in itertools.product(data["mix"], ("path", "eval_path")):
+            _locate_in(source, name, f"data.{name}", folders)
+    if isinstance(listed := document.get("script_requirements"), str) and listed.endswith(".txt"):
+        folder = Path.cwd() if "script_requirements" in overridden else path.parent
+        lines = (re.sub(r"(^|\s)#.*", "", it).strip() for it in _read(folder / listed).splitlines())
+        document["script_requirements"] = list(filter(None, lines))
     if isinstance(mirror := document.get("mirror"), dict) and isinstance(mirror.get("url"), str):
         folder = Path.cwd() if "mirror.url" in overridden else path.parent
         if mirror["url"] and "://" not in mirror["url"]:
@@ -98,7 +115,7 @@ def _read(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise SkerryError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+        raise SkerryError(f"Cannot read {_kind(path)}{path}: {error.strerror}.") from None
     if len(data) > MAX_RECIPE_BYTES:
         raise SkerryError(f"{path} is over 1 MiB, too large for a recipe. Is it the data?")
     try:
@@ -108,6 +125,10 @@ def _read(path: Path) -> str:
     # Editors, web pages and chat leave fences, tabs and no-break spaces, which YAML refuses.
     text = re.sub(r"(?m)^```.*", "", text)
     return re.sub(r"(?m)(^|(?<=:))\s+", lambda it: it[0].expandtabs(4).replace("\xa0", " "), text)
+
+
+def _kind(path: Path) -> str:
+    return "" if path.suffix == ".txt" else "the recipe "
 
 
 def _parse(text: str, source: str) -> Any:
@@ -130,10 +151,20 @@ def _override(document: dict[str, Any], override: str) -> str:
             raise SkerryError(f"--set {key}: {section} is not a section.")
         document = document[section]
     takes_text = (
-        name.endswith(("name", "path", "revision", "split", "subset", "class")) and text != "null"
+        name.endswith(("name", "path", "revision", "split", "subset", "class", "adapter"))
+        and text != "null"
     )
     document[name] = text if takes_text else _parse(text, f"--set {key}")
     return key
+
+
+def _locate_in(values: Any, name: str, key: str, folders: Sequence[Path]) -> None:
+    def located(value: Any) -> Any:
+        return _locate(key, value, folders) if isinstance(value, str) and value else value
+
+    if isinstance(values, dict) and name in values:
+        given = values[name]
+        values[name] = list(map(located, given)) if isinstance(given, list) else located(given)
 
 
 def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
@@ -147,7 +178,7 @@ def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
     if key == "model.name":
         is_remote = bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value))
     else:
-        is_remote = is_hub_id(value) and not value.endswith(".jinja")
+        is_remote = is_hub_id(value) and not (value.endswith(".jinja") or key.startswith("script"))
     return value if is_remote else candidates[0]
 
 
@@ -157,23 +188,20 @@ def _explain(item: Any) -> tuple[str, str]:
     given = ".".join(str(part) for part in item["loc"])
     message = item["msg"].removeprefix("Value error, ")
     if item["type"] == "extra_forbidden":
-        return given, f"{given} is not a recipe key. Did you mean {_nearest(given, known)}?"
+        if re.match(r"data\.mix\.\d+\.", given):
+            return (
+                given,
+                f"{given} is not a key of a source. It takes {', '.join(Source.model_fields)}.",
+            )
+        return given, f"{given} is not a recipe key. {hint(given, known)}"
     if item["type"] == "missing":
         return given, f"{given} is required."
-    if item["type"] == "model_type":
+    if item["type"] == "model_type" and not given.startswith("data.mix."):
         example = next(key for key in known if key.startswith(f"{given}.")).split(".")[-1]
         return given, f"{given} is a section: write it as `{given}: {{{example}: ...}}`."
     key = next((key for key in known if f"{given}.".startswith(f"{key}.")), None)
     if key is None:
         return given, f"{message}."
-    value = item["input"]
+    value, key = item["input"], given if key == "data.mix" else key
     shown = repr(value)[:40] if isinstance(value, str | int | float | None) else "as given"
     return key, f"{key} cannot be {shown}: {message[0].lower()}{message[1:]}."
-
-
-def _nearest(given: str, known: Sequence[str]) -> str:
-    def likeness(key: str) -> float:
-        pairs = (given, key), (given.split(".")[-1], key.split(".")[-1])
-        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-
-    return max([*known, *sorted({key.split(".")[0] for key in known})], key=likeness)

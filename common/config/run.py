@@ -10,12 +10,12 @@ from skerry.common.errors import SkerryError
 from skerry.common.tensors.layout import Layout
 from .recipe import Mirror, Recipe, keys
 
-Role = Literal["model", "data", "eval", "template", "code"]
+Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
 
 
 # A change to one of these would make the stored weights or the ledger mean something else.
 _FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments", "sync.layout")
-_FREE = ("model.dtype", "model.attn_implementation", "data.packing")
+_FREE = ("model.dtype", "model.attn_implementation", "model.known_as", "data.packing")
 _FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
     "data": {"packing": False},
     "train": {"gradient_checkpointing": False},
@@ -26,6 +26,7 @@ _FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
 _ROLES = {
     "task_class": "code",
     "model.name": "model",
+    "model.adapter": "adapter",
     **dict.fromkeys(["data.path", "data.split", "data.subset", "data.revision"], "data"),
     **dict.fromkeys(["data.eval_path", "data.eval_split"], "eval"),
     "data.chat_template": "template",
@@ -72,6 +73,8 @@ class Spec:
     vocabulary: Vocabulary | None = None
     notes: tuple[str, ...] = ()
     """What the user should know about the data and the model."""
+    companion_bytes: int = 0
+    """The size of the archive with the config and tokenizer of a user's own model."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,9 @@ class Run:
 
     def require_fit(self, other: "Run") -> None:
         """Refuses `other`'s recipe if this run's stored state would not fit it."""
-        for key, _ in keys():
+        if _reading_of(self.recipe) != _reading_of(other.recipe):
+            raise _misfit("the sources of data.mix, their weights or their columns have changed")
+        for key in (key for key, _ in keys() if key != "data.mix"):
             old, new = _lookup(self.recipe, key), _lookup(other.recipe, key)
             role = _ROLES.get(key, "")
             if self.content(role) and other.content(role):
@@ -133,6 +138,7 @@ class Exported(Run):
     revision: str | None = None
     """The base model's."""
     vocabulary: Vocabulary | None = None
+    eval_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,12 @@ def as_in_format_1(recipe: Recipe, sections: Collection[str] = _FORMAT_1_DEFAULT
             changes = {key: it for key, it in old.items() if getattr(section, key) == "auto"}
             recipe = recipe.model_copy(update={name: section.model_copy(update=changes)})
     return recipe
+
+
+def _reading_of(recipe: Recipe) -> list[object]:
+    """Of a mix, all but where its files are."""
+    places = {"path", "split", "subset", "revision", "eval_path", "eval_split"}
+    return [it.model_dump(exclude=places) for it in (recipe.data.mix if recipe.data else ())]
 
 
 def _misfit(problem: str) -> SkerryError:

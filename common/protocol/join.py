@@ -9,6 +9,7 @@ from skerry.common import documents
 from skerry.common.errors import SkerryError
 
 JOIN_VARIABLE = "SKERRY_JOIN"
+NAME_VARIABLE = "SKERRY_NAME"
 _MAX_BYTES = 1 << 20
 
 

@@ -8,6 +8,7 @@ from skerry.common.errors import SkerryError
 PROTOCOL = 1
 HEARTBEAT_SECONDS = 0.5
 MAX_NAME_LENGTH = 100
+MAX_FIGURES, MAX_ANSWER_LENGTH = 200, 8000
 
 
 def check_name(name: str) -> None:
@@ -35,6 +36,12 @@ class Welcome:
 
 
 @dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
 class Report:
     steps: int = 0
     tokens: int = 0
@@ -53,6 +60,9 @@ class Report:
     peak_memory: int = field(default=0, compare=False)
     gpu_use: float | None = field(default=None, compare=False)
     dropped_rows: int = 0
+    evaluated_figures: tuple[Figure, ...] = ()
+    evaluated_answers: tuple[str, ...] = ()
+    out_of_work: bool = False
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,9 @@ class SyncerServicer(object):
 
     def Create(self, request_iterator, context):
         """The first learner creates the run: one blob with the layout as JSON, then one blob of fp32
-        values for each fragment. All of it is committed at once. Fails with ABORTED while another
-        learner is at it, and with ALREADY_EXISTS afterwards.
+        values for each fragment, and one with the model's config and tokenizer if the first gives its
+        size. All of it is committed at once. Fails with ABORTED while another learner is at it, and
+        with ALREADY_EXISTS afterwards.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

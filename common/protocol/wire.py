@@ -16,6 +16,7 @@ from . import skerry_pb2 as pb
 CHUNK_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 2 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
+MAX_COMPANION_BYTES = 256 << 20
 PING_MS = 2_000
 WORTHWHILE = 0.95
 """Data is sent compressed if that takes it under this share of its size."""

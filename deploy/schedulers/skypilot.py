@@ -105,6 +105,7 @@ def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
     elif it.cloud == "aws" and it.kind and it.kind.may_have_nvswitch:
         # With this SkyPilot takes AWS's Deep Learning image, which has the fabric manager.
         needs["network_tier"] = "best"
+    more = " script" * bool(request.recipe.script_requirements)
     command = f"exec {_PYTHON} {shlex.join(request.node_arguments(name, 'SKYPILOT_NODE_RANK'))}"
     command += ' --first-node "$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"' * (it.nodes > 1)
     return {
@@ -113,7 +114,7 @@ def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
         "resources": needs,
         "file_mounts": {"~/skerry/build": str(folder / "build")},
         "secrets": dict.fromkeys([JOIN_VARIABLE, *request.secrets]),
-        "setup": f"bash ~/skerry/build/setup.sh {'auto' if it.gpus else 'cpu'}\n",
+        "setup": f"bash ~/skerry/build/setup.sh {'auto' if it.gpus else 'cpu'}{more}\n",
         "run": command + "\n",
     }
 

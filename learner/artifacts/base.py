@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -37,6 +38,10 @@ class Base:
     """If so the Hub is not asked, since each request would be slow to fail with no internet."""
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     is_lenient: bool = False
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Of its config."""
+    adapter: Path | None = None
+    """The folder of an adapter to go on from."""
 
     @classmethod
     def find(
@@ -116,11 +121,33 @@ class Base:
 
     def config(self) -> Any:
         config = self.load(transformers.AutoConfig)
+        config = self._overridden(config) if self.overrides else config
         # transformers would download and run a kernel that a config names by its Hub id.
         for part in (config, config.get_text_config()):
             if "/" in str(part._attn_implementation) and not self.trust_remote_code:
                 raise _needs_trust(self.name)
         return config
+
+    def _overridden(self, config: Any) -> Any:
+        """A key that only the language model's config has goes there."""
+        values, text = config.to_dict(), config.get_text_config()
+        inner = next((values[key] for key in values if getattr(config, key, None) is text), values)
+        for key, value in self.overrides.items():
+            if key in ("rope_theta", "rope_scaling") and inner.get("rope_parameters"):
+                rope = inner["rope_parameters"]
+                new = dict(value) if isinstance(value, dict) else {key: value}
+                new |= {"rope_type": new.pop("type")} if "type" in new else {}
+                # Gemma 3 has one set for each kind of layer.
+                rope.get("full_attention", rope).update(new)
+            elif key in values or key in inner:
+                (values if key in values else inner)[key] = value
+            else:
+                near = "".join(f" Did you mean {it}?" for it in get_close_matches(key, inner, 1))
+                raise SkerryError(f"model.config: the config of {self.name} has no {key}.{near}")
+        try:
+            return type(config).from_dict(values)
+        except Exception as error:  # Each config checks its values in its own way.
+            raise SkerryError(f"model.config: {' '.join(str(error).split())[:300]}") from None
 
     def folder(self, weights: bool) -> Path:
         """The folder with the model's files. A Hub model is downloaded first."""

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from skerry.common.config.cache import cache_folder
+from skerry.common.config.publishing import RUN_FILE
 from skerry.common.errors import SkerryError, first_line
-
-RUN_FILE = "skerry.json"
-"""The run behind an export. It lets `skerry eval` find the held-out rows."""
 
 _PROBE = ".skerry-probe"
 # Weights of another kind would be loaded in place of the new ones. Other files stay.

@@ -1,12 +1,12 @@
 """A run's trained weights, the options of their export, and its model card."""
 
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import TypeVar
 
 import yaml
 from torch import Tensor, nn
 
+from skerry.common.config.publishing import publishable
 from skerry.common.config.run import Run, Spec
 from skerry.learner.weights import fragments
 
@@ -21,6 +21,7 @@ class Trained:
     step: int
     held_out_loss: float | None = None
     warnings: list[str] = field(default_factory=list)
+    companion: bytes = b""
 
     def load_into(self, model: _Model) -> _Model:
         """Sets the model's trainable parameters, which must be the run's."""
@@ -32,15 +33,8 @@ class Trained:
 
 
 def model_card(trained: Trained, is_adapter: bool) -> str:
-    """The export's README. Paths and URLs keep only their last part, as it may be published."""
-    recipe = trained.run.without_mirror().recipe.model_dump(mode="json")
-    for section, key in (
-        ("model", "name"),
-        *(("data", it) for it in ("path", "eval_path", "chat_template")),
-    ):
-        value = recipe[section][key]
-        if value and (value.startswith("/") or "://" in value):
-            recipe[section][key] = PurePosixPath(value.partition("?")[0]).name
+    """The export's README."""
+    recipe = publishable(trained.run.recipe).model_dump(mode="json")
     recipe["model"]["revision"] = trained.spec.model_revision
     is_diffusion = recipe["task"] == "diffusion"
     header: dict[str, object] = {"library_name": "diffusers", "tags": ["skerry"]}

@@ -63,13 +63,17 @@ def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
     return description
 
 
-def create(join: Join, seconds: float, spec: Spec, fragments: list[Floats]) -> None:
+def create(
+    join: Join, seconds: float, spec: Spec, fragments: list[Floats], companion: bytes = b""
+) -> None:
     """Offers initial weights, and returns once the run exists, with these or another learner's."""
 
     def chunks() -> Iterator[pb.Chunk]:
         yield from wire.to_chunks(documents.dump(spec))
         for values in fragments:
             yield from wire.to_chunks(values)
+        if companion:
+            yield from wire.to_chunks(companion)
 
     def offer(channel: Channels) -> None:
         for attempt in itertools.count():

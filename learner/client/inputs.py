@@ -1,5 +1,6 @@
 """Finds a run's model, data and code files on this machine, or fetches them."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,12 @@ class RunInputs:
     def files(self, role: str) -> list[Path]:
         """The files of one role, fetched from the syncer if this machine lacks them."""
         return bootstrap.local_files(self.run, role, self.join)
+
+    def of_part(self, prefix: str) -> "RunInputs":
+        """With only the rows of one of `Data.parts`."""
+        rows = ("data", "eval")
+        files = tuple(it for it in self.run.files if it.role in rows and it.name.startswith(prefix))
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, files=files))
 
     def folder(self, role: str) -> Path | None:
         """The folder that the names of that role's files are relative to."""

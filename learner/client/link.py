@@ -24,7 +24,7 @@ from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol.join import Join
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Bytes
-from skerry.learner.core.plan import Encode, Fetched, Plan
+from skerry.learner.core.plan import Encode, Fetched, Measurement, Plan
 from skerry.learner.core.replica import Replica, Usage
 from . import transfers
 from .transfers import Channels, on_disk
@@ -77,12 +77,17 @@ class Link:
             self._changed.notify_all()
 
     def loaded(
-        self, holds: Sequence[bool], allocate: Callable[[int], Bytes], steps_ahead: int = 1
+        self,
+        holds: Sequence[bool],
+        allocate: Callable[[int], Bytes],
+        steps_ahead: int = 1,
+        rows_per_step: int | None = None,
     ) -> None:
         """The model is in place. From now on broadcasts arrive in memory from `allocate`."""
         with self._changing() as replica:
             replica.loaded(holds)
             replica.steps_ahead, self._allocate = steps_ahead, allocate
+            replica.rows_per_step = rows_per_step or replica.rows_per_step
 
     def stepped(
         self, tokens: int, seconds: float, loss: float | None, as_planned: bool, usage: Usage
@@ -125,9 +130,13 @@ class Link:
         with self._changing() as replica:
             replica.encoded(encode, payload)
 
-    def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
+    def evaluated(self, global_step: int, found: Measurement, seconds: float) -> None:
         with self._changing() as replica:
-            replica.evaluated(global_step, loss, seconds)
+            replica.evaluated(global_step, found, seconds)
+
+    def out_of_work(self) -> None:
+        with self._changing() as replica:
+            replica.leave(is_out_of_work=True)
 
     def abandon(self) -> None:
         """Frees this learner's place now, and not when its lease ends."""

@@ -1,6 +1,6 @@
 """The plan of what the training thread does at one step boundary. All ranks get the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from skerry.common.tensors.codec import Payload
 from .rows import Spans
@@ -56,3 +56,12 @@ class Plan:
     is_late: bool = False
     """Rounds had been merged when this incarnation began."""
     finished: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a learner finds when a plan asks it to score the anchor."""
+
+    loss: float
+    figures: dict[str, float] = field(default_factory=dict)
+    answers: tuple[str, ...] = ()

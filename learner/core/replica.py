@@ -15,13 +15,15 @@ from dataclasses import dataclass, field
 from skerry.common.config.recipe import Recipe
 from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer
-from .plan import Apply, Encode, Fetched, Plan
+from .plan import Apply, Encode, Fetched, Measurement, Plan
 from .rows import RowQueue, spans
 
 # Downloads stop this far ahead of a training thread that is not applying them.
 _INBOX_UPDATES = 8
 _INBOX_UPDATES_WHILE_LOADING = 32
 _SMOOTHING = 0.3
+_BAD_LOSS_STEPS = 10
+"""For how long a loss that is not finite is reported."""
 
 Usage = tuple[int, float | None]
 """Peak memory and GPU use."""
@@ -58,14 +60,14 @@ class Replica:
         """
         self._identity = hello
         self._recipe = recipe
-        self._rows_per_step = recipe.train.batch_size if uses_rows else 0
+        self.rows_per_step = recipe.train.batch_size if uses_rows else 0
         self._fragments = [_Fragment(0 if held else None) for held in holds]
         self._seen = (0, 0)
         self._heard_at = 0.0
         self._step_seconds = 0.0
         self._timed_steps = 0
         self._boundaries = 0
-        self._leaving = False
+        self._leaving = self._is_out_of_work = False
         self.connection: int | None = None
         self.steps_ahead = 1
         """For how many steps after its own a plan names the likely rows."""
@@ -82,6 +84,8 @@ class Replica:
         self._in_step = False
         self._steps = self._tokens = self.dropped_rows = 0
         self._loss: float | None = None
+        self._bad_loss_until = 0
+        self._measurement = Measurement(math.nan)
         self._rows = RowQueue()
         self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
         for fragment in self._fragments:
@@ -112,12 +116,16 @@ class Replica:
         self._rows.update(directive.leases, directive.keep_rows)
 
     def report(self) -> messages.Report:
+        asked = self._directive.evaluate if self._directive else ()
+        is_asked = asked and sum(asked) == self._evaluated[0]
+        found = self._measurement if is_asked else Measurement(math.nan)
+        figures = [messages.Figure(*it) for it in found.figures.items() if math.isfinite(it[1])]
         return messages.Report(
             steps=self._steps,
             tokens=self._tokens,
             cursor=self._rows.cursor,
             step_seconds=self._step_seconds,
-            loss=self._loss,
+            loss=math.inf if self._steps < self._bad_loss_until else self._loss,
             ready=self._ready,
             idle=not self._in_step,
             leaving=self._leaving,
@@ -130,6 +138,9 @@ class Replica:
             peak_memory=self.usage[0],
             gpu_use=self.usage[1],
             dropped_rows=self.dropped_rows,
+            evaluated_figures=tuple(figures[: messages.MAX_FIGURES]),
+            evaluated_answers=tuple(it[: messages.MAX_ANSWER_LENGTH] for it in found.answers),
+            out_of_work=self._is_out_of_work,
         )
 
     @property
@@ -209,12 +220,15 @@ class Replica:
         self._steps += 1
         self._tokens += tokens
         self._rows.trained() if as_planned else self._rows.put_back()
-        if loss is not None:
+        if loss is not None and not math.isfinite(loss):
+            self._bad_loss_until = self._steps + _BAD_LOSS_STEPS
+        elif loss is not None:
             self._loss = loss if self._loss is None else self._loss + 0.1 * (loss - self._loss)
 
-    def leave(self) -> None:
+    def leave(self, is_out_of_work: bool = False) -> None:
         """Take no more steps. Call it at a boundary."""
         self._leaving = True
+        self._is_out_of_work |= is_out_of_work
 
     def unapplied(self) -> list[Fetched]:
         inboxes = ((index, it.inbox) for index, it in enumerate(self._fragments))
@@ -237,8 +251,8 @@ class Replica:
             return Plan(applies)
         in_touch = now - self._heard_at < self._recipe.sync.outage_seconds
         may_train = directive.train and in_touch and not self._leaving
-        rows = self._rows.take(self._rows_per_step) if may_train else ()
-        self._in_step = may_train and (bool(rows) or not self._rows_per_step)
+        rows = self._rows.take(self.rows_per_step) if may_train else ()
+        self._in_step = may_train and (bool(rows) or not self.rows_per_step)
         clock = directive.clock
         ahead = clock.progress_per_step * (self._steps - clock.at_step + 0.5)
         return Plan(
@@ -248,7 +262,7 @@ class Replica:
             evaluate=sum(pinned) if pinned and self._holds(pinned) else None,
             train=self._in_step,
             rows=rows,
-            likely_next_rows=spans(self._rows.peek(self.steps_ahead * self._rows_per_step)),
+            likely_next_rows=spans(self._rows.peek(self.steps_ahead * self.rows_per_step)),
             progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
             lr_scale=clock.lr_scale,
             is_late=any(self._join_at or ()),
@@ -259,9 +273,11 @@ class Replica:
         if it := self._fragments[encode.fragment].open:
             it.payload = payload
 
-    def evaluated(self, global_step: int, loss: float, seconds: float) -> None:
+    def evaluated(self, global_step: int, found: Measurement, seconds: float) -> None:
         if self._ready:
+            loss = None if math.isnan(found.loss) else found.loss
             self._evaluated, self.has_news = (global_step, loss, seconds), True
+            self._measurement = found
 
     def _pinned_versions(self) -> tuple[int, ...]:
         """The versions at which the anchor must stop to be scored. Declines if it is past them."""

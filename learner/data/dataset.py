@@ -81,7 +81,10 @@ class Dataset:
         """The longest row's tokens, with a margin, estimated from the rows with the most bytes."""
         found = (self.encode(index) for index in self.cache.longest(32))
         lengths = [
-            it.tokens if isinstance(it, Example) else self.encoder.max_length for it in found
+            max(side.tokens for side in it.sides)
+            if isinstance(it, Example)
+            else self.encoder.max_length
+            for it in found
         ]
         return min(self.encoder.max_length, int(1.1 * max(lengths)))
 

@@ -91,18 +91,20 @@ class RowCache:
         cutter: Callable[[], TextCutter],
         split: str | None = None,
         is_lenient: bool = False,
+        shapes: type[Shapes] = Shapes,
     ) -> None:
         """`files` are paths with their digests. Only plain text needs the cutter."""
         self.paths, self._data, self._cutter = [path for path, _ in files], data, cutter
-        self._split, self._is_lenient = split, is_lenient
-        is_header = Shapes(data).is_header
+        self._split, self._is_lenient, self._shapes = split, is_lenient, shapes
+        is_header = shapes(data).is_header
         self._kinds = [
             format_of(it.name) if is_lenient else readers.kind_of(it, data.encoding, is_header)
             for it in self.paths
         ]
         cutting = cutter().identity if "text" in self._kinds else None
         options = data.columns.model_dump(), data.ignore_columns, data.encoding, split, is_lenient
-        identity = FORMAT, self._kinds, [digest for _, digest in files], options, cutting
+        digests = [digest for _, digest in files]
+        identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         touch(folder)
@@ -166,7 +168,7 @@ class RowCache:
 
     def _normalized(self, file: int, summary: Summary) -> Iterator[tuple[int, Row]]:
         path, kind = self.paths[file], self._kinds[file]
-        shapes = Shapes(self._data, self._split, self._is_lenient)
+        shapes = self._shapes(self._data, self._split, self._is_lenient)
         rows = readers.read_rows(
             path, self._data.encoding, shapes.is_header, lambda it: self._cutter()(it), kind
         )

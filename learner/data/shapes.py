@@ -20,20 +20,20 @@ IGNORED = -100
 Row = dict[str, Any]
 Marks = tuple[str, ...]
 
-_CHAT = "messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue"
-_ASKED = "instruction", "prompt", "question", "query", "problem", "input", "inputs", "input_text"
+CHAT = "messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue"
+ASKED = "instruction", "prompt", "question", "query", "problem", "input", "inputs", "input_text"
 _ANSWERED = "completion", "output", "response", "solution", "answer", "targets", "output_text"
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
 # The sets of columns that mark a shape. The first that a row has wins.
 _MARKS: tuple[Marks, ...] = (
     *(("input_ids", it) for it in ("labels", *_MASKS)),
-    *((it,) for it in _CHAT[:3]),
+    *((it,) for it in CHAT[:3]),
     *(("prompt", it) for it in ("completion", "response")),
     *(("instruction", it) for it in ("output", "response")),
     ("input", "output"),
     ("text",),
-    *((it,) for it in _CHAT[3:]),
-    *itertools.product(_ASKED, _ANSWERED),
+    *((it,) for it in CHAT[3:]),
+    *itertools.product(ASKED, _ANSWERED),
     ("input_ids",),
 )
 _SYSTEM = "system", "system_prompt", "system_message", "system_instruction", "systeminstruction"
@@ -108,18 +108,21 @@ class Shapes:
     def _normalized(self, value: Any) -> Row:
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object with columns, not {type(value).__name__}.")
-        row = self.audit.fields(self._standardized(value), "column")
+        return self._shaped(self._standardized(value), value)
+
+    def _shaped(self, values: Row, given: Row) -> Row:
+        row = self.audit.fields(values, "column")
         marks = self._marks_in(row.values)
         self._refuse_other_tasks(row, marks)
         if marks is None:
-            raise BadRow(self._advice(value))
+            raise BadRow(self._advice(given))
         if marks[0] == "input_ids":
             found = _tokens(row)
         elif marks == ("text",):
             found = {"text": as_text(row.take("text"), "text")}
         else:
             found = self._conversation(row, marks)
-        passed_over = {*_ASKED, *_ANSWERED, *_CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
+        passed_over = {*ASKED, *_ANSWERED, *CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
         is_chosen = bool(self._renamed) or "input_ids" in found
         self.audit.settle(found, passed_over if is_chosen else ())
         return found
@@ -237,8 +240,10 @@ class Shapes:
 
 
 def _preference(name: str) -> str:
+    task = "`task: dpo`" if name in ("chosen", "rejected") else "A script with TRL's KTOTrainer"
     return (
-        f"the column {name} marks preference data, whose bad answers would be trained as good ones."
+        f"the column {name} marks preference data, whose bad answers would be trained as good "
+        f"ones. {task} takes such rows."
     )
 
 

@@ -33,6 +33,11 @@ class Example:
     """Before truncation. For a very long row it is an estimate."""
 
     @property
+    def sides(self) -> tuple["Example", ...]:
+        """Its sequences."""
+        return (self,)
+
+    @property
     def tokens(self) -> int:
         return len(self.input_ids)
 
@@ -73,7 +78,7 @@ class Encoder:
 
     def encode(self, row: Row) -> Example | str:
         """The example, or the reason to drop the row. Raises BadRow if it is unfit."""
-        if "prompt" in row and self.pairs_are_chat:
+        if "prompt" in row and self.pairs_are_chat and not row.get("is_joined"):
             row = {"messages": [said("user", row["prompt"]), said("assistant", row["completion"])]}
         if reason := self._reason_to_drop(row):
             return reason

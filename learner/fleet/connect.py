@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Self
+from typing import ClassVar, Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,11 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from skerry.common.config.run import Description
 from skerry.common.errors import EXIT_RETRYABLE, SkerryError
-from skerry.common.protocol.join import load_join
+from skerry.common.protocol.join import NAME_VARIABLE, load_join
 from skerry.common.protocol.messages import check_name
+from skerry.learner.artifacts import companion
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
-from skerry.learner.core.plan import Fetched, Plan
+from skerry.learner.core.plan import Fetched, Measurement, Plan
 from skerry.learner.device.memory import UsageMeter
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import fragments
@@ -35,6 +36,9 @@ _LEAVE_SECONDS = 3.0
 
 class Fleet:
     """A learner's membership of a run, from `connect`. Use it in a `with` block, or `close` it."""
+
+    _latest: ClassVar["Fleet | None"] = None
+    """For the runner of a recipe's script, which must know how that has ended."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer | None, request: JoinRequest, ranks: Ranks
@@ -53,14 +57,15 @@ class Fleet:
         if request.name:
             check_name(request.name)
         spec, self._weights, holds = join_run(model, request, ranks)
-        self._held_out_loss, self._eval_rows = request.held_out_loss, spec.eval_rows
+        self._measure, self._eval_rows = request.measure, spec.eval_rows
         self._link, self._meter = request.link, UsageMeter(self._weights.device)
         if ranks.rank == 0:
             where = request.join, request.description, spec, request.name
             self._link = self._link or Link(*where, holds)
             ahead = STEPS_AHEAD if self._sampler else 1
-            self._link.loaded(holds, self._weights.copier.allocate, ahead)
+            self._link.loaded(holds, self._weights.copier.allocate, ahead, request.rows_per_step)
         self._preemption = PreemptionSignal(request.signals)
+        Fleet._latest = self if recipe.script else None
         try:
             self._await_step(self._is_told_to_leave())
         except BaseException:
@@ -124,6 +129,11 @@ class Fleet:
     def close(self) -> None:
         """Push the unmerged work, and leave. The step that finishes the run does it too."""
         try:
+            if self._is_open and self._link and not self.finished:
+                log.warning(
+                    "This learner's loop has ended at %.0f%% of the run.", 100 * self.progress
+                )
+                self._link.out_of_work()
             if self._is_open:
                 self._leave()
         finally:
@@ -192,14 +202,14 @@ class Fleet:
             self._evaluate(plan.evaluate)
 
     def _evaluate(self, global_step: int) -> None:
-        began, loss = time.monotonic(), math.nan
-        if self._held_out_loss:
+        began, found = time.monotonic(), Measurement(math.nan)
+        if self._measure:
             with self._weights.at_anchor():
-                loss = self._held_out_loss(self._eval_rows)
+                found = self._measure(self._eval_rows)
         seconds = time.monotonic() - began
         self._step_began += seconds
         if self._link:
-            self._link.evaluated(global_step, loss, seconds)
+            self._link.evaluated(global_step, found, seconds)
 
     def _decide(self, wait: bool) -> tuple[Plan, list[Fetched]]:
         assert self._link is not None, "only rank 0 decides"
@@ -241,7 +251,8 @@ def connect(
             plain, in DistributedDataParallel, or sharded by `fully_shard`. Its buffers and frozen
             parameters are neither sent, checked nor exported.
         join: The syncer's join.json. Without it, SKERRY_JOIN holds that file's content.
-        name: A restarted learner that keeps its name replaces its old self at once.
+        name: A restarted learner that keeps its name replaces its old self at once. SKERRY_NAME,
+            which a recipe's script is started with, takes its place.
         syncer: HOST:PORT, in place of the join file's address.
         optimizer: Its state is cleared whenever the syncer resets this learner.
         rows: The length of the data set, which must be the same everywhere, for `Fleet.sampler`.
@@ -250,20 +261,37 @@ def connect(
         SkerryError: The join file, the model or the recipe does not fit.
         RetryableError: The syncer cannot be reached.
     """
-    fragments.trainable(model)
-    ranks, where = Ranks(), load_join(join, syncer)
-    description = ranks.decide(Description, lambda: bootstrap.describe(where))
-    if (task := description.run.recipe.task) != "custom":
-        raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
-    train = description.run.recipe.train
+    ranks = Ranks()
+    request = request_for(model, join, name, syncer, ranks)
     if rows is not None and rows < 1:
         raise SkerryError(f"rows must be the length of the data set, not {rows}.")
+    train = request.description.run.recipe.train
     if not (rows or train.max_tokens or train.max_rounds):
         raise SkerryError(
             "This run's budget is train.epochs, so connect() needs rows=len(dataset)."
         )
-    offloads = train.anchor == "cpu"
-    request = JoinRequest(
-        where, description, name, rows or 0, offloads_anchor=offloads, wants_sampler=bool(rows)
-    )
+    request = dataclasses.replace(request, rows=rows or 0, wants_sampler=bool(rows))
     return Fleet(model, optimizer, request, ranks)
+
+
+def request_for(
+    model: nn.Module,
+    join: str | os.PathLike[str] | None,
+    name: str | None,
+    syncer: str | None,
+    ranks: Ranks,
+    tokenizer: object = None,
+) -> JoinRequest:
+    """For a model of the user's own."""
+    fragments.trainable(model)
+    where = load_join(join, syncer)
+    description = ranks.decide(Description, lambda: bootstrap.describe(where))
+    if (task := description.run.recipe.task) != "custom":
+        raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
+    return JoinRequest(
+        where,
+        description,
+        os.environ.get(NAME_VARIABLE) or name,
+        offloads_anchor=description.run.recipe.train.anchor == "cpu",
+        companion=lambda: companion.pack(fragments.unwrapped(model), tokenizer),
+    )

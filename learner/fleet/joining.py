@@ -16,6 +16,7 @@ from skerry.common.tensors import codec, layout
 from skerry.common.tensors.kernels import Floats
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
+from skerry.learner.core.plan import Measurement
 from skerry.learner.device import spill
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import fragments
@@ -35,13 +36,16 @@ class JoinRequest:
     chat_template: str | None = None
     vocabulary: Vocabulary | None = None
     notes: tuple[str, ...] = ()
-    held_out_loss: Callable[[int], float] | None = None
+    measure: Callable[[int], Measurement] | None = None
     """Scores the model as it stands, on this many rows."""
     offloads_anchor: bool = False
     signals: Sequence[signal.Signals] = (signal.SIGTERM,)
     wants_sampler: bool = False
     link: Link | None = None
     """On rank 0, if it has been downloading while the model loaded."""
+    rows_per_step: int | None = None
+    """For a trainer that draws its own rows, which the ledger then only counts."""
+    companion: Callable[[], bytes] = bytes
 
 
 def join_run(
@@ -68,9 +72,11 @@ def join_run(
 
     def create_run() -> Spec:
         patience = recipe.sync.outage_seconds
-        offer = dataclasses.replace(own, digests=tuple(map(str, digests)))
+        companion = request.companion()
+        digested = tuple(map(str, digests))
+        offer = dataclasses.replace(own, digests=digested, companion_bytes=len(companion))
         while (found := bootstrap.describe(request.join, patience).spec) is None:
-            bootstrap.create(request.join, patience, offer, offered)
+            bootstrap.create(request.join, patience, offer, offered, companion)
         return found
 
     spec = spec or ranks.decide(Spec, create_run)

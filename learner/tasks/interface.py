@@ -1,10 +1,10 @@
 """The interface that every task implements: its rows, its model and loss, and its export."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -71,6 +71,14 @@ class Objective(abc.ABC, Generic[Example]):
     device: torch.device
     dtype: torch.dtype
     can_checkpoint = False
+    figure_names: tuple[str, ...] = ()
+
+    def begin(self, examples: Sequence[Example], run: Callable[[], object]) -> None:
+        """Comes before the examples' passes. `run` makes those passes with no gradient."""
+
+    def figures(self, examples: Sequence[Example]) -> list[float]:
+        """Each of `figure_names`, summed over the examples that were just scored."""
+        return []
 
     def checkpoint(self, on: bool) -> None:
         """Whether activations are computed again in the backward pass, to save memory."""
@@ -167,6 +175,15 @@ class TaskInterface(abc.ABC):
     def vocabulary(self) -> Vocabulary | None:
         return None
 
+    @property
+    def earlier_eval_rows(self) -> int:
+        """The rows of a measurement in the run that this one goes on from, on the same data."""
+        return 0
+
+    def answers(self, prepared: Prepared) -> tuple[str, ...]:
+        """To `eval.prompts`. Every rank calls it."""
+        return ()
+
     def template_to_export(self) -> str | None:
         return None
 
@@ -176,11 +193,13 @@ class TaskInterface(abc.ABC):
         return [f"These files are not read: {listed(skipped)}."] if skipped else []
 
     def split(self, rows: int) -> tuple[range | None, range | None]:
-        """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""
         wanted = self.recipe.data.holdout_rows if self.recipe.data else "auto"
-        if self.inputs.pinned("eval"):
-            return None, None
-        count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
-        if count >= rows:
-            raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")
-        return (range(count, rows), range(count)) if count else (None, None)
+        return split(rows, 0 if self.inputs.pinned("eval") else wanted)
+
+
+def split(rows: int, wanted: int | Literal["auto"]) -> tuple[range | None, range | None]:
+    """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""
+    count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
+    if count and count >= rows:
+        raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")
+    return (range(count, rows), range(count)) if count else (None, None)

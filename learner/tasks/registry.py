@@ -21,6 +21,10 @@ def task_for(inputs: RunInputs) -> TaskInterface:
         from .diffusion.task import DiffusionTask
 
         return DiffusionTask(inputs)
+    if recipe.task == "dpo":
+        from .language.preference import PreferenceTask
+
+        return PreferenceTask(inputs)
     from .language.task import LanguageTask
 
     return LanguageTask(inputs)

@@ -20,6 +20,7 @@ from skerry.common.protocol.join import Join
 from skerry.common.tensors import layout
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.client.link import Link
+from skerry.learner.core.plan import Measurement
 from skerry.learner.device import process_group, spill
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
@@ -45,7 +46,9 @@ class Job:
     def __init__(self, inputs: RunInputs, ranks: Ranks, memory: DeviceMemory) -> None:
         self.task, self.recipe, self.ranks = task_for(inputs), inputs.run.recipe, ranks
         self.dataset, self.held_out = self.task.training_rows(), self.task.held_out_rows()
-        prepared = self.task.prepare(ranks, memory)
+        if self.recipe.eval.prompts and self.held_out is None:
+            raise SkerryError("eval.prompts needs held-out rows: set data.holdout_rows.")
+        self._prepared = prepared = self.task.prepare(ranks, memory)
         self.objective, self.placed = prepared.objective, prepared.placed
         self.longest, self.notes = prepared.longest, tuple(self.task.notes())
         for note in self.notes:
@@ -79,11 +82,12 @@ class Job:
             return 0
         planned = self.recipe.total_rows(len(self.dataset)) or 2**62
         limit = min(len(self.held_out), self.recipe.eval.max_rows)
-        return min(limit, max(_FEWEST_EVAL_ROWS, planned // 20))
+        return min(limit, self.task.earlier_eval_rows or max(_FEWEST_EVAL_ROWS, planned // 20))
 
-    def held_out_loss(self, rows: int) -> float:
+    def measure(self, rows: int) -> Measurement:
         assert self.held_out is not None
-        return held_out.score(self.passes, self.held_out, rows).loss
+        found = held_out.score(self.passes, self.held_out, rows)
+        return Measurement(found.loss, found.figures, self.task.answers(self._prepared))
 
 
 def join_fleet(
@@ -109,7 +113,7 @@ def join_fleet(
             chat_template=job.task.template_to_export(),
             vocabulary=job.task.vocabulary,
             notes=job.notes,
-            held_out_loss=job.held_out_loss,
+            measure=job.measure,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGINT),
             link=link,

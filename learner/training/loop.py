@@ -12,6 +12,7 @@ import torch
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import RowOrder, Spans
+from skerry.learner.data.mixture import Mixture
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.schedule import Schedule
@@ -41,7 +42,12 @@ class Prefetcher:
         own = [row for span in spans for row in range(*span)][self._ranks.rank :: self._ranks.size]
         # torch's generator takes only 32 bits of a seed.
         first = self._seed * 2654435761 + 2**31
-        return [self._rows.example(self._order.index(row), (first + row) % 2**32) for row in own]
+        return [self._rows.example(self._index(row), (first + row) % 2**32) for row in own]
+
+    def _index(self, row: int) -> int:
+        """A mixture's epochs differ in their rows, and not only in their order."""
+        earlier = row - row % len(self._rows) if isinstance(self._rows, Mixture) else 0
+        return earlier + self._order.index(row)
 
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Builds the inner optimizer: AdamW, or Muon beside it."""
+"""Builds the inner optimizer: AdamW in 32 or 8 bits, or Muon beside it."""
 
 import re
 from typing import Any
@@ -7,6 +7,8 @@ from torch import nn
 from torch.optim import AdamW, Muon, Optimizer
 
 from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.learner.weights.fragments import local
 
 
 def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
@@ -14,16 +16,44 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
     named = {name: it for name, it in model.named_parameters() if it.requires_grad}
     hidden = _hidden_matrices(model, named) if train.optimizer == "muon" else []
     rest = [it for name, it in named.items() if name not in hidden]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [it for it in rest if it.ndim > 1], "weight_decay": train.weight_decay},
         {"params": [it for it in rest if it.ndim <= 1], "weight_decay": 0.0},
     ]
     used = [group for group in groups if group["params"]]
+    if train.optimizer == "adamw_8bit":
+        return _in_8_bits(used, rate, train.betas)
     parts: list[Optimizer] = [AdamW(used, rate, train.betas, fused=True)] if used else []
     if not hidden:
         return parts[0]
     matrices, scaling = [named[name] for name in hidden], "match_rms_adamw"
     return _Together([*parts, Muon(matrices, rate, train.weight_decay, adjust_lr_fn=scaling)])
+
+
+def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, float]) -> Optimizer:
+    """bitsandbytes knows no sharded tensors, so it gets this rank's part of each."""
+    try:
+        from bitsandbytes.optim import AdamW8bit
+    except ImportError:
+        raise SkerryError("train.optimizer: adamw_8bit needs `pip install bitsandbytes`.") from None
+    parts = {it: local(it) for group in groups for it in group["params"] if local(it).numel()}
+
+    def lend_gradients(*_: object) -> None:
+        for parameter, part in parts.items():
+            part.data, part.grad = (
+                local(parameter),
+                None if parameter.grad is None else local(parameter.grad),
+            )
+
+    def drop_gradients(*_: object) -> None:
+        for part in parts.values():
+            part.grad = None
+
+    own = [it | {"params": [parts[p] for p in it["params"] if p in parts]} for it in groups]
+    optimizer: Optimizer = AdamW8bit(own, rate, betas)
+    optimizer.register_step_pre_hook(lend_gradients)
+    optimizer.register_step_post_hook(drop_gradients)
+    return optimizer
 
 
 def _hidden_matrices(model: nn.Module, named: dict[str, nn.Parameter]) -> list[str]:

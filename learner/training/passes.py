@@ -57,6 +57,10 @@ class Passes:
 
     def run(self, examples: Sequence[Counted], factor: float | None = None) -> Tensor:
         """This rank's summed loss, times `factor`. Without one, it takes no gradient."""
+        self.objective.begin(examples, lambda: self._run(examples, None))
+        return self._run(examples, factor)
+
+    def _run(self, examples: Sequence[Counted], factor: float | None) -> Tensor:
         while (loss := self.attempt(examples, self.limit, factor)) is None:
             if not self.shrink(examples, "ran out of memory"):
                 raise SkerryError(DOES_NOT_FIT)

@@ -27,7 +27,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
     if train.micro_batch_size != "auto":
         # It counts sequences, of which each may hold several rows if the recipe asks for packing.
         counts_sequences = (
-            recipe.task == "causal_lm" and recipe.data and recipe.data.packing is True
+            recipe.task in ("causal_lm", "dpo") and recipe.data and recipe.data.packing is True
         )
         tokens = train.micro_batch_size * length
         given = (

@@ -24,13 +24,22 @@ from .shards import ShardedFragment, shard_span
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The trainable parameters, by their names without any wrapper. A tied one appears once."""
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile and DistributedDataParallel."""
     while isinstance(
         inner := getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel
     ):
         model = inner.module
-    reshard(model)
+    return inner
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The trainable parameters, by their names without any wrapper. A tied one appears once."""
+    reshard(model := unwrapped(model))
     found = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad or not parameter.numel():
@@ -43,7 +52,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
             )
         if not parameter.is_contiguous():
             raise SkerryError(f"The trainable parameter {name} must be contiguous in memory.")
-        found[".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)] = parameter
+        found[plain_name(name)] = parameter
     if not found:
         raise SkerryError("The model has no trainable parameters.")
     return found
@@ -63,7 +72,7 @@ def unpack(layout: Layout, fragments: Iterable[Floats]) -> dict[str, Tensor]:
     return {spec.name: tensor for spec, tensor in zip(layout.tensors, tensors, strict=True)}
 
 
-def _local(parameter: Tensor) -> Tensor:
+def local(parameter: Tensor) -> Tensor:
     """This rank's flat view of a parameter. It is not kept, as the storage may be replaced."""
     tensor = parameter.detach()
     local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -96,7 +105,7 @@ class Weights:
             placements = list(getattr(parameter, "placements", ()))
             is_by_rows = len(placements) == 1 and placements[0].is_shard(0)
             low, high = shard_span(spec, ranks.rank, ranks.size) if is_by_rows else (0, -1)
-            if high - low != len(_local(parameter)):
+            if high - low != len(local(parameter)):
                 raise SkerryError(
                     f"{spec.name} must be sharded by rows over all ranks, as fully_shard does."
                 )
@@ -155,8 +164,8 @@ class Weights:
 
     def _segments(self, fragment: int) -> Segments:
         if self._sharded:
-            return self._sharded[fragment].segments(lambda index: _local(self._parameters[index]))
+            return self._sharded[fragment].segments(lambda index: local(self._parameters[index]))
         return [
-            (_local(self._parameters[piece.tensor])[piece.start : piece.stop], offset)
+            (local(self._parameters[piece.tensor])[piece.start : piece.stop], offset)
             for piece, offset in self._layout.placed(fragment)
         ]

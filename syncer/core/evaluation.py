@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Eval
+from skerry.common.protocol.messages import MAX_ANSWER_LENGTH, MAX_FIGURES, MAX_NAME_LENGTH
 from .peers import FleetView, Peer
 from .records import Evaluated
 from .state import RunState
@@ -89,7 +90,12 @@ class Evaluation:
         earlier = self._state.blow_up or self._state.best_held_out
         limit = 2 * abs(earlier.loss) + _BLOW_UP_MARGIN if earlier else math.inf
         has_blown_up = report.evaluated_loss > limit and not view.spent
-        return Evaluated(step, request.revision, report.evaluated_loss, has_blown_up)
+        given = report.evaluated_figures[:MAX_FIGURES]
+        figures = {it.name[:MAX_NAME_LENGTH]: it.value for it in given if abs(it.value) < 1e30}
+        answers = (it[:MAX_ANSWER_LENGTH] for it in report.evaluated_answers)
+        samples = tuple(zip(self._policy.prompts, answers, strict=False))
+        loss = report.evaluated_loss
+        return Evaluated(step, request.revision, loss, has_blown_up, figures, samples)
 
 
 def _able(view: FleetView) -> list[Peer]:

@@ -17,6 +17,8 @@ from .state import RunState
 STRIKES = 3
 """Refused pushes that get a name evicted, unless good ones come between."""
 
+OUT_OF_WORK = "its own loop has ended"
+
 _STALE_MERGES, _STALE_STEPS = 32, 768
 _AFTER_END = {
     "left": Next.DONE,
@@ -96,7 +98,7 @@ class Membership:
         if self._state.finished and (peer.report.leaving or (gone and silence > SILENT_SECONDS)):
             return "finished", "the run is finished"
         if peer.report.leaving and not peer.held and (gone or not peer.has_unmerged_steps):
-            return "left", "it asked to leave"
+            return "left", OUT_OF_WORK if peer.report.out_of_work else "it asked to leave"
         # Once the others have nothing left to do, waiting costs more than repeating its rows.
         lease = sync.lease_seconds
         if silence > (min(lease, max(lease / 4, SILENT_SECONDS)) if view.draining else lease):

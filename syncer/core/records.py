@@ -3,7 +3,7 @@
 These classes are a stored format: add fields with defaults, and never change a meaning.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -130,6 +130,9 @@ class Evaluated:
     loss: float
     has_blown_up: bool = False
     """If so, the run pauses."""
+    figures: dict[str, float] = field(default_factory=dict)
+    samples: tuple[tuple[str, str], ...] = ()
+    """Prompts, and their answers."""
     event: Literal["eval"] = "eval"
 
 

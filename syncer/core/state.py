@@ -156,6 +156,8 @@ class RunState:
     """The names that are refused, each with the reason."""
     blow_up: records.Evaluated | None = None
     """The last held-out loss that paused the run."""
+    base: records.Evaluated | None = None
+    """The measurement before any round."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -252,7 +254,7 @@ class RunState:
         if record.has_blown_up:
             self.paused, self.blow_up = True, record
         if record.global_step == 0:
-            self.base_loss = record.loss
+            self.base, self.base_loss = record, record.loss
         if self.best_held_out is None or record.loss < self.best_held_out.loss:
             self.best_held_out = record
 

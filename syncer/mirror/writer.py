@@ -153,6 +153,9 @@ class Mirror:
             name: self._grown(name, size, disk) for name, size in needed_files(disk, found).items()
         }
         disk.close()
+        if size := found.spec.companion_bytes:
+            name = directory.companion_file.name
+            files[name] = self._grown(name, size, live)
         files[events] = self._grown(events, events_size, live, joins_pieces=True)
         for path in (
             *(directory.run_file, directory.credentials_file),

@@ -9,6 +9,7 @@ HEADINGS = (
     *("loss", "sent", "received", "memory", "GPU"),
 )
 _DEPARTED_SHOWN = 16
+_FIGURES_SHOWN = 12
 
 
 def _number(value: float | None, form: str) -> str:
@@ -41,6 +42,9 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
         best = f"best {it['best_loss']:.4f} at step {it['best_step']}"
         base = _number(it["base_loss"], ".4f")
         found["held-out loss"] = f"{it['loss']:.4f}", f"{best}, base {base}"
+        for name, value in list(it.get("figures", {}).items())[:_FIGURES_SHOWN]:
+            base = _number(it["base_figures"].get(name), ".4f")
+            found[f"held-out {name}"] = f"{value:.4f}", f"base {base}"
     if rows["total"]:
         remark = "of {total:,}, {repeated:,} repeated".format(**rows)
         found["rows merged"] = f"{rows['merged']:,}", remark

@@ -55,6 +55,10 @@ class _Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, (value, about) in of_run(self._status).items():
             yield GaugeMetricFamily(f"skerry_{name}", about, value)
+        figures = GaugeMetricFamily("skerry_held_out", "Beside the loss", labels=["figure"])
+        for name, value in (self._status["held_out"] or {}).get("figures", {}).items():
+            figures.add_metric([name], value)
+        yield figures
         traffic = CounterMetricFamily("skerry_bytes", "On the wire", labels=["kind"])
         for kind, size in self._status["bytes"].items():
             traffic.add_metric([kind], size)

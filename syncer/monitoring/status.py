@@ -7,6 +7,7 @@ from typing import Any
 from skerry.common.config.run import Run, Spec
 from skerry.common.errors import listed
 from skerry.syncer.core.coordinator import Coordinator
+from skerry.syncer.core.membership import OUT_OF_WORK
 from skerry.syncer.core.pacing import OUTLIER
 from skerry.syncer.core.peers import Peer
 from skerry.syncer.core.records import Traffic, Usage
@@ -23,6 +24,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "state": "waiting",
         "live": live,
         "paused": False,
+        "stranded": False,
         "connections": 0,
         "waiting_for": "the first learner" if live else NOT_RUNNING,
         "global_step": 0,
@@ -68,6 +70,15 @@ def of_fleet(
         )
     if live and not state.finished:
         warnings += learner_warnings(learners, view.interval)
+    progress = core.budget.progress(core.members.peers.values())
+    is_stranded = not (state.finished or state.members) and any(
+        it.reason == OUT_OF_WORK for it in state.careers.values()
+    )
+    if is_stranded:
+        warnings.append(
+            f"The learners' own loops have ended at {progress:.0%} of the budget. Start them "
+            "again, with more epochs or steps, or end the run with `skerry finish`."
+        )
     return before_creation(run, live) | {
         "paused": state.paused,
         "connections": len(core.members.connected),
@@ -75,7 +86,8 @@ def of_fleet(
         "state": "finished" if state.finished else "running" if running else "waiting",
         "waiting_for": None if state.finished else waiting_for,
         "global_step": state.global_step,
-        "progress": core.budget.progress(core.members.peers.values()),
+        "progress": progress,
+        "stranded": is_stranded,
         "loss": state.loss,
         "tokens": state.merged_tokens,
         "trainable_params": spec.layout.parameters,
@@ -115,12 +127,19 @@ def _tidy(value: float) -> float:
 def _held_out(state: RunState) -> Status | None:
     if state.held_out is None or state.best_held_out is None:
         return None
+    before = dict(state.base.samples if state.base else ())
     return {
         "loss": state.held_out.loss,
         "step": state.held_out.global_step,
         "base_loss": state.base_loss,
         "best_loss": state.best_held_out.loss,
         "best_step": state.best_held_out.global_step,
+        "figures": state.held_out.figures,
+        "base_figures": state.base.figures if state.base else {},
+        "samples": [
+            {"prompt": prompt, "answer": answer, "base_answer": before.get(prompt)}
+            for prompt, answer in state.held_out.samples
+        ],
     }
 
 

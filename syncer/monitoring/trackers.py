@@ -2,10 +2,13 @@
 
 import importlib.util
 import logging
+import textwrap
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from skerry.common.config.publishing import publishable
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
@@ -22,22 +25,37 @@ _CLOSE_SECONDS = 8.0
 class Tracker(Protocol):
     def __init__(self, run: Run, directory: RunDir) -> None: ...
     def write(self, step: int, figures: dict[str, float]) -> None: ...
+    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None: ...
     def close(self) -> None: ...
 
 
 class TensorBoard:
     def __init__(self, run: Run, directory: RunDir) -> None:
         from tensorboard.summary import Writer
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._writer = Writer(str(directory.path / "tensorboard"))
+        self._texts = EventFileWriter(str(directory.path / "tensorboard"), filename_suffix=".text")
 
     def write(self, step: int, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
+    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        for index, it in enumerate(samples):
+            # Indented, so that nothing in it is read as Markdown.
+            text = textwrap.indent(f"{it['prompt']}\n\n{it['answer']}", "    ")
+            summary = text_pb(f"samples/{index}", text)
+            self._texts.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        self._texts.flush()
+
     def close(self) -> None:
         self._writer.close()
+        self._texts.close()
 
 
 class WeightsAndBiases:
@@ -52,15 +70,22 @@ class WeightsAndBiases:
             resume="allow",
             name=name[:128],
             group=name[:128],
-            config={"name": name, **run.recipe.model_dump(mode="json")},
+            config={"name": name, **publishable(run.recipe).model_dump(mode="json")},
             dir=directory.path,
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True),
         )
         # Its own step cannot go back, and the global step does in a rollback.
         self._run.define_metric("*", step_metric="global_step")
 
     def write(self, step: int, figures: dict[str, float]) -> None:
         self._run.log(figures)
+
+    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        import wandb
+
+        rows = [[step, it["prompt"], it["answer"]] for it in samples]
+        table = wandb.Table(["global_step", "prompt", "answer"], rows)
+        self._run.log({"samples": table, "global_step": step})
 
     def close(self) -> None:
         self._run.finish()
@@ -106,7 +131,11 @@ class Trackers:
                 moment = status["global_step"], status["state"], status["held_out"]
                 if moment != last:
                     figures |= {f"bytes_{kind}": size for kind, size in status["bytes"].items()}
+                    held_out = status["held_out"] or {"figures": {}, "samples": []}
+                    figures |= {f"held_out/{name}": it for name, it in held_out["figures"].items()}
                     tracker.write(status["global_step"], figures)
+                    if held_out["samples"] and (last is None or last[2] != held_out):
+                        tracker.write_samples(held_out["step"], held_out["samples"])
                 last = moment
             tracker.close()
         except Exception as error:  # Each library has failures of its own.

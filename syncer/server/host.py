@@ -5,6 +5,7 @@ import logging
 
 from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import RunDir
+from skerry.common.documents import replace_file
 from skerry.common.tensors import codec
 from skerry.common.tensors.kernels import Floats
 from skerry.syncer.mirror.writer import Mirror
@@ -66,7 +67,11 @@ class Host:
             driver.stop()
             await asyncio.wait([task])
 
-    async def create(self, spec: Spec, weights: list[Floats], uploaded_bytes: int) -> None:
+    async def create(
+        self, spec: Spec, weights: list[Floats], uploaded_bytes: int, companion: bytes
+    ) -> None:
+        if companion:
+            await asyncio.to_thread(replace_file, self._directory.companion_file, companion)
         await asyncio.to_thread(store.create, self._disk, spec, weights, uploaded_bytes)
         weights.clear()
         await self._reopen()

@@ -131,14 +131,14 @@ class Service:
             await _refuse(context, Code.ABORTED, "another learner is creating the run")
         await host.changing.acquire()
         try:
-            spec, weights, size = await self._receive_run(chunks)
+            spec, weights, size, companion = await self._receive_run(chunks)
         except BaseException as error:
             host.changing.release()
             if isinstance(error, SkerryError | EOFError):
                 await _refuse(context, Code.INVALID_ARGUMENT, f"{error}.")
             raise
         # Once the first snapshot is being written, the sender's death must not stop it halfway.
-        creation = asyncio.create_task(host.create(spec, weights, size))
+        creation = asyncio.create_task(host.create(spec, weights, size, companion))
         creation.add_done_callback(lambda _: host.changing.release())
         try:
             await asyncio.shield(creation)
@@ -146,7 +146,9 @@ class Service:
             await _refuse(context, Code.UNAVAILABLE, f"its disk fails with {error.strerror}")
         return pb.Empty()
 
-    async def _receive_run(self, chunks: AsyncIterator[pb.Chunk]) -> tuple[Spec, list[Floats], int]:
+    async def _receive_run(
+        self, chunks: AsyncIterator[pb.Chunk]
+    ) -> tuple[Spec, list[Floats], int, bytes]:
         document = await _receive(chunks, wire.MAX_DOCUMENT_BYTES)
         spec = documents.parse(Spec, document.data.tobytes(), "the layout")
         spec.layout.check()
@@ -171,7 +173,11 @@ class Service:
                 raise MalformedError("the initial weights hold NaN or infinity")
             if await asyncio.to_thread(codec.digest, weights[-1]) != digest:
                 raise MalformedError("the initial weights do not match their digest")
-        return spec, weights, total
+        if not 0 <= spec.companion_bytes <= wire.MAX_COMPANION_BYTES:
+            raise MalformedError("the model's config and tokenizer are too large")
+        if not spec.companion_bytes:
+            return spec, weights, total, b""
+        return spec, weights, total, (await _receive(chunks, spec.companion_bytes)).data.tobytes()
 
     async def Session(self, incoming: AsyncIterator[pb.LearnerMessage], context: Context) -> None:
         driver = await self._driver(context)

@@ -5,6 +5,7 @@ import numpy as np
 from skerry.common.protocol.messages import Directive, Dismissal, Hello, Next, Welcome
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
+from skerry.learner.core.plan import Measurement
 from skerry.learner.core.replica import Replica
 from .audit import NoAudit, stand_in_loss
 
@@ -158,7 +159,7 @@ class Learner:
         for encode, payload in zip(plan.encodes, self.carry_out(plan), strict=True):
             replica.encoded(encode, payload)
         if plan.evaluate is not None:
-            replica.evaluated(plan.evaluate, stand_in_loss(self.anchor), seconds=0.01)
+            replica.evaluated(plan.evaluate, Measurement(stand_in_loss(self.anchor)), 0.01)
         self._in_step = plan.train
         if plan.finished or (self.leave_by is not None and self.world.now > self.leave_by):
             self.exit()

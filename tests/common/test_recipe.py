@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from skerry.common.config.pinning import new_run
-from skerry.common.config.recipe_file import load_recipe
+from skerry.common.config.recipe_file import load_recipe, recipe_from
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from tests.support import ROOT
@@ -110,3 +110,18 @@ def test_aliases_that_expand_without_end_are_refused(load, merged):
     levels = (f"a{n + 1}: &a{n + 1} " + merged.format(f"*a{n}, " * 9) for n in range(12))
     with pytest.raises(SkerryError, match="aliases expand"):
         load("a0: &a0 {b: c}\n" + "\n".join(levels))
+
+
+@pytest.mark.parametrize(
+    ("foreign", "ours"),
+    [
+        ({"learning_rate": 1e-4}, "train.lr"),
+        ({"train": {"num_train_epochs": 2}}, "train.epochs"),
+        ({"lora_r": 8}, "tuning.rank"),
+        ({"sequence_len": 512}, "data.max_length"),
+        ({"logging_steps": 1}, "leave it out"),
+    ],
+)
+def test_a_key_of_axolotl_or_trl_gets_its_hint(foreign, ours):
+    with pytest.raises(SkerryError, match=ours):
+        recipe_from({"model": {"name": "a/b"}, "data": {"path": "c/d"}} | foreign)

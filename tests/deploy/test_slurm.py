@@ -11,6 +11,7 @@ import pytest
 from skerry.common.config.run_dir import RunDir
 from testbed import tiny
 from testbed.harness import HOSTILE, SKERRY, call, run, wait_for
+from tests.support import ROOT
 
 CONFIGURATION = """
 ClusterName=test
@@ -82,6 +83,22 @@ def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model,
     assert "Pushing the unmerged work" in call(*slurm, *SKERRY, "logs", HOSTILE, "--learner=1")
     assert "Its files stay" in call(*slurm, *SKERRY, "down", HOSTILE)
     assert not list(tmp_path.rglob("expanded"))
+
+
+@pytest.mark.long
+def test_a_trl_script_is_launched(model, slurm, tmp_path, monkeypatch):
+    import peft
+
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    shutil.copytree(ROOT / "examples/scripts", tmp_path, dirs_exist_ok=True)
+    tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(100))
+    flags = "--on=slurm", "--gpu=1xcpu", "--gpu=1xcpu", f"--run-dir={tmp_path}/run"
+    flags += f"--set=model.name={model}", "--set=train.epochs=7", "--trust-remote-code"
+    call(*slurm, *SKERRY, "launch", tmp_path / "reward.yaml", *flags)
+    wait_for(lambda: not call(*slurm, "squeue", "--noheader"), 400)
+    load = peft.AutoPeftModelForSequenceClassification.from_pretrained
+    named = load(tmp_path / "run/export", num_labels=1).named_parameters()
+    assert all(it.any() for name, it in named if "lora_B" in name)
 
 
 @pytest.mark.long

@@ -22,6 +22,7 @@ from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.training.baseline import Baseline
 from skerry.learner.training.job import train_alone
 from testbed import tiny
+from tests.support import only
 
 ROWS = [{"prompt": f"{n}?", "completion": "Yes."} for n in range(16)]
 MARKERS = "<|im_start|>", "<|im_end|>"
@@ -103,7 +104,7 @@ def test_trained_rows_are_computed_as_peft_does(task_of, tmp_path, tied, saved):
         net = models.tune(models.load(task.recipe, task.base, "auto"), task.recipe, task.base)
         if is_fused:
             fused.fuse_adapters(net)
-        ids = torch.tensor([task.all_rows()[0].input_ids])
+        ids = torch.tensor([only(task.all_rows())[0].input_ids])
         net(input_ids=ids, labels=ids).loss.backward()
         found.append({name: it.grad for name, it in net.named_parameters() if it.requires_grad})
     assert any("tokens" in name for name in found[0]) or (tied and saved)

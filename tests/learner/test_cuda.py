@@ -118,8 +118,8 @@ def test_training_in_16_bits_lowers_the_loss(load, method, dtype):
     if method == "qlora":
         pytest.importorskip("bitsandbytes")
     job = load(f"tuning.method={method}", f"model.dtype={dtype}", "train.epochs=4")
-    before = job.held_out_loss(32)
+    before = job.measure(32).loss
     job.train(ranked.Recording(job.recipe, len(job.dataset), job.ranks))
-    assert job.held_out_loss(32) < 0.9 * before
+    assert job.measure(32).loss < 0.9 * before
     kinds = {type(parameter).__name__ for parameter in job.objective.model.parameters()}
     assert ("Params4bit" in kinds) == (method == "qlora")

@@ -168,9 +168,9 @@ def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path
     loaded = ranked.load(path, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
     layers = [it for it in loaded.objective.model.modules() if hasattr(it, "lora_A")]
     assert {type(it.base_layer.weight).__name__ for it in layers} == {"Params4bit"}
-    before, baseline = loaded.held_out_loss(4), loaded.baseline(RunDir(tmp_path))
+    before, baseline = loaded.measure(4).loss, loaded.baseline(RunDir(tmp_path))
     loaded.train(baseline), baseline.close()
-    assert loaded.held_out_loss(4) < before
+    assert loaded.measure(4).loss < before
 
     (run := RunDir(tmp_path / "run")).path.mkdir()
     run.write(loaded.task.inputs.run)

@@ -127,8 +127,8 @@ def test_a_long_row_turns_checkpointing_on_and_scoring_shrinks_too(load):
     job.passes.limit = MicroBatch(tokens=50)
     assert job.gradients.compute([job.objective.filler(100)]) > 0
     assert job.passes.limit == MicroBatch(tokens=50, checkpointed=True)
-    expected, job.passes.limit = job.held_out_loss(32), MicroBatch(tokens=4000)
-    assert job.held_out_loss(32) == pytest.approx(expected) and job.passes.limit.tokens < 400
+    expected, job.passes.limit = job.measure(32).loss, MicroBatch(tokens=4000)
+    assert job.measure(32).loss == pytest.approx(expected) and job.passes.limit.tokens < 400
 
 
 def test_thrashing_shrinks_the_micro_batch(load):

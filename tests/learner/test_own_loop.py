@@ -221,6 +221,19 @@ def test_trainers_with_one_seed_take_their_rows_in_other_orders(cluster, model, 
     assert orders[0] != orders[1]
 
 
+def test_a_trainer_that_runs_out_of_epochs_is_noticed_and_its_model_loads(cluster, model, tmp_path):
+    cluster.start()
+    network = transformers.AutoModelForCausalLM.from_pretrained(model)
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 16
+    arguments = transformers.TrainingArguments(str(tmp_path / "trainer"), save_strategy="no")
+    parts = {"processing_class": tiny.tokenizer(), "callbacks": [FleetCallback(cluster.join)]}
+    transformers.Trainer(network, arguments, None, rows, rows, **parts).train()
+    status = cluster.status()
+    assert status["stranded"] and "more epochs" in status["warnings"][0]
+    results.export_run(cluster.directory, out := tmp_path / "out")
+    assert transformers.pipeline("text-generation", str(out))("a", max_new_tokens=1)
+
+
 def test_a_task_class_with_two_streams(cluster, tmp_path):
     cluster.recipe = EXAMPLES / "two_streams/recipe.yaml"
     assert "--trust-remote-code" in refusal(*SKERRY, "check", cluster.recipe)

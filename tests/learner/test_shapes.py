@@ -9,6 +9,7 @@ import pytest
 from skerry.common.errors import SkerryError
 from testbed import tiny
 from tests.learner.test_sources import as_parquet
+from tests.support import only
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -105,7 +106,7 @@ def test_named_columns_win(read):
 )
 def test_rows_that_are_tokenized_already(inputs, tmp_path, row):
     tiny.write_jsonl(tmp_path / "a.jsonl", [row, {"input_ids": [5, 6]}, {"input_ids": [5, 9999]}])
-    rows = inputs("a.jsonl").all_rows()
+    rows = only(inputs("a.jsonl").all_rows())
     assert (rows[0].input_ids, rows[0].labels, rows[1].labels) == ([5, 6, 7], [-100, 6, 7], [5, 6])
     assert "token id 9999" in rows[2]
 
@@ -184,7 +185,7 @@ def test_empty_cells_are_not_trained(inputs, tmp_path):
     assert inputs("a.csv").survey(0)["dropped"] == {"an empty question": 1, "no answer": 2}
     turns = [CHAT[1], CHAT[2] | {"content": math.nan}, *CHAT[3:]]
     task = inputs(tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}]))
-    assert tiny.targets(task.tokenizer, task.all_rows()[0]) == ["3<|im_end|>"]
+    assert tiny.targets(task.tokenizer, only(task.all_rows())[0]) == ["3<|im_end|>"]
 
 
 def tool_row(name, **turn):

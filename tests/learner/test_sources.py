@@ -20,7 +20,7 @@ from skerry.learner.artifacts import base
 from skerry.learner.data import readers
 from testbed import tiny
 from testbed.harness import SKERRY, call, refusal
-from tests.support import ROOT
+from tests.support import ROOT, only
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -183,7 +183,7 @@ def test_plain_text_is_cut_into_rows_and_none_of_it_is_lost(inputs, tmp_path):
     text = "A short line.\n\n" * 20 + "word " * 100 + "\n" + "é" * 200
     (tmp_path / "book.txt").write_bytes(text.replace("\n", "\r\n").encode())
     found = inputs("book.txt", max_length=64)
-    examples = [found.all_rows()[index] for index in range(len(found.all_rows()))]
+    examples = [only(found.all_rows())[index] for index in range(len(only(found.all_rows())))]
     assert all(example.full_length <= 64 for example in examples)
     ids = [token for example in examples for token in example.input_ids]
     assert found.tokenizer.decode(ids) == text + "<|im_end|>"
@@ -320,7 +320,7 @@ def test_llama_factorys_demo_files(inputs, template):
     def answers(name):
         found = inputs(PUBLIC / name, chat_template=choice)
         object.__setattr__(found.encoder, "max_length", 10**6)
-        rows = found.all_rows()
+        rows = only(found.all_rows())
         return [tiny.targets(found.tokenizer, rows[index]) for index in range(len(rows))]
 
     alpaca = json.loads((PUBLIC / "alpaca_en_demo.json").read_text())

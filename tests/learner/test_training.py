@@ -57,6 +57,14 @@ UNUSED = {
 }
 MUON = FULL, "train.optimizer=muon"
 WITH_MUON = {f"muon {it}": ([*MUON, f"train.shard={it}"], None) for it in ("ddp", "fsdp")}
+DPO = "task=dpo", "data.columns={prompt: prompt, chosen: completion, rejected: 'no'}"
+LIKE_ONE_RANK = {
+    "8 bits": [FULL, "train.optimizer=adamw_8bit"],
+    "dora": ["tuning.dora=true", "eval.prompts=[a, bc]", "eval.max_new_tokens=3"],
+    "dpo lora": [*DPO, TWO],
+    "dpo full": [*DPO, FULL],
+}
+SHARDED = {case: ([*flags, FSDP], None) for case, flags in LIKE_ONE_RANK.items()}
 FROM_SCRATCH = {"scratch": ([FULL, FSDP, "model.init=random", "train.lr=0.01"], None)}
 
 
@@ -71,7 +79,8 @@ def recipe(tmp_path_factory, model, rows):
     folder = tmp_path_factory.mktemp("training")
     train = {"lr": LR, "batch_size": BATCH, "warmup": 0, "weight_decay": 0.1}
     sections = tiny.sections(folder, model, train=train)
-    tiny.write_jsonl(folder / "train.jsonl", rows)
+    for name, own in {"train.jsonl": rows, "test.jsonl": tiny.sums(32, seed=1)}.items():
+        tiny.write_jsonl(folder / name, [it | {"no": "No."} for it in own])
     (folder / "recipe.yaml").write_text(yaml.safe_dump(sections))
     return folder / "recipe.yaml"
 
@@ -146,7 +155,7 @@ def test_one_rank_matches_a_plain_loop(recipe, plain, method, flags):
 def two_ranks(recipe):
     out, cases = (
         recipe.with_name("results.pt"),
-        json.dumps(TWO_RANKS | FROM_SCRATCH | IN_16_BITS | UNUSED | WITH_MUON),
+        json.dumps(TWO_RANKS | FROM_SCRATCH | IN_16_BITS | UNUSED | WITH_MUON | SHARDED),
     )
     cache = {"SKERRY_CACHE": str(recipe.with_name("cache"))}
     call(*torchrun(2), Path(ranked.__file__), recipe, out, cases, env=cache, timeout=400)
@@ -177,6 +186,10 @@ def test_two_ranks_match_a_plain_loop_even_when_one_runs_out_of_memory(
         assert two_ranks[case]["losses"] == pytest.approx(alone["losses"], rel=1e-3)
         torch.testing.assert_close(two_ranks[case]["weights"], alone["weights"], atol=LR, rtol=0)
     check_that_sums_overlap_the_backward_pass_and_shards_do_not_vote(two_ranks)
+    for case, flags in LIKE_ONE_RANK.items():
+        alone = ranked.train(recipe, *flags)
+        assert two_ranks[case]["losses"] == pytest.approx(alone["losses"], rel=2e-3), case
+        assert two_ranks[case]["held_out"] == pytest.approx(alone["held_out"], rel=2e-3), case
 
 
 def assert_near(result, expected):

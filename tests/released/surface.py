@@ -15,6 +15,7 @@ from unittest import mock
 import typer
 
 from skerry import learner
+from skerry.cli import api
 from skerry.cli.main import app
 from skerry.common.config.recipe import keys
 from skerry.common.protocol import skerry_pb2 as pb
@@ -68,8 +69,8 @@ def exports():
             where = "by keyword" if it.kind == it.KEYWORD_ONLY else f"at {place}"
             yield f"{name}({it.replace(annotation=it.empty)}) {where}"
 
-    for name in learner.__all__:
-        value, name = getattr(learner, name), f"skerry.learner.{name}"
+    for module, name in [(it, name) for it in (learner, api) for name in it.__all__]:
+        value, name = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.isfunction(value):
             yield from signature(name, value)
             continue
@@ -111,3 +112,9 @@ def stored_meanings():
 def lines():
     parts = commands, entry_points, recipe_keys, exports, variables, protocol, stored_meanings
     return [line for part in parts for line in sorted(set(part()))]
+
+
+def allowed():
+    """With the stricter lines that today's imply: what is optional may still be given."""
+    for line in lines():
+        yield from (line, f"{line} is required", line.replace("needs 0 arg", "needs 1 arg"))

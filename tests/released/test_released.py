@@ -45,7 +45,7 @@ def released_part(found, old):
 
 def test_the_public_surface_has_lost_nothing(root):
     released = (root / "surface.txt").read_text().splitlines()
-    assert len(released) > 400 and not set(released) - set(surface.lines())
+    assert len(released) > 400 and not set(released) - set(surface.allowed())
 
 
 @pytest.mark.parametrize("name", ["lora", "full", "custom", "baseline"])
@@ -129,7 +129,8 @@ def test_a_finished_baseline_is_not_trained_again(root):
 def test_an_export_loads_scores_the_same_and_may_be_replaced(root):
     export, old = root / "export", json.loads((root / "export-score.json").read_text())
     assert peft.AutoPeftModelForCausalLM.from_pretrained(export).peft_config["default"].r == 2
-    assert vars(results.score(export, results.Scoring())) == pytest.approx(old, rel=1e-5)
+    found = released_part(vars(results.score(export, results.Scoring())), old)
+    assert found == pytest.approx(old, rel=1e-5)
     results.export_run(RunDir(root / "baseline/run"), export)
     assert pinned.tensor_digest(export) == expected(root / "baseline")["export"]
 

@@ -12,3 +12,8 @@ SITE = Path(__file__).with_name("site")
 def tool(name):
     """The path of a program from `make .tools/installed`, or of one on the PATH."""
     return shutil.which(name, path=f"{ROOT}/.tools/bin:{os.environ['PATH']}")
+
+
+def only(named):
+    (value,) = named.values()
+    return value

@@ -90,10 +90,8 @@ def train(recipe, *overrides, fault=None):
     return {
         "losses": baseline.losses,
         "weights": whole_weights(loaded.objective.model),
-        "local_values": sum(
-            len(fragments._local(it)) for it in loaded.objective.model.parameters()
-        ),
-        "held_out": loaded.held_out_loss(7),
+        "local_values": sum(len(fragments.local(it)) for it in loaded.objective.model.parameters()),
+        "held_out": loaded.measure(7).loss,
         "token_limits": loaded.ranks.each(loaded.passes.limit.tokens or 0),
     }
 

@@ -13,7 +13,7 @@ from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
 from skerry.learner.device import spill
-from . import models, vocabulary
+from . import adapter, models, vocabulary
 
 _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
 _SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
@@ -39,6 +39,19 @@ def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
         return exported.model(models.model_class(exported.config()), dtype=torch.float32)
 
 
+def model_of(what: Trained | Path | None, recipe: Recipe, base: Base) -> Any:
+    """With a run's weights, with an export's, or as it was before the run."""
+    if isinstance(what, Trained):
+        return trained_model(what, base)
+    if what:
+        return load_export(what, recipe, base)
+    return (
+        models.tune(base_model(recipe, base), recipe, base)
+        if base.adapter
+        else base_model(recipe, base)
+    )
+
+
 def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
     """Puts the trained weights on `untuned`, or on the unquantized base in float32."""
     recipe = trained.run.recipe
@@ -55,7 +68,12 @@ def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -
         model = _merged(model)
     reload_check.convert(model, dtype, everything=not is_adapter)
     if is_adapter:
-        model.save_pretrained(folder, save_embedding_layers=False)
+        assert recipe.model is not None
+        if recipe.model.known_as:
+            model.peft_config["default"].base_model_name_or_path = recipe.model.known_as
+        model.save_pretrained(folder, save_embedding_layers=adapter.holds_embeddings(base))
+        if base.overrides:
+            base.config().save_pretrained(folder / "base")
     else:
         model.save_pretrained(folder, max_shard_size=options.max_shard_size)
     tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
@@ -70,6 +88,8 @@ def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -
     findings = [reload_check.require_same(expected, found, options.dtype, "its logits")]
     exported = Base(str(folder), None, base.trust_remote_code)
     findings.append(vocabulary.check_stops(base.vocabulary.stops, exported, base.is_lenient))
+    if is_adapter and base.overrides:
+        findings.append("peft does not apply model.config: load the base with the config in base/.")
     if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
         quantized = models.load_4_bit(
             models.portable(recipe), base, torch.float32, torch.device("cpu")

@@ -63,13 +63,19 @@ def head_loss(
         apply: Callable[..., Tensor] = _LinearLoss.apply
         return apply(hidden, head.weight, head.bias, *settings)
 
-    # A head with an adapter is called as it is, and again in the backward pass.
+    return factor * token_losses(head, transform, hidden, labels).sum()
+
+
+def token_losses(
+    head: nn.Module, transform: LogitTransform, hidden: Tensor, labels: Tensor
+) -> Tensor:
+    """Each target's loss. The head is called as it is, and again in the backward pass."""
+
     def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
-        return cross_entropy(transform(head(rows)), wanted, reduction="sum")
+        return cross_entropy(transform(head(rows)), wanted, reduction="none")
 
     chunks = zip(hidden.split(CHUNK_TOKENS), labels.split(CHUNK_TOKENS), strict=True)
-    losses = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
-    return factor * torch.stack(losses).sum()
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class _LinearLoss(torch.autograd.Function):

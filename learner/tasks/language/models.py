@@ -11,7 +11,7 @@ from skerry.common.config.recipe import ALL_LINEAR, Recipe, Tuning
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, loading
-from . import vocabulary
+from . import adapter, vocabulary
 
 
 def model_class(config: Any) -> Any:
@@ -82,6 +82,7 @@ def from_config(recipe: Recipe, base: Base) -> Any:
 
 
 def load_stock(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
+    options |= {"config": base.config()} if base.overrides else {}
     return base.model(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
 
 
@@ -113,7 +114,9 @@ def tune(model: Any, recipe: Recipe, base: Base) -> Any:
     """Leave trainable what the recipe trains."""
     if recipe.tuning.method != "full":
         torch.manual_seed(recipe.train.seed)
-        return _with_adapter(model, recipe.tuning, base)
+        return (
+            adapter.load(model, base) if base.adapter else _with_adapter(model, recipe.tuning, base)
+        )
     model.requires_grad_(False)
     for part in (_text_part(model), language_model(model).get_output_embeddings()):
         for parameter in part.parameters():
@@ -131,6 +134,8 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
         r=tuning.rank,
         lora_alpha=tuning.alpha or 2 * tuning.rank,
         lora_dropout=tuning.dropout,
+        use_dora=tuning.dora,
+        use_rslora=tuning.rslora,
         target_modules=modules,
         target_parameters=experts or None,
         modules_to_save=list(tuning.modules_to_save) or None,

@@ -1,9 +1,10 @@
 """Computes a language model's loss, by the fastest way that equals its plain forward pass."""
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.precision import autocast
 from skerry.learner.tasks.interface import MicroBatch, Objective
 from . import attention, collate, models
-from .head_loss import LogitTransform, find_transform, head_loss
+from .head_loss import LogitTransform, find_transform, head_loss, token_losses
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class CausalLM(Objective[Example]):
         self._root = models.language_model(model)
         self._config = self._root.config.get_text_config()
         self.can_checkpoint = self._root.supports_gradient_checkpointing
-        self.packs = False
+        self.packs, self._stock_attention = False, self._config._attn_implementation
         self.transform: LogitTransform | None = None
         """Without one, the loss is taken from the model's own logits."""
         self._longest_sequence = math.inf
@@ -74,14 +75,30 @@ class CausalLM(Objective[Example]):
 
     def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
         inputs, places, labels = self._inputs(examples)
-        with autocast(self.device, self.dtype):
-            if self.transform is not None:
-                return self._chunked_loss(inputs, places, labels, factor)
-            logits = self._root(**inputs).logits.flatten(0, 1).index_select(0, places)
-        return factor * nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+        if (transform := self.transform) is None:
+            return factor * self._plain_losses(inputs, places, labels).sum()
+        return self._chunked(
+            inputs, places, lambda head, rows: head_loss(head, transform, rows, labels, factor)
+        )
 
-    def _chunked_loss(
-        self, inputs: dict[str, Any], places: Tensor, labels: Tensor, factor: float
+    def losses(self, examples: Sequence[Example]) -> Tensor:
+        """Each example's summed loss."""
+        inputs, places, labels = self._inputs(examples)
+        if (transform := self.transform) is None:
+            each = self._plain_losses(inputs, places, labels)
+        else:
+            each = self._chunked(
+                inputs, places, lambda head, rows: token_losses(head, transform, rows, labels)
+            )
+        return torch.stack([it.sum() for it in each.split([it.targets for it in examples])])
+
+    def _plain_losses(self, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> Tensor:
+        with autocast(self.device, self.dtype):
+            logits = self._root(**inputs).logits.flatten(0, 1).index_select(0, places)
+        return nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+
+    def _chunked(
+        self, inputs: dict[str, Any], places: Tensor, loss_of: Callable[[nn.Module, Tensor], Tensor]
     ) -> Tensor:
         """The model's own forward pass runs, with no tokens for its head, and returns this loss.
 
@@ -96,11 +113,11 @@ class CausalLM(Objective[Example]):
             return arguments[0][:, :0]
 
         def finish(*_: Any) -> Tensor:
-            assert self.transform is not None
-            return head_loss(head, self.transform, hidden.pop(), labels, factor)
+            return loss_of(head, hidden.pop())
 
         interception = head.register_forward_pre_hook(intercept)
-        with interception, self._root.register_forward_hook(finish, prepend=True):
+        finishing = self._root.register_forward_hook(finish, prepend=True)
+        with interception, finishing, autocast(self.device, self.dtype):
             loss: Tensor = self._root(**inputs)
         return loss
 
@@ -109,6 +126,19 @@ class CausalLM(Objective[Example]):
         if not self.packs:
             return collate.padded(examples, self.device)
         return collate.packed(examples, self.device, self._config._attn_implementation)
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[Any]:
+        """Yields the model as it can generate: without dropout, packing or compiled layers."""
+        was_training, kernel = self.model.training, self._config._attn_implementation
+        self._config._attn_implementation = self._stock_attention
+        self.model.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                yield self._root
+        finally:
+            self._config._attn_implementation = kernel
+            self.model.train(was_training)
 
     def choose_fast_paths(self, strategy: Replicated, packing: bool | str, max_length: int) -> None:
         """Turns on each fast path that matches the plain forward pass. Every rank calls it."""

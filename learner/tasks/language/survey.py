@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from skerry.common.errors import listed
@@ -13,14 +14,15 @@ _PLACES_SHOWN = 3
 _REASONS_KEPT = 20
 
 
-def count(dataset: Dataset, examples: int) -> dict[str, Any]:
-    """Tokenizes every row, and keeps only counts."""
+def count(sources: dict[str, Dataset], examples: int) -> dict[str, Any]:
+    """Tokenizes every row, and keeps only counts. It shows `examples` rows of each source."""
     lengths: Counter[int] = Counter()
     dropped: Counter[str] = Counter()
     places: dict[str, list[str]] = {}
-    shown: list[dict[str, list[int]]] = []
-    tokens = targets = 0
-    for index in range(len(dataset)):
+    shown: list[dict[str, Any]] = []
+    tokens, targets, usable = 0, Counter[str](), Counter[str]()
+    rows = ((name, it, index) for name, it in sources.items() for index in range(len(it)))
+    for name, dataset, index in rows:
         found = dataset[index]
         if not isinstance(found, Example):
             reason = found if found in dropped or len(dropped) < _REASONS_KEPT else "other reasons"
@@ -29,24 +31,41 @@ def count(dataset: Dataset, examples: int) -> dict[str, Any]:
                 places.setdefault(reason, []).append(dataset.where(index))
             continue
         lengths[found.full_length] += 1
-        tokens, targets = tokens + found.tokens, targets + found.targets
-        if len(shown) < examples:
-            shown.append({"input_ids": found.input_ids, "labels": found.labels})
+        tokens += found.tokens
+        targets[name] += sum(it.targets for it in found.sides)
+        usable[name] += 1
+        if usable[name] <= examples:
+            chosen, *other = (
+                {"input_ids": it.input_ids, "labels": it.labels} for it in found.sides
+            )
+            shown.append(chosen | ({"rejected": other[0]} if other else {}))
     limit = dataset.encoder.max_length
     return {
-        "rows": len(dataset),
+        "rows": sum(map(len, sources.values())),
         "usable": lengths.total(),
         "dropped": dict(dropped),
         "dropped_at": places,
         "truncated": sum(count for length, count in lengths.items() if length > limit),
         "tokens": tokens,
-        "target_tokens": targets,
+        "target_tokens": targets.total(),
+        "sources": [
+            {"name": name, "rows": len(it), "usable": usable[name], "target_tokens": targets[name]}
+            for name, it in sources.items()
+        ],
         "max_length": limit,
         "lengths": {
             name: _quantile(lengths, q) for name, q in (("median", 0.5), ("p95", 0.95), ("max", 1))
         },
         "examples": shown,
     }
+
+
+def add_shares(sources: list[dict[str, Any]], counts: Sequence[int]) -> None:
+    """`counts` are each source's rows in one epoch."""
+    targets = [n * it["target_tokens"] / it["rows"] for it, n in zip(sources, counts, strict=True)]
+    for it, count, own in zip(sources, counts, targets, strict=True):
+        it |= {"rows_per_epoch": count, "row_share": count / sum(counts)}
+        it["target_share"] = own / (sum(targets) or 1)
 
 
 def _quantile(counts: Counter[int], share: float) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,7 +15,9 @@ from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import chat_template
 from skerry.learner.data.dataset import Dataset
-from skerry.learner.data.row_cache import RowCache, TextCutter
+from skerry.learner.data.mixture import InTurn, Mixture
+from skerry.learner.data.row_cache import TextCutter
+from skerry.learner.data.shapes import Shapes
 from skerry.learner.data.tokenized import Encoder
 from skerry.learner.device import parallel, placement
 from skerry.learner.device.memory import DeviceMemory
@@ -23,15 +25,21 @@ from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
-from . import checkpoint, loading, models, survey, vocabulary
+from . import checkpoint, loading, models, sources, survey, vocabulary
 from . import export as language_export
+from .adapter import Earlier
+from .generation import Speaker
 from .head_loss import CHUNK_TOKENS
 from .objective import CausalLM
+from .sources import Source
 
 _SCORED_TOKENS = 2048
 
 
 class LanguageTask(TaskInterface):
+    SHAPES: ClassVar[type[Shapes]] = Shapes
+    ENCODER: ClassVar[type[Encoder]] = Encoder
+
     def __init__(self, inputs: RunInputs) -> None:
         super().__init__(inputs)
         assert self.recipe.model is not None and self.recipe.data is not None
@@ -43,18 +51,28 @@ class LanguageTask(TaskInterface):
         return str(self.inputs.folder("model") or self.model.name)
 
     @functools.cached_property
+    def _earlier(self) -> Earlier | None:
+        return Earlier(folder) if (folder := self.inputs.folder("adapter")) else None
+
+    @functools.cached_property
     def _stock(self) -> Base:
         found = Base.find(self._model_name, self._revision, self.inputs.trust_remote_code)
         if self.inputs.run.is_lenient:
             return dataclasses.replace(found, is_lenient=True)
+        found = dataclasses.replace(found, overrides=self.model.config)
+        if earlier := self._earlier:
+            earlier.require_base(self.recipe, found)
+            overrides = earlier.overrides | found.overrides
+            found = dataclasses.replace(found, overrides=overrides, adapter=earlier.folder)
         checkpoint.require_trainable(self.recipe, found)
         return found
 
     @functools.cached_property
     def base(self) -> Base:
-        chosen = self.inputs.vocabulary or vocabulary.choose(
-            self._stock, self._template, self._is_chat, self.model.add_tokens
-        )
+        if (chosen := self.inputs.vocabulary) is None:
+            words = self.model.add_tokens
+            chosen = vocabulary.choose(self._stock, self._template, self._is_chat, words)
+            chosen = self._earlier.vocabulary(self._stock, chosen) if self._earlier else chosen
         return dataclasses.replace(self._stock, vocabulary=chosen)
 
     @property
@@ -67,7 +85,7 @@ class LanguageTask(TaskInterface):
 
     def prefetch(self) -> Path:
         folder = prefetch(self._model_name, self._revision, self.model.init == "pretrained")
-        self.training_rows().require_targets()
+        self.require_targets()
         return folder
 
     @functools.cached_property
@@ -84,11 +102,16 @@ class LanguageTask(TaskInterface):
         limit = getattr(self._stock.config().get_text_config(), "max_position_embeddings", None)
         return min(self.data.max_length, limit or self.data.max_length)
 
+    @property
+    def _template_choice(self) -> str:
+        choice = self.data.chat_template
+        return self._earlier.chat_template() if self._earlier and choice == "auto" else choice
+
     @functools.cached_property
     def _template(self) -> str | None:
         """None for the tokenizer's own."""
-        choice, tokenizer = self.data.chat_template, self._stock_tokenizer
-        if files := self.inputs.files("template"):
+        choice, tokenizer = self._template_choice, self._stock_tokenizer
+        if files := self.inputs.files("template") or [Path(choice)] * Path(choice).is_absolute():
             return files[0].read_text(encoding="utf-8-sig")
         if choice in chat_template.BUILT_IN:
             return chat_template.built_in(choice, tokenizer)
@@ -100,22 +123,20 @@ class LanguageTask(TaskInterface):
 
     @property
     def _pairs_are_chat(self) -> bool:
-        choice = self.data.chat_template
+        choice = self._template_choice
         return bool(self._stock_tokenizer.chat_template) if choice == "auto" else choice != "none"
 
     @property
     def _is_chat(self) -> bool:
         """Text and tokens are taken to be formatted by a template that the recipe names."""
-        shapes, is_named = (
-            self._cache.summary.shapes,
-            self.data.chat_template not in ("auto", "none"),
-        )
+        shapes = {shape for it in self._trained.values() for shape in it.cache.summary.shapes}
+        is_named = self._template_choice not in ("auto", "none")
         return "messages" in shapes or ("prompt" in shapes and self._pairs_are_chat) or (is_named)
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        is_adapter = self.recipe.tuning.method != "full"
-        return Encoder(
+        is_adapter = self.recipe.tuning.method != "full" and self.recipe.task != "dpo"
+        return self.ENCODER(
             self.tokenizer,
             self.max_length,
             template_text=self._template,
@@ -130,51 +151,64 @@ class LanguageTask(TaskInterface):
         """The template that training uses, if that is not the tokenizer's own."""
         return self._template if self._is_chat or self._pairs_are_chat else None
 
-    def all_rows(self) -> Dataset:
-        return Dataset(self._cache, self.encoder)
-
-    def training_rows(self) -> Dataset:
-        return Dataset(self._cache, self.encoder, self.split(len(self._cache))[0])
-
-    def held_out_rows(self) -> Dataset | None:
-        if self.inputs.pinned("eval"):
-            return Dataset(self._held_out_cache, self.encoder)
-        part = self.split(len(self._cache))[1]
-        return Dataset(self._cache, self.encoder, part) if part else None
-
     @functools.cached_property
-    def _cache(self) -> RowCache:
-        return self._read("data", self.data.split)
-
-    @functools.cached_property
-    def _held_out_cache(self) -> RowCache:
-        run, cache = self.inputs.run, self._read("eval", self.data.eval_split)
-        is_same = run.content("eval") == run.content("data")
-        if is_same and not (self.data.eval_path or cache.summary.has_split):
-            raise SkerryError(f"data.eval_split: {self.data.path} has no other split.")
-        return cache
-
-    def _read(self, role: str, split: str | None) -> RowCache:
-        files = list(zip(self.inputs.files(role), self.inputs.run.content(role), strict=True))
-        is_lenient = self.inputs.run.is_lenient
-
+    def _sources(self) -> dict[str, Source]:
         def cutter() -> TextCutter:
-            return TextCutter(self._stock_tokenizer, self.max_length, is_lenient)
+            return TextCutter(self._stock_tokenizer, self.max_length, self.inputs.run.is_lenient)
 
-        return RowCache(files, self.data, cutter, split, is_lenient)
+        return sources.of_run(self.inputs, self.data, cutter, self.SHAPES)
+
+    @property
+    def _trained(self) -> dict[str, Source]:
+        return {name: it for name, it in self._sources.items() if it.data.path}
+
+    def all_rows(self) -> dict[str, Dataset]:
+        return {name: Dataset(it.cache, self.encoder) for name, it in self._trained.items()}
+
+    def _training_sets(self) -> dict[str, Dataset]:
+        return {name: it.training(self.encoder) for name, it in self._trained.items()}
+
+    def _held_out_sets(self) -> dict[str, Dataset]:
+        found = {name: it.held_out(self.encoder) for name, it in self._sources.items()}
+        return {name: it for name, it in found.items() if it}
+
+    def training_rows(self) -> Dataset | Mixture:
+        sets, weights = self._training_sets(), [it.weight for it in self.data.mix]
+        return (
+            Mixture(sets, weights, self.recipe.train.seed) if weights else next(iter(sets.values()))
+        )
+
+    def held_out_rows(self) -> Dataset | InTurn | None:
+        sets = self._held_out_sets()
+        return InTurn(sets) if sets and self.data.mix else next(iter(sets.values()), None)
+
+    def require_targets(self) -> None:
+        for rows in self._training_sets().values():
+            rows.require_targets()
+
+    @property
+    def earlier_eval_rows(self) -> int:
+        run, earlier = self.inputs.run, self._earlier and self._earlier.run
+        if earlier and all(run.content(it) == earlier.content(it) for it in ("data", "eval")):
+            return earlier.eval_rows
+        return 0
 
     def notes(self) -> list[str]:
         return self._first_notes + survey.of_tokens(self.base, self.encoder)
 
     @functools.cached_property
     def _first_notes(self) -> list[str]:
-        found = survey.of_data(self.training_rows(), self.held_out_rows())
+        held_out, found = self._held_out_sets(), []
+        for name, rows in self._training_sets().items():
+            notes = survey.of_data(rows, held_out.get(name))
+            found += [f"{name}: {it}" if self.data.mix else it for it in notes]
+        found += self._earlier.notes(self.recipe.tuning) if self._earlier else []
         if self.max_length < self.data.max_length:
             found.append(
                 f"data.max_length is lowered from {self.data.max_length:,} to "
                 f"{self.max_length:,}, the model's max_position_embeddings."
             )
-        if self.template_to_export() and self.data.chat_template == "auto":
+        if self.template_to_export() and self._template_choice == "auto":
             found.append("The model has no chat template, so `plain` is used, and exported.")
         if models.is_stored_quantized(self._stock) and self.recipe.tuning.method == "lora":
             found.append("The model is quantized already, so this is QLoRA.")
@@ -185,11 +219,16 @@ class LanguageTask(TaskInterface):
         rows = self.all_rows()
         self.size()
         is_whole = self.model.init == "random" or checkpoint.require_whole(self.recipe, self._stock)
-        report, held_out = survey.count(rows, examples), self.held_out_rows()
-        if held_out and held_out.cache is not self._cache:
-            report["held_out_dropped"] = survey.count(held_out, 0)["dropped"]
-        summary = self._cache.summary
-        report["columns"] = {"used": summary.used, "left": summary.left}
+        report, training = survey.count(rows, examples), self.training_rows()
+        counts = training.counts if isinstance(training, Mixture) else [len(training)]
+        survey.add_shares(report["sources"], counts)
+        caches = [it.cache for it in rows.values()]
+        if apart := {n: it for n, it in self._held_out_sets().items() if it.cache not in caches}:
+            report["held_out_dropped"] = survey.count(apart, 0)["dropped"]
+        report["columns"] = {
+            kind: list(dict.fromkeys(name for it in caches for name in getattr(it.summary, kind)))
+            for kind in ("used", "left")
+        }
         notes = self.notes() + [
             "The weights are not on this machine, so they were not checked."
         ] * (not is_whole)
@@ -197,32 +236,64 @@ class LanguageTask(TaskInterface):
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """The data is read first, so that a bad row costs no download."""
-        rows = self.training_rows()
-        rows.require_targets()
+        self.require_targets()
         placed = loading.place(self.recipe, self.base, ranks, memory)
         objective = CausalLM(placed.model, memory.device, placed.dtype)
         limit = self.encoder.max_length
         objective.choose_fast_paths(placed.strategy, self.data.packing, limit)
-        longest = limit if self.data.packing is True else rows.longest_length()
+        lengths = (it.longest_length() for it in self._training_sets().values())
+        longest = limit if self.data.packing is True else max(lengths)
         row_bytes = _row_bytes(placed.model, longest, placed.dtype.itemsize, checkpointed=False)
         return Prepared(objective, placed, longest, row_bytes)
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
-        rows = self.held_out_rows()
-        assert rows is not None
-        rows.require_targets()
-        if isinstance(what, Trained):
-            model = language_export.trained_model(what, self.base)
-        elif what:
-            model = language_export.load_export(what, self.recipe, self.base)
-        else:
-            model = language_export.base_model(self.recipe, self.base)
-        device = placement.local_device()
-        dtype = compute_dtype(self.recipe, device)
-        parallel.move_to_device(models.language_model(model.requires_grad_(False)), device, dtype)
+        for rows in self._held_out_sets().values():
+            rows.require_targets()
+        model, device, dtype = self._placed(what)
         objective, limit = CausalLM(model, device, dtype), MicroBatch(tokens=_SCORED_TOKENS)
         objective.choose_fast_paths(parallel.Replicated(model, Ranks()), "auto", _SCORED_TOKENS)
         return objective, limit
+
+    def _placed(self, what: Trained | Path | None) -> tuple[Any, torch.device, torch.dtype]:
+        model, device = (
+            language_export.model_of(what, self.recipe, self.base),
+            placement.local_device(),
+        )
+        dtype = compute_dtype(self.recipe, device)
+        parallel.move_to_device(models.language_model(model.requires_grad_(False)), device, dtype)
+        return model.eval(), device, dtype
+
+    def speaker(self, what: Trained | Path | None, template: str | None) -> Speaker:
+        """It needs no data. `template` is the one that the run exports."""
+        model, device, dtype = self._placed(what)
+        return self._speaker(models.language_model(model), template, device, dtype)
+
+    def _speaker(
+        self, model: Any, template: str | None, device: torch.device, dtype: torch.dtype
+    ) -> Speaker:
+        is_chat = template or (self.tokenizer.chat_template and self._template_choice != "none")
+        form = chat_template.Template(self.tokenizer, template, set()) if is_chat else None
+        return Speaker(model, self.tokenizer, form, self.vocabulary.stops, device, dtype)
+
+    def answers(self, prepared: Prepared) -> tuple[str, ...]:
+        policy, wanted = self._language_model(prepared.objective), self.recipe.eval
+        if not wanted.prompts:
+            return ()
+
+        def answer(prompt: str) -> str:
+            try:
+                return speaker.answer([chat_template.said("user", prompt)], wanted.max_new_tokens)
+            except SkerryError as error:
+                raise SkerryError(f"eval.prompts: {error}") from None
+
+        with policy.generating() as model:
+            speaker = self._speaker(model, self.template_to_export(), policy.device, policy.dtype)
+            passes = [functools.partial(answer, it) for it in wanted.prompts]
+            return tuple(prepared.placed.strategy.attempt(passes, backward=False) or ())
+
+    def _language_model(self, objective: Objective[Any]) -> CausalLM:
+        assert isinstance(objective, CausalLM)
+        return objective
 
     def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
         chosen, template = trained.spec.vocabulary, trained.spec.chat_template
@@ -232,6 +303,10 @@ class LanguageTask(TaskInterface):
 
     def size(self) -> ModelSize:
         recipe, base = models.portable(self.recipe), self._stock
+        if self._earlier:
+            base = dataclasses.replace(
+                base, vocabulary=self._earlier.vocabulary(base, Vocabulary())
+            )
         with torch.device("meta"):
             model = models.tune(models.from_config(recipe, base), recipe, base)
         inner, width = models.language_model(model), 4 if self.model.dtype == "float32" else 2
@@ -251,10 +326,12 @@ class LanguageTask(TaskInterface):
 def _row_bytes(model: Any, tokens: int, width: int, checkpointed: bool) -> int:
     """Korthikanti et al. (arXiv 2205.05198) count 17 values for each unit of a layer.
 
-    Gates, float32 norms and adapters make that about 32. One chunk of logits is held twice.
+    Gates, float32 norms and adapters make that about 32, and DoRA twice as many. One chunk of
+    logits is held twice.
     """
     embedding = models.language_model(model).get_input_embeddings()
     words, hidden = getattr(embedding, "original_module", embedding).weight.shape
     layers = len(models.layers(model))
-    kept = layers + 32 if checkpointed else 32 * layers
+    each = 64 if any(it.use_dora for it in getattr(model, "peft_config", {}).values()) else 32
+    kept = layers + each if checkpointed else each * layers
     return int(tokens * width * kept * hidden + min(tokens, CHUNK_TOKENS) * (width + 4) * words)

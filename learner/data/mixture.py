@@ -1,0 +1,77 @@
+"""Joins the rows of several sources: in given shares to train, and in turn to score."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from skerry.common.errors import SkerryError
+from skerry.learner.core.rows import RowOrder
+from .dataset import Dataset
+from .tokenized import Example
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to `total`, each within 1 of its share."""
+    edges = [round(total * it / sum(weights)) for it in itertools.accumulate(weights, initial=0)]
+    return [stop - start for start, stop in itertools.pairwise(edges)]
+
+
+class Mixture:
+    """An epoch has as many rows as all sources together, and each source its share of those.
+
+    A source goes through its rows in shuffled passes that run on from one epoch to the next, so
+    none repeats a row before it has given all. A ledger's row always means the same one.
+    """
+
+    def __init__(
+        self, sources: dict[str, Dataset], weights: Sequence[float | None], seed: int
+    ) -> None:
+        self.sources, sizes = sources, [len(it) for it in sources.values()]
+        shares = [it or 1.0 for it in weights] if any(weights) else sizes
+        self.counts = apportion(sum(sizes), shares)
+        if 0 in self.counts:
+            name = list(sources)[self.counts.index(0)]
+            raise SkerryError(f"data.mix: the weight of {name} gives it no row of an epoch.")
+        self._starts = list(itertools.accumulate(self.counts, initial=0))
+        self._parts = [(it, RowOrder(len(it), seed)) for it in sources.values()]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The source and its row. Indexes from `len(self)` on are those of later epochs."""
+        epoch, index = divmod(index, len(self))
+        source = bisect.bisect(self._starts, index) - 1
+        position = epoch * self.counts[source] + index - self._starts[source]
+        return source, self._parts[source][1].index(position)
+
+    def example(self, index: int, seed: int | None) -> Example | str:
+        source, row = self.place(index)
+        return self._parts[source][0].example(row, seed)
+
+
+class InTurn:
+    """One row of each source in turn, so that the first rows hold some of each."""
+
+    def __init__(self, sources: dict[str, Dataset]) -> None:
+        self.sources = sources
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources.values()))
+
+    def among_first(self, rows: int) -> dict[str, int]:
+        """How many of the first `rows` each source has."""
+        sizes = {name: len(it) for name, it in self.sources.items()}
+        turns = bisect.bisect(
+            range(1, 1 + max(sizes.values())),
+            rows,
+            key=lambda n: sum(min(n, it) for it in sizes.values()),
+        )
+        counts = {name: min(turns, size) for name, size in sizes.items()}
+        longer = [name for name, size in sizes.items() if size > turns]
+        return counts | dict.fromkeys(longer[: rows - sum(counts.values())], turns + 1)
+
+    def example(self, index: int, seed: int | None) -> Example | str:
+        before, after = self.among_first(index), self.among_first(index + 1)
+        name = next(name for name in before if before[name] < after[name])
+        return self.sources[name].example(before[name], seed)

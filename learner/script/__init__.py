@@ -1,0 +1,1 @@
+"""Runs the recipe's own script as a learner, and scores its model."""

@@ -1,0 +1,70 @@
+"""Checks that a recipe's script may run here, and runs it. It imports no torch."""
+
+import contextlib
+import runpy
+import shlex
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
+from skerry.learner.client.inputs import RunInputs
+
+
+def require_startable(recipe: Recipe, trust: bool) -> None:
+    if recipe.task == "custom" and not recipe.script:
+        raise SkerryError(
+            "With task: custom, name your file in `script`, or start `skerry syncer` and then "
+            "your own script."
+        )
+    if recipe.script and not trust:
+        raise SkerryError(
+            f"The recipe runs the code of {recipe.script}. To allow that, pass --trust-remote-code."
+        )
+
+
+def require_packages(recipe: Recipe) -> None:
+    def is_met(it: Requirement) -> bool:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return it.specifier.contains(metadata.version(it.name), prereleases=True)
+        return False
+
+    wanted = map(Requirement, recipe.script_requirements)
+    if lacking := [
+        it for it in wanted if (not it.marker or it.marker.evaluate()) and not is_met(it)
+    ]:
+        listed = shlex.join(map(str, lacking))
+        raise SkerryError(f"script_requirements: this Python needs `pip install {listed}`.")
+
+
+def command_line(inputs: RunInputs) -> list[str]:
+    """The script and its arguments. It fetches the files that this machine lacks."""
+    recipe = inputs.run.recipe
+    data, arguments = inputs.files("data"), list(recipe.script_args)
+    places = {
+        "{model}": inputs.folder("model") or (recipe.model and recipe.model.name),
+        "{data}": data[0] if len(data) == 1 else inputs.folder("data"),
+    }
+    for word, place in places.items():
+        arguments = [it.replace(word, str(place)) for it in arguments]
+    return [str(inputs.files("script")[0]), *arguments]
+
+
+def execute(inputs: RunInputs) -> None:
+    """As `python SCRIPT` would in the script's folder."""
+    require_startable(inputs.run.recipe, inputs.trust_remote_code)
+    require_packages(inputs.run.recipe)
+    command = command_line(inputs)
+    folder, before = Path(command[0]).parent, (sys.argv, sys.path)
+    sys.argv, sys.path = command, [str(folder), *sys.path]
+    try:
+        with contextlib.chdir(folder):
+            runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as error:
+        if error.code:
+            raise
+    finally:
+        sys.argv, sys.path = before

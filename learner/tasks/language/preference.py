@@ -1,0 +1,147 @@
+"""Direct preference optimization (Rafailov et al., arXiv 2305.18290).
+
+The reference is the model with which the run began. Only what trains differs from it, so only that
+is copied, and swapped in for one pass with no gradient before each step.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry.learner.artifacts.trained import Trained
+from skerry.learner.data.preferences import Pair, PairEncoder, PreferenceShapes
+from skerry.learner.device import parallel
+from skerry.learner.device.memory import DeviceMemory
+from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import ModelSize
+from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared
+from skerry.learner.weights.fragments import local
+from .objective import CausalLM
+from .task import LanguageTask
+
+Reference = Callable[[], contextlib.AbstractContextManager[CausalLM]]
+
+
+class InitialWeights:
+    """A reference made of this rank's part of the trainable weights, as they are now."""
+
+    def __init__(self, policy: CausalLM, weights: Sequence[nn.Parameter]) -> None:
+        parallel.reshard(policy.model)
+        self._policy, self._pairs = policy, [(it, local(it).clone()) for it in weights]
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[CausalLM]:
+        self._swap()
+        try:
+            yield self._policy
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        parallel.reshard(self._policy.model)
+        for parameter, kept in self._pairs:
+            present = local(parameter).clone()
+            local(parameter).copy_(kept)
+            kept.copy_(present)
+
+
+class Preference(Objective[Pair]):
+    figure_names = "accuracy", "margin"
+
+    def __init__(self, policy: CausalLM, reference: Reference, beta: float) -> None:
+        self.model, self.device, self.dtype = policy.model, policy.device, policy.dtype
+        self.policy, self.can_checkpoint = policy, policy.can_checkpoint
+        self._reference, self._beta = reference, beta
+        self._scoring: CausalLM | None = None
+        """The reference, during its passes."""
+        self._before: dict[int, Tensor] = {}
+        self._margins: dict[int, Tensor] = {}
+        # The model's own dropout would be noise between it and its reference.
+        for name, module in policy.model.named_modules():
+            if isinstance(module, nn.Dropout) and "lora_" not in name:
+                module.p = 0.0
+
+    def checkpoint(self, on: bool) -> None:
+        self.policy.checkpoint(on)
+
+    def batches(self, examples: Sequence[Pair], limit: MicroBatch) -> list[Sequence[Pair]]:
+        batches: list[list[Pair]] = []
+        for pair in sorted(examples, key=lambda it: -it.tokens):
+            grown = [*batches[-1], pair] if batches else []
+            if not (grown and limit.allows(len(grown), self.cost(grown))):
+                batches.append([])
+            batches[-1].append(pair)
+        return list(batches)
+
+    def cost(self, batch: Sequence[Pair]) -> int:
+        return self.policy.cost([side for it in batch for side in it.sides])
+
+    def filler(self, length: int) -> Pair:
+        side = self.policy.filler(max(2, length // 2))
+        return Pair(side.input_ids, side.labels, rejected=side)
+
+    def begin(self, examples: Sequence[Pair], run: Callable[[], object]) -> None:
+        self._before, self._margins, was_training = {}, {}, self.model.training
+        try:
+            with self._reference() as self._scoring:
+                self.model.eval()
+                run()
+        finally:
+            self._scoring = None
+            self.model.train(was_training)
+
+    def loss(self, examples: Sequence[Pair], factor: float = 1.0) -> Tensor:
+        sides = [side for it in examples for side in it.sides]
+        chosen, rejected = (self._scoring or self.policy).losses(sides).view(-1, 2).unbind(1)
+        leads, keys = rejected - chosen, [id(it) for it in examples]
+        if self._scoring:
+            self._before.update(zip(keys, leads, strict=True))
+            return leads.sum()
+        before = torch.stack([self._before.get(it, leads.new_zeros(())) for it in keys])
+        margins = self._beta * (leads - before)
+        self._margins.update(zip(keys, margins.detach(), strict=True))
+        return -factor * nn.functional.logsigmoid(margins).sum()
+
+    def figures(self, examples: Sequence[Pair]) -> list[float]:
+        """A tie counts as half, so that an untrained model has an accuracy of 0.5."""
+        margins = [self._margins[id(it)].item() for it in examples]
+        return [sum((it > 0) + (it == 0) / 2 for it in margins), sum(margins)]
+
+
+class PreferenceTask(LanguageTask):
+    SHAPES, ENCODER = PreferenceShapes, PairEncoder
+
+    def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
+        it = super().prepare(ranks, memory)
+        policy = it.objective
+        assert isinstance(policy, CausalLM)
+        reference = InitialWeights(policy, it.placed.strategy.parameters)
+        objective = Preference(policy, reference, self.recipe.dpo.beta)
+        return Prepared(objective, it.placed, 2 * it.longest, 2 * it.row_bytes)
+
+    def _language_model(self, objective: Objective[Any]) -> CausalLM:
+        assert isinstance(objective, Preference)
+        return objective.policy
+
+    def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
+        """An export may be merged, so here the reference is a model of its own."""
+        policy, limit = super().for_scoring(what)
+        initial = super().for_scoring(None)[0] if what else policy
+        assert isinstance(policy, CausalLM) and isinstance(initial, CausalLM)
+        initial.model.eval()
+        beta = self.recipe.dpo.beta
+        return Preference(policy, lambda: contextlib.nullcontext(initial), beta), limit
+
+    def size(self) -> ModelSize:
+        it = super().size()
+        return dataclasses.replace(
+            it,
+            row_bytes=2 * it.row_bytes,
+            tokens_per_row=2 * it.tokens_per_row,
+            checkpointed_row_bytes=it.checkpointed_row_bytes and 2 * it.checkpointed_row_bytes,
+        )
