@@ -134,7 +134,8 @@ class Precision(StrEnum):
 @app.command()
 def export(
     directory: Annotated[
-        str, typer.Argument(metavar="DIR", help="A run directory, or a mirror's URL.")
+        str,
+        typer.Argument(metavar="RUN", help="A run directory, a mirror's URL, or a launched run."),
     ],
     out: Annotated[str, typer.Option(help="A folder, a bucket URL, or hf://OWNER/NAME.")],
     merge: Annotated[

@@ -28,6 +28,18 @@ class MalformedError(SkerryError):
     """Bytes from the network or the disk are invalid."""
 
 
+def kind_of(error: BaseException | None) -> type[SkerryError]:
+    """RetryableError if a library's error goes back to a busy server or a broken connection."""
+    while error:
+        if isinstance(code := getattr(getattr(error, "response", None), "status_code", None), int):
+            return RetryableError if code in (408, 429) or code >= 500 else SkerryError
+        names = {it.__name__ for it in type(error).__mro__}
+        if names & {"ConnectionError", "TimeoutError", "TransportError"}:
+            return SkerryError if "OfflineModeIsEnabled" in names else RetryableError
+        error = error.__cause__ or error.__context__
+    return SkerryError
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

@@ -14,6 +14,7 @@ from skerry.common.config.pinning import local_inputs, with_inputs_beside
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import write_recipe
 from skerry.common.errors import SkerryError
+from .request import Request
 
 _PACKAGES = "common", "syncer", "learner", "cli", "deploy"
 _BUCKET_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -94,9 +95,12 @@ def write_build(folder: Path, recipe: Recipe, output: str) -> None:
     )
 
 
-def write_inputs(folder: Path, recipe: Recipe) -> None:
+def write_inputs(folder: Path, request: Request) -> None:
     """`recipe.yaml`, and beside it the local files that it names. Remote ones stay remote."""
     folder.mkdir(parents=True, exist_ok=True)
+    if request.restores:
+        return
+    recipe = request.recipe
     inputs = local_inputs(recipe)
     names = {role: list(paths) for role, paths in inputs.items()}
     if (model := recipe.model) and "model" in inputs and recipe.is_language:

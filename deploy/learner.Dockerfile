@@ -18,6 +18,8 @@ RUN pip install --no-cache-dir "/source[datasets,diffusers,qlora,tensorboard,wan
 
 USER 1000
 ENV HOME=/home/skerry NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and tells no one.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 WORKDIR /home/skerry
 # With the content of join.json in SKERRY_JOIN.
 CMD ["sh", "-c", "exec python -m skerry.deploy.node --name \"$(hostname)\""]

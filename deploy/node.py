@@ -9,21 +9,28 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
-from skerry.common.errors import EXIT_RETRYABLE, RetryableError, SkerryError
+from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RetryableError, SkerryError
 from skerry.common.process import exits, hardware
-from skerry.common.process.supervisor import Child, Supervisor, stop
+from skerry.common.process.supervisor import Child, KeepsFailingError, Supervisor, stop
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join, load_join
+from . import notices
+from .request import EXIT_FAILING
 
 log = logging.getLogger("skerry.node")
 
 _POLL_SECONDS = 10.0
 _RETRIES = 4
 _HEALTHY_SECONDS = 900.0
+
+
+class _Ending(SkerryError):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 def fit(wanted: int, nodes: int, present: int) -> int:
@@ -54,13 +61,28 @@ class Node:
         while join := self._await_syncer():
             began, failed = time.monotonic(), prefetch
             # A download inside torchrun would count against the other nodes' time-outs.
-            if self._succeeds(prefetch, join):
+            if self._fetches(prefetch, join):
                 hardware.wait_until_free(self._gpus)
                 if self._succeeds(failed := learner, join):
                     break
             healthy_stretches += time.monotonic() - began > _HEALTHY_SECONDS
-            time.sleep(2 * supervisor.count_failure(failed, healthy_stretches))
+            try:
+                time.sleep(2 * supervisor.count_failure(failed, healthy_stretches))
+            except KeepsFailingError as error:
+                raise _Ending(str(error), EXIT_FAILING) from None
         log.info("The run is finished.")
+
+    def _fetches(self, prefetch: Child, join: Join) -> bool:
+        """Waits out a Hub that is down, for as long as it would wait for the syncer."""
+        deadline, delay = time.monotonic() + 60 * self._args.patience_minutes, 1.0
+        while not self._succeeds(prefetch, join):
+            code, cause = exits.recorded_failure(prefetch.failure_file)
+            if code != EXIT_RETRYABLE or self._ask() != (join, False):
+                return False
+            if time.monotonic() > deadline:
+                raise _Ending(f"The download keeps failing. {cause}", EXIT_FAILING)
+            time.sleep(delay := min(2 * delay, 60.0))
+        return True
 
     def _torchrun(self) -> list[str]:
         if (args := self._args).nodes == 1:
@@ -77,8 +99,8 @@ class Node:
                 status, self._heard_at = channel.status_at(join), time.monotonic()
                 return join, status["state"] == "finished"
         if time.monotonic() - self._heard_at > 60 * self._args.patience_minutes:
-            minutes = self._args.patience_minutes
-            raise SkerryError(f"The syncer has not answered for {minutes:g} minutes. Giving up.")
+            silence = f"The syncer has not answered for {self._args.patience_minutes:g} minutes."
+            raise _Ending(f"{silence} Giving up.", self._args.deserted_code)
         return None
 
     def _await_syncer(self) -> Join | None:
@@ -97,6 +119,11 @@ class Node:
         return code == 0
 
 
+def _leave() -> None:
+    log.warning("The cloud is about to take this machine.")
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m skerry.deploy.node", description=__doc__)
     parser.add_argument("--name", required=True)
@@ -107,6 +134,10 @@ def main() -> None:
     parser.add_argument("--first-node", metavar="HOST")
     parser.add_argument("--port", type=int, default=29500)
     parser.add_argument("--patience-minutes", type=float, default=30.0)
+    parser.add_argument(
+        "--deserted-code", type=int, default=EXIT_MISCONFIGURED, help="the exit code after that"
+    )
+    parser.add_argument("--notices", choices=notices.CLOUDS, help="watch for preemption there")
     for flag in ("--cpu", "--trust-remote-code"):
         parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
@@ -116,7 +147,9 @@ def main() -> None:
         )
     args.ranks = args.ranks or max(1, len(hardware.visible_gpus()))
     exits.log_to_stderr()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_RETRYABLE))
+    exits.exit_when_signalled()
+    if args.notices:
+        notices.watch(args.notices, _leave)
     with Supervisor(retries=_RETRIES, counts_kills=True) as supervisor:
         Node(args).run(supervisor)
 

@@ -33,11 +33,18 @@ class Launched:
     """Under Slurm, the run directory as this machine sees it."""
     kubectl: tuple[str, ...] = ()
     """The flags that choose its context and namespace."""
+    mirror: str | None = None
+    fetched_step: int | None = None
+    """The global step at which `skerry export` has fetched the finished run."""
     format: int = 1
 
     @property
     def folder(self) -> Path:
         return _root() / self.id
+
+    @property
+    def notes_file(self) -> Path:
+        return self.folder / "asked.json"
 
     def save(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -53,7 +60,7 @@ def known() -> list[Launched]:
 
 
 def find(name: str) -> Launched | None:
-    return next((it for it in known() if name in (it.name, it.id)), None)
+    return next((it for it in reversed(known()) if name in (it.name, it.id)), None)
 
 
 def require(name: str) -> Launched:

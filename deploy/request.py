@@ -6,16 +6,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skerry.common import documents
 from skerry.common.config.recipe import Recipe
 from .pricing.gpus import Machines
+from .pricing.meter import Rates
 
 PORT, HTTP_PORT = 7000, 7080
+
+EXIT_FAILING = 70
+"""Of a node whose learner keeps failing for no known reason. Another machine might do."""
+RESTARTS = 3
+"""How many other machines a learner then gets."""
 
 
 def new_id(name: str) -> str:
     """An id that every scheduler accepts. The user's name for the run is never in a script."""
     words = re.sub(r"[^a-z0-9]+", "-", name.lower())[:16].strip("-")
     return "-".join(filter(None, ["skerry", words, secrets.token_hex(3)]))
+
+
+@dataclass(frozen=True)
+class Secrets:
+    """Environment variables."""
+
+    head: Mapping[str, str] = field(default_factory=dict, repr=False)
+    learners: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -31,17 +46,23 @@ class Request:
     head_memory_gb: int = 16
     head_disk_gb: int = 100
     learner_disk_gb: int = 256
-    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """For the environment of every machine."""
+    secrets: Secrets = field(default_factory=Secrets)
     head: str | None = None
     """CLOUD or CLOUD/REGION."""
     image: str | None = None
     head_image: str | None = None
     namespace: str | None = None
     node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: tuple[str, ...] = ()
+    pull_secrets: tuple[str, ...] = ()
+    service_account: str | None = None
     run_dir: Path | None = None
     sbatch: tuple[str, ...] = ()
     head_sbatch: tuple[str, ...] = ()
+    rates: Rates | None = None
+    max_dollars: float | None = None
+    restores: bool = False
+    """Whether the head takes the run, with its recipe and files, from the mirror."""
 
     @property
     def named_learners(self) -> dict[str, Machines]:
@@ -51,12 +72,15 @@ class Request:
         """Python's arguments. The scheduler adds the recipe, run directory and addresses."""
         arguments = ["-m", "skerry.deploy.head", f"--output={self.output}"]
         arguments += [f"--give-up-hours={self.give_up_hours}", *["--merge"] * self.merge]
+        arguments += [f"--restore={self.recipe.mirror.url}"] * self.restores
+        arguments += [f"--rates={documents.dump(self.rates).decode()}"] if self.rates else []
+        arguments += [f"--max-dollars={self.max_dollars}"] * bool(self.max_dollars)
         return arguments + ["--trust-remote-code"] * self.trust_remote_code
 
-    def node_arguments(self, name: str, rank_variable: str) -> list[str]:
+    def node_arguments(self, name: str, rank_variable: str, deserted_code: int) -> list[str]:
         """Python's arguments. The scheduler adds the join file and the first node's address."""
         it = self.named_learners[name]
         arguments = ["-m", "skerry.deploy.node", f"--name={name}", f"--ranks={it.count}"]
         arguments += [f"--nodes={it.nodes}", f"--node-rank-from={rank_variable}"] * (it.nodes > 1)
-        arguments += ["--cpu"] * (not it.gpus)
+        arguments += [f"--deserted-code={deserted_code}", *["--cpu"] * (not it.gpus)]
         return arguments + ["--trust-remote-code"] * self.trust_remote_code

@@ -5,11 +5,20 @@ set -euo pipefail
 cd "$(dirname "$0")"
 backend=$1
 
+# An index that fails once must not cost the machine.
+retry() {
+  for seconds in 2 10 60; do
+    "$@" && return
+    sleep "$seconds"
+  done
+  "$@"
+}
+
 # Without the fabric manager, CUDA fails on an NVSwitch machine with error 802.
 if compgen -G '/proc/driver/nvidia-nvswitch/devices/*' >/dev/null &&
   ! sudo systemctl start nvidia-fabricmanager; then
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n 1p)
-  sudo apt-get update -qq
+  retry sudo apt-get update -qq
   sudo apt-get install -qq -y "nvidia-fabricmanager-${driver%%.*}=$driver-*" ||
     sudo apt-get install -qq -y "nvidia-fabricmanager=$driver-*"
   sudo systemctl start nvidia-fabricmanager
@@ -23,11 +32,11 @@ fi
 
 # SkyPilot puts uv there.
 export PATH="$PATH:$HOME/.local/bin"
-command -v uv >/dev/null || python3 -m pip install -q --user uv
-uv venv --allow-existing --python "$(cat python.txt)" ../venv
+command -v uv >/dev/null || retry python3 -m pip install -q --user uv
+retry uv venv --allow-existing --python "$(cat python.txt)" ../venv
 # torch goes first, in the build that fits the driver. Other packages would pull the default one.
-uv pip install --python ../venv --torch-backend "$backend" -r torch.txt
-uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r requirements.txt
+retry uv pip install --python ../venv --torch-backend "$backend" -r torch.txt
+retry uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r requirements.txt
 if [ -n "${2:-}" ]; then
-  uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r script.txt
+  retry uv pip install --python ../venv --torch-backend "$backend" -c torch.txt -r script.txt
 fi

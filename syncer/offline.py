@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from skerry.common.config import costs
 from skerry.common.config.run import Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
@@ -110,7 +111,8 @@ def log_order(directory: RunDir, order: Order) -> int:
 
 def stopped_status(run: Run, directory: RunDir) -> status.Status:
     found = read(directory, tensors=False)
-    return status_from(run, found) if found else status.before_creation(run, live=False)
+    known = status_from(run, found) if found else status.before_creation(run, live=False)
+    return costs.added_to(known, directory)
 
 
 def status_from(run: Run, found: Recovered) -> status.Status:

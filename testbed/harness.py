@@ -31,6 +31,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "COLUMNS": "200",
+    "SKERRY_METADATA_URL": "off",
     # torchrun would ask the name server what 127.0.0.1 is called.
     "RES_OPTIONS": "attempts:0",
 }

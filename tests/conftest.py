@@ -10,6 +10,7 @@ from tests.support import SITE
 
 # No test may reach a model hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["SKERRY_METADATA_URL"] = "off"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most of the suite's time goes into starting processes.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

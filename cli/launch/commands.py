@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from skerry.cli.options import Overrides, RecipeFile, Trust
+from skerry.cli.options import Overrides, Trust
 from skerry.common.errors import SkerryError
 
 app = typer.Typer()
@@ -33,10 +33,18 @@ Image = Annotated[str | None, _text("The learners' container image, or their clo
 Sbatch = Annotated[list[str] | None, _text("Slurm: added to every job.", "OPTION")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")]
 
+_FIELDS = {
+    "gpu": "gpus",
+    "secret": "secrets",
+    "head_secret": "head_secrets",
+    "trust_remote_code": "trust",
+}
+
 
 @app.command()
 def launch(
-    recipe: RecipeFile,
+    context: typer.Context,
+    recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="The recipe.")] = None,
     output: Annotated[
         str | None, _text("For the model: a bucket URL, hf://OWNER/NAME, or under Slurm a folder.")
     ] = None,
@@ -50,10 +58,23 @@ def launch(
     max_learners: Annotated[
         int, typer.Option(min=1, max=64, help="The most learners that --budget rents.")
     ] = 8,
+    max_dollars: Annotated[
+        float | None, _text("Finish, export and end at this estimated total.", "DOLLARS")
+    ] = None,
+    resume: Annotated[
+        str | None, _text("In place of RECIPE: a new head and learners for this run.", "NAME")
+    ] = None,
+    no_mirror: Annotated[
+        bool, typer.Option("--no-mirror", help="Keep no mirror beside a bucket's --output.")
+    ] = False,
     egress_price: Annotated[float, typer.Option(min=0, help="Dollars for 1 GB sent.")] = 0.09,
     merge: Annotated[bool, typer.Option("--merge", help="Export a whole model.")] = False,
     secret: Annotated[
         list[str] | None, _text("Pass this variable to every machine, as a secret.", "NAME")
+    ] = None,
+    head_secret: Annotated[list[str] | None, _text("Pass it to the head alone.", "NAME")] = None,
+    learner_hf_token: Annotated[
+        str | None, _text("The variable with the learners' Hub token.", "NAME")
     ] = None,
     give_up_hours: Annotated[
         float, typer.Option(min=0.001, help="Export and stop after this long with no learner.")
@@ -65,6 +86,12 @@ def launch(
     node_selector: Annotated[
         list[str] | None, _text("Kubernetes: the learners' nodes.", "LABEL=VALUE")
     ] = None,
+    toleration: Annotated[
+        list[str] | None,
+        _text("Kubernetes: a taint of the learners' nodes.", "KEY[=VALUE][:EFFECT]"),
+    ] = None,
+    pull_secret: Annotated[list[str] | None, _text("Kubernetes: for the images.", "NAME")] = None,
+    service_account: Annotated[str | None, _text("Kubernetes: the head's.", "NAME")] = None,
     run_dir: Annotated[
         Path | None, _text("Slurm: a folder that all nodes see. Default: runs/NAME.", "DIR")
     ] = None,
@@ -87,11 +114,14 @@ def launch(
     if dry_run:  # The Hub's client reads this as it is imported.
         os.environ["HF_HUB_OFFLINE"] = "1"
     from skerry.common.config.recipe_file import load_recipe
-    from .launcher import Launcher, LaunchFlags
+    from .flags import LaunchFlags
+    from .launcher import Launcher
 
-    loaded = load_recipe(recipe, overrides or ())
+    if bool(recipe) == bool(resume) or (resume and overrides):
+        raise SkerryError("Give RECIPE, or else --resume NAME, which keeps the run's recipe.")
+    loaded = load_recipe(recipe, overrides or ()) if recipe else None
     flags = LaunchFlags(
-        name=name or loaded.log.name or recipe.stem,
+        name=name or (loaded and loaded.log.name) or (recipe.stem if recipe else ""),
         on=on.value,
         output=output,
         gpus=gpu or (),
@@ -112,8 +142,23 @@ def launch(
         sbatch=sbatch or (),
         head_sbatch=head_sbatch or (),
         trust=trust_remote_code,
+        head_secrets=head_secret or (),
+        learner_hf_token=learner_hf_token,
+        max_dollars=max_dollars,
+        no_mirror=no_mirror,
+        toleration=toleration or (),
+        pull_secret=pull_secret or (),
+        service_account=service_account,
     )
-    launcher = Launcher(loaded, flags, is_dry=dry_run)
+    if loaded:
+        launcher = Launcher(loaded, flags, is_dry=dry_run)
+    else:
+        sources = {key: context.get_parameter_source(key) for key in context.params}
+        typed = {
+            _FIELDS.get(key, key) for key, it in sources.items() if it and it.name != "DEFAULT"
+        }
+        changes = {key: it for key, it in vars(flags).items() if key in typed}
+        launcher = Launcher.resuming(str(resume), changes, dry_run)
     if out:
         launcher.write(out)
     else:
@@ -152,6 +197,8 @@ def down(
     run = registry.require(name)
     interface.down(SCHEDULERS[run.engine], run, force)
     print(f"{run.name} is down." + f" Its files stay in {run.run_dir}" * bool(run.run_dir))
+    if run.mirror:
+        print(f"Its mirror stays in {run.mirror}, until you delete it.")
 
 
 @app.command()
@@ -182,7 +229,7 @@ def smoke(
     if not models:
         print(table())
         return
-    from .launcher import LaunchFlags
+    from .flags import LaunchFlags
     from .smoke import Smoke
 
     flags = LaunchFlags(

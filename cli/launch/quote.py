@@ -3,15 +3,15 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 from skerry.cli.plan.forecast import Forecast, Setting, forecast, gpu_state_bytes
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.deploy.pricing import budget, prices
+from skerry.deploy.pricing import budget
 from skerry.deploy.pricing.gpus import Machines
-from skerry.deploy.schedulers import skypilot
+from skerry.deploy.pricing.meter import Rates
+from skerry.deploy.pricing.prices import Offer, without_regions
 from skerry.learner.device.sizing import CAP, ModelSize
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,10 @@ _CLOUD_LINK, _HEAD_CORES = 1e9 / 8, 4
 _DOLLARS_PER_GB_HOUR, _CONTROLLER_DOLLARS = 0.012, 0.2
 
 
+def overhead(head_memory_gb: int) -> float:
+    return _DOLLARS_PER_GB_HOUR * max(16, head_memory_gb) + _CONTROLLER_DOLLARS
+
+
 @dataclass
 class Quote:
     recipe: Recipe
@@ -30,7 +34,6 @@ class Quote:
     rows: int | None
     egress_price: float | None
     """None on a cluster of the user's own."""
-    _rents: dict[Machines, float] = field(default_factory=dict)
 
     def fits(self, it: Machines) -> bool:
         """Allows for an anchor in host memory. An unknown GPU is assumed to fit."""
@@ -68,12 +71,10 @@ class Quote:
         return memory, disk, max(150, math.ceil(2 * model + 100))
 
     def _overhead(self, learners: Sequence[Machines]) -> float:
-        memory = max(16, self.sizes(learners, merge=False)[0])
-        return _DOLLARS_PER_GB_HOUR * memory + _CONTROLLER_DOLLARS
+        return overhead(self.sizes(learners, merge=False)[0])
 
-    def best_fleet(self, dollars: float, price_file: Path | None, most: int) -> list[Machines]:
+    def best_fleet(self, dollars: float, offers: Sequence[Offer], most: int) -> list[Machines]:
         """Rent, egress and the head together stay within `dollars` an hour."""
-        offers = prices.read_prices(price_file) if price_file else skypilot.catalog()
         candidates = [
             budget.Candidate(
                 it.machines,
@@ -81,7 +82,7 @@ class Quote:
                 it.dollars_per_hour,
                 self._forecast([it.machines]).egress_dollars_per_hour,
             )
-            for it in offers
+            for it in without_regions(offers)
             if it.machines.kind and self.fits(it.machines)
         ]
         if not candidates:
@@ -97,13 +98,12 @@ class Quote:
                 f"The cheapest fleet that fits the model, {cheapest.machines}, takes a --budget of "
                 f"{math.ceil(100 * (cheapest.rent + cheapest.egress + overhead)) / 100:.2f}."
             )
-        self._rents = {it.machines: it.rent for it in chosen}
         return [it.machines for it in chosen]
 
-    def describe(self, learners: Sequence[Machines]) -> str:
+    def describe(self, learners: Sequence[Machines], rates: Rates | None) -> str:
         found, lines = self._forecast(learners), {}
         for index, it in enumerate(learners):
-            rent = f", ${self._rents[it]:.2f} an hour" if it in self._rents else ""
+            rent = f", ${rates.learners[f'learner-{index}']:.2f} an hour" if rates else ""
             lines[f"learner-{index}"] = f"{it}{rent}"
             if not self.fits(it):
                 log.warning("The model may not fit %s. See `skerry plan`.", it)
@@ -118,10 +118,7 @@ class Quote:
             lines["egress"] = f"about ${found.egress_dollars_per_hour:.2f} an hour"
             if found.total_egress_dollars is not None:
                 lines["egress"] += f", and ${found.total_egress_dollars:.2f} in all"
-        if self._rents:
-            overhead = self._overhead(learners)
-            total = sum(self._rents[it] for it in learners) + found.egress_dollars_per_hour
-            lines["total"] = (
-                f"about ${total + overhead:.2f} an hour, ${overhead:.2f} of it on demand"
-            )
+        if rates:
+            total = sum(rates.learners.values()) + found.egress_dollars_per_hour + rates.head
+            lines["total"] = f"about ${total:.2f} an hour, ${rates.head:.2f} of it on demand"
         return "\n".join(f"{label:<11} {text}" for label, text in lines.items())

@@ -26,7 +26,8 @@ from skerry.common.process.supervisor import complete
 from skerry.deploy.pricing.gpus import parse_machines
 from skerry.deploy.schedulers import SCHEDULERS, interface
 from .aliases import ALIASES, show_size
-from .launcher import Launcher, LaunchFlags, confirm
+from .flags import LaunchFlags
+from .launcher import Launcher, confirm
 
 _STEPS = 12
 _POLL_SECONDS = 3.0
@@ -149,6 +150,7 @@ class Smoke:
             name=f"smoke-{label}-{os.getpid()}",
             output=given.output and f"{given.output.rstrip('/')}{_joint(given.output)}{label}",
             run_dir=folder / "run" if is_slurm else None,
+            no_mirror=True,
         )
         launcher, scheduler, status = Launcher(recipe, flags), SCHEDULERS[given.on], None
         run = launcher.launch(yes=True)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from skerry.cli.watch import admin
 from skerry.common.config.cache import cache_folder
 from skerry.common.config.pinning import found_near, new_run, with_data_of
 from skerry.common.config.publishing import read_record
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Exported
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import SkerryError
+from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.protocol.join import Join
+from skerry.deploy import registry
+from skerry.deploy.registry import Launched
 from skerry.learner.client.inputs import RunInputs
 
 if TYPE_CHECKING:
@@ -67,18 +72,41 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
 
 @contextlib.contextmanager
 def opened(target: str) -> Iterator[RunDir]:
-    """A run directory, or a mirror's copy in the cache."""
-    if "://" not in target:
-        RunDir(Path(target)).read()
-        yield RunDir(Path(target))
+    """A run directory. A mirror, a launched run or an admin.json's run is copied to the cache."""
+    is_named = "://" not in target and (registry.find(target) or Path(target).is_file())
+    found = admin.find(target) if is_named else target if "://" in target else RunDir(Path(target))
+    if isinstance(found, Launched) and found.run_dir:
+        found = RunDir(Path(found.run_dir))
+    if isinstance(found, RunDir):
+        found.read()
+        yield found
         return
-    from skerry.syncer.mirror import restore
-
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mirror-", dir=cache_folder()) as scratch:
-        (folder := Path(scratch) / "run").mkdir()
-        restore.download(target, folder)
-        yield RunDir(folder)
+        (directory := RunDir(Path(scratch) / "run")).path.mkdir()
+        _download(found, directory.path)
+        yield directory
+        if isinstance(found, Launched) and admin.status_of(directory)["state"] == "finished":
+            found.fetched_step = admin.status_of(directory)["global_step"]
+            found.save()
+
+
+def _download(source: str | Join | Launched, folder: Path) -> None:
+    from skerry.syncer.mirror import direct, restore
+
+    if not isinstance(source, str):
+        try:
+            with admin.reach(source) as join:
+                return direct.download(join, folder)
+        except RetryableError as error:
+            if not (isinstance(source, Launched) and source.mirror):
+                raise
+            log.warning("%s Taking the run from its mirror.", error)
+            source = source.mirror
+            shutil.rmtree(folder)
+            folder.mkdir()
+    restore.download(source, folder)
+    return None
 
 
 def export_run(

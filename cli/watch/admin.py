@@ -49,7 +49,7 @@ def status_of(directory: RunDir) -> Status:
     return offline.stopped_status(run, directory)
 
 
-def _find(target: str) -> RunDir | Join | Launched:
+def find(target: str) -> RunDir | Join | Launched:
     """Resolves a target. A launched run wins over a folder of its name that holds no run."""
     path, launched = Path(target), registry.find(target)
     with contextlib.suppress(OSError):
@@ -63,7 +63,7 @@ def _find(target: str) -> RunDir | Join | Launched:
 
 
 @contextlib.contextmanager
-def _reach(found: RunDir | Join | Launched) -> Iterator[Join]:
+def reach(found: RunDir | Join | Launched) -> Iterator[Join]:
     if isinstance(found, Launched):
         from skerry.deploy.schedulers import SCHEDULERS
 
@@ -79,13 +79,13 @@ def _reach(found: RunDir | Join | Launched) -> Iterator[Join]:
 
 @contextlib.contextmanager
 def _stub(found: RunDir | Join | Launched) -> Iterator[Any]:
-    with _reach(found) as join, contextlib.closing(Channel(join)) as channel, channel.explained():
+    with reach(found) as join, contextlib.closing(Channel(join)) as channel, channel.explained():
         yield channel.stub
 
 
 def status_of_launched(run: Launched) -> Status:
     try:
-        with _reach(run) as join:
+        with reach(run) as join:
             return status_at(join)
     except RetryableError:
         if run.run_dir and RunDir(Path(run.run_dir)).run_file.exists():
@@ -98,33 +98,31 @@ def status_source(target: str) -> Callable[[], Status]:
         from skerry.syncer.mirror import restore
 
         return lambda: restore.status_of(target)
-    found = _find(target)
+    found = find(target)
     if isinstance(found, RunDir):
         return lambda: status_of(found)
     if isinstance(found, Join):
         return lambda: status_at(found)
 
     def of_launched() -> Status:
-        from skerry.deploy.schedulers import SCHEDULERS
+        from skerry.deploy.schedulers import SCHEDULERS, interface
 
         try:
             return status_of_launched(found)
         except RetryableError:
-            if SCHEDULERS[found.engine].outcome(found) is None:
+            if (is_exported := SCHEDULERS[found.engine].outcome(found)) is None:
                 raise
-        raise SkerryError(
-            f"The head of {found.name} has ended. If it had a model, that is in {found.output}. "
-            "`skerry down` clears away what is left."
-        )
+        raise SkerryError(interface.ending_of(found, is_exported))
 
     return of_launched
 
 
 def steer(target: str, order: Order) -> int:
     """Returns the global step at which the order took effect."""
-    found = _find(target)
-    # `skerry run` ends when all its learners are evicted, and leaves no syncer to ask.
-    if order.action == Action.ADMIT and isinstance(found, RunDir) and not found.in_use():
+    found = find(target)
+    # These lift what has ended a run, and with it its syncer.
+    lifts = order.action in (Action.ADMIT, Action.RESUME)
+    if lifts and isinstance(found, RunDir) and found.read().kind == "fleet" and not found.in_use():
         from skerry.syncer import offline
 
         return offline.log_order(found, order)

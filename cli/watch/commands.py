@@ -47,7 +47,7 @@ def report(
     """Write the dashboard of a run, live or stopped, as one HTML file."""
     from skerry.common.config.run_dir import RunDir
     from skerry.syncer.monitoring import dashboard
-    from skerry.syncer.monitoring.events import History
+    from skerry.syncer.monitoring.history import History
     from .admin import status_of
 
     run_dir, out = RunDir(directory), out or directory / "report.html"
@@ -66,7 +66,8 @@ def _give(run: str, order: Order) -> int:
 @app.command()
 def pause(run: Steered) -> None:
     """Stop training, and merge what is trained. The learners stay, and keep their GPUs."""
-    print(f"Paused at global step {_give(run, Order(Action.PAUSE))}.")
+    step = _give(run, Order(Action.PAUSE))
+    print(f"Paused at global step {step}. Rented machines stay up, and you keep paying for them.")
 
 
 @app.command()

@@ -48,9 +48,8 @@ def show(target: str, as_json: bool, watch: bool) -> None:
 def render(status: Status, console: Console) -> Group:
     """Names are wrapped in Text, so that rich reads no markup in them."""
     summary = Table.grid(padding=(0, 2))
-    state = "paused" if status["paused"] else status["state"]
     waiting = f", waiting for {status['waiting_for']}" if status["waiting_for"] else ""
-    summary.add_row(Text("state", style="bold"), Text(state + waiting))
+    summary.add_row(Text("state", style="bold"), Text(display.state(status) + waiting))
     for label, (figure, remark) in display.facts(status).items():
         summary.add_row(Text(label, style="bold"), Text.assemble(figure, (f" ({remark})", "dim")))
     parts: list[Table | Text] = [summary]

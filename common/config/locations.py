@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from skerry.common import documents
-from skerry.common.errors import SkerryError, first_line
+from skerry.common.errors import SkerryError, first_line, kind_of
 from . import folders, media
 from .cache import cache_folder, touch
 from .folders import Skipped, format_of
@@ -84,7 +84,7 @@ def adapter_files(location: str) -> list[Path]:
                 huggingface_hub.snapshot_download(location, allow_patterns=_OF_AN_ADAPTER)
             )
         except Exception as error:  # The library has no common base for its failures.
-            raise SkerryError(
+            raise kind_of(error)(
                 f"model.adapter: {location} is not a folder, and does not load from the Hub: "
                 f"{first_line(error)}"
             ) from None
@@ -116,7 +116,7 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
         rows = datasets.load_dataset(name, data.subset, split=split, revision=data.revision)
     except Exception as error:  # The library has no common base for its failures.
         problem = f"{name} is not a local path, and does not load from the Hub: {first_line(error)}"
-        raise SkerryError(problem) from None
+        raise kind_of(error)(problem) from None
     folder = _entry("hub", name, data.subset, split, rows._fingerprint)
     path = folder / f"{name.split('/')[1]}.parquet"
     with FileLock(f"{folder}.lock"):
@@ -149,7 +149,7 @@ def _from_bucket(url: str, split: str | None, choose: Chooser) -> tuple[list[Pat
     except Exception as error:  # Each cloud's SDK has failures of its own.
         known = [Path(it) for it in json.loads(listing.read_text())] if listing.exists() else []
         if not known or not all(file.exists() for file in known):
-            raise SkerryError(
+            raise kind_of(error)(
                 f"Cannot read {url}: {type(error).__name__}: {first_line(error)}"
             ) from None
         log.warning("Cannot reach %s. Using the copy in the cache.", url)

@@ -34,6 +34,7 @@ class RunDir:
         self.events_file = path / "events.jsonl"
         self.export_problem = path / "export-problem.txt"
         """Holds the cause while a launched head's export keeps failing."""
+        self.costs_file = path / "costs.json"
         self.companion_file = path / "companion.zip"
         """The config and tokenizer of a user's own transformers or peft model."""
         self.logs = path / "logs"

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import resource
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,6 +54,21 @@ def plain_errors() -> Iterator[None]:
         _exit(EXIT_RETRYABLE, f"{full}.")  # As torch, safetensors and pyarrow report it.
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def exit_when_signalled() -> None:
+    """A shutdown sends SIGTERM and SIGHUP, and the second must not cut the clean-up short."""
+    numbers = [
+        it for it in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(it) != signal.SIG_IGN
+    ]
+
+    def stop(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        sys.exit(EXIT_RETRYABLE)
+
+    for number in numbers:
+        signal.signal(number, stop)
 
 
 def recorded_failure(path: Path) -> tuple[int | None, str]:

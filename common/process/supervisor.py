@@ -21,6 +21,10 @@ STOP_SECONDS = 25.0
 """How long a learner gets after SIGTERM to push its unmerged work."""
 
 
+class KeepsFailingError(SkerryError):
+    """The cause is not known to be the input. Another machine might do."""
+
+
 @dataclass
 class Child:
     name: str
@@ -117,7 +121,7 @@ class Supervisor(contextlib.ExitStack):
         self._failures[key] = self._failures.get(key, 0) + (self._counts_kills or not was_killed)
         if self._failures[key] > self._retries:
             where = f" Its log is {child.log}" if child.log else ""
-            raise SkerryError(f"{child.name} keeps failing. {cause}{where}")
+            raise KeepsFailingError(f"{child.name} keeps failing. {cause}{where}")
         return self._failures[key]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from skerry.common.errors import RetryableError, SkerryError
+from . import proxy, skerry_pb2_grpc, wire
 from . import skerry_pb2 as pb
-from . import skerry_pb2_grpc, wire
 from .join import Join
 
 _FINAL = {
@@ -31,6 +31,8 @@ class Channel:
             grpc.access_token_call_credentials(join.token),
         )
         options = [*wire.CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", join.server_name)]
+        self._proxy = proxy.variable_for(join.address)
+        options.append(("grpc.enable_http_proxy", int(self._proxy is not None)))
         self._channel = grpc.secure_channel(join.address, credentials, options)
         self.stub: Any = skerry_pb2_grpc.SyncerStub(self._channel)
 
@@ -42,13 +44,17 @@ class Channel:
         details = error.details() or ""
         if error.code() in _FINAL:
             return SkerryError(f"The syncer at {self.address} refused: {details}")
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return SkerryError(f"The syncer at {self.address} is of a Skerry too old for this.")
         if any(sign in details for sign in _WRONG_CERTIFICATE):
             return SkerryError(
                 f"The server at {self.address} does not have the certificate in the join file. "
                 "Copy join.json from the run directory of that syncer."
             )
         cause = details.rpartition(": ")[2] or error.code().name
-        return RetryableError(f"Cannot reach the syncer at {self.address}: {cause}.")
+        way = f", directly or through {self._proxy}" if self._proxy else ""
+        advice = " Many proxies let only port 443 through." * ("code 403" in cause)
+        return RetryableError(f"Cannot reach the syncer at {self.address}{way}: {cause}.{advice}")
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

@@ -54,6 +54,11 @@ class SyncerStub(object):
                 request_serializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.RollbackRequest.SerializeToString,
                 response_deserializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.FromString,
                 )
+        self.Copy = channel.unary_stream(
+                '/skerry.v1.Syncer/Copy',
+                request_serializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.SerializeToString,
+                response_deserializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Chunk.FromString,
+                )
         self.Steer = channel.unary_unary(
                 '/skerry.v1.Syncer/Steer',
                 request_serializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Order.SerializeToString,
@@ -124,6 +129,14 @@ class SyncerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Copy(self, request, context):
+        """What an export needs of the run directory, as of one moment: a blob with the files' names and
+        sizes as JSON, then each file's bytes, as blobs of at most 1 MiB. Needs the admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Steer(self, request, context):
         """Answers once the order is durable. Needs the admin token.
         """
@@ -173,6 +186,11 @@ def add_SyncerServicer_to_server(servicer, server):
                     servicer.Rollback,
                     request_deserializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.RollbackRequest.FromString,
                     response_serializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.SerializeToString,
+            ),
+            'Copy': grpc.unary_stream_rpc_method_handler(
+                    servicer.Copy,
+                    request_deserializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.FromString,
+                    response_serializer=skerry_dot_common_dot_protocol_dot_skerry__pb2.Chunk.SerializeToString,
             ),
             'Steer': grpc.unary_unary_rpc_method_handler(
                     servicer.Steer,
@@ -322,6 +340,23 @@ class Syncer(object):
         return grpc.experimental.unary_unary(request, target, '/skerry.v1.Syncer/Rollback',
             skerry_dot_common_dot_protocol_dot_skerry__pb2.RollbackRequest.SerializeToString,
             skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Copy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/skerry.v1.Syncer/Copy',
+            skerry_dot_common_dot_protocol_dot_skerry__pb2.Empty.SerializeToString,
+            skerry_dot_common_dot_protocol_dot_skerry__pb2.Chunk.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -2,7 +2,9 @@
 
 import csv
 import re
-from dataclasses import dataclass
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skerry.common import documents
@@ -23,6 +25,24 @@ _NAMES = {
 class Offer:
     machines: Machines
     dollars_per_hour: float
+
+
+def without_regions(offers: Sequence[Offer]) -> list[Offer]:
+    """At the median of the regions' prices, since a preempted learner may come back in any."""
+    grouped: dict[Machines, list[float]] = {}
+    for it in offers:
+        grouped.setdefault(replace(it.machines, region=None), []).append(it.dollars_per_hour)
+    return [Offer(machines, statistics.median(found)) for machines, found in grouped.items()]
+
+
+def price_of(wanted: Machines, offers: Sequence[Offer]) -> float | None:
+    """Dollars an hour for all its nodes, by the offers that are most like it."""
+    alike = [it for it in offers if it.machines.gpu.lower() == wanted.gpu.lower()]
+    alike = [it for it in alike if wanted.cloud in (None, it.machines.cloud)]
+    alike = [it for it in alike if it.machines.count == wanted.count] or alike
+    alike = [it for it in alike if wanted.region and it.machines.region == wanted.region] or alike
+    each = [it.dollars_per_hour / it.machines.count for it in alike]
+    return wanted.nodes * wanted.count * statistics.median(each) if each else None
 
 
 def read_prices(path: Path) -> list[Offer]:
@@ -79,7 +99,7 @@ def _offer(row: dict[str, str], where: str) -> Offer:
         raise SkerryError(f"{where}: a price must be above 0.")
     if not (count := re.fullmatch(r"(\d+)([.,]0*)?", row["count"])):
         raise SkerryError(f"{where}: {row['count']!r} is not a count of GPUs.")
-    if (gpu := row["gpu"].lower()) not in GPUS:
+    if (gpu := row["gpu"].lower()) not in (*GPUS, "cpu"):
         raise SkerryError(f"{where}: the GPU {row['gpu']!r} is not one of {', '.join(GPUS)}.")
     region = f"@{row['region']}" if row.get("region") else ""
     try:

@@ -2,19 +2,24 @@
 
 import abc
 import contextlib
+import shlex
 import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from skerry.common.errors import SkerryError, first_line
+from skerry.common import documents
+from skerry.common.errors import RetryableError, SkerryError, first_line
+from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import Request
 
 HEAD = "head"
+HEAD_START_SECONDS = 1800.0
 
 
 class Scheduler(abc.ABC):
@@ -29,6 +34,9 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def require_tools(self) -> None: ...
 
+    def require_features(self, request: Request) -> None:  # noqa: B027
+        """Asks the scheduler, and refuses what it would fail at after money is spent."""
+
     @abc.abstractmethod
     def write(self, request: Request, folder: Path) -> None:
         """Writes the files that `submit` uses. It contacts nothing."""
@@ -40,12 +48,17 @@ class Scheduler(abc.ABC):
     def reach(self, run: Launched) -> contextlib.AbstractContextManager[Join]:
         """Yields the syncer's address, with the admin token."""
 
+    def status(self, run: Launched) -> dict[str, Any] | None:
+        with contextlib.suppress(RetryableError), self.reach(run) as join:
+            return channel.status_at(join)
+        return None
+
     @abc.abstractmethod
     def logs(self, run: Launched, job: str, follow: bool) -> None: ...
 
     @abc.abstractmethod
     def outcome(self, run: Launched) -> bool | None:
-        """None while the head is running. After that, whether it may have exported the model."""
+        """None while the head is running. After that, whether it has exported the model."""
 
     @abc.abstractmethod
     def holds_the_only_copy(self, run: Launched) -> bool:
@@ -56,14 +69,21 @@ class Scheduler(abc.ABC):
         """Ends the run's machines and jobs. One that is gone, or never began, is no error."""
 
 
-def launch(scheduler: Scheduler, request: Request) -> Launched:
-    """Submits the run. If that fails or is interrupted, it ends what it had started."""
-    if registry.find(request.name):
-        raise SkerryError(f"{request.name} exists. Choose a --name, or end it with `skerry down`.")
-    scheduler.require_tools()
+def require_new(name: str) -> None:
+    if registry.find(name):
+        raise SkerryError(f"{name} exists. Choose a --name, or end it with `skerry down`.")
+
+
+def launch(scheduler: Scheduler, request: Request, notes: bytes) -> Launched:
+    """Submits the run. If that fails or is interrupted, it ends what it had started.
+
+    `notes` are kept with its record, for `--resume`.
+    """
     names = tuple(request.named_learners)
     run = Launched(request.name, request.id, scheduler.name, request.output, time.time(), names)
+    run.mirror = request.recipe.mirror.url
     run.save()
+    documents.replace_file(run.notes_file, notes, mode=0o600)
     try:
         scheduler.write(request, run.folder)
     except BaseException:
@@ -72,7 +92,7 @@ def launch(scheduler: Scheduler, request: Request) -> Launched:
     try:
         scheduler.submit(request, run)
     except (Exception, KeyboardInterrupt) as error:
-        cause = first_line(error).rstrip(".")
+        cause = (str(error) if isinstance(error, SkerryError) else first_line(error)).rstrip(". ")
         try:
             down(scheduler, run, force=not run.jobs.keys() - {HEAD})
         except (Exception, KeyboardInterrupt) as second:
@@ -84,11 +104,28 @@ def launch(scheduler: Scheduler, request: Request) -> Launched:
     return run
 
 
+def ending_of(run: Launched, is_exported: bool) -> str:
+    """What to say of a run whose head is no longer up."""
+    name = shlex.quote(run.name)
+    if is_exported:
+        found = f"The head of {run.name} has ended, and the model is in {run.output}."
+    else:
+        found = (
+            f"The head of {run.name} has ended or vanished, and NO EXPORT is seen in {run.output}."
+        )
+        found += bool(run.mirror or run.run_dir) * (
+            f" `skerry launch --resume {name}` goes on, and `skerry export {name} --out DIR` "
+            "fetches what there is."
+        )
+    return f"{found} `skerry down {name}` clears away what is left."
+
+
 def down(scheduler: Scheduler, run: Launched, force: bool) -> None:
     if not force and scheduler.holds_the_only_copy(run):
         raise SkerryError(
             f"{run.name} may hold work that is not exported. `skerry finish` exports it and then "
-            "ends the machines; `skerry down --force` discards it."
+            "ends the machines, `skerry export NAME --out DIR` fetches it, and `skerry down "
+            "--force` discards it."
         )
     scheduler.tear_down(run)
     run.forget()
@@ -111,5 +148,5 @@ def output_of(command: Sequence[str]) -> str:
     with installed(command[0]):
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise SkerryError(f"{command[0]} failed: {' '.join(result.stderr.split())[:400]}")
+        raise SkerryError(f"{command[0]} failed: {' '.join(result.stderr.split())[:700]}")
     return result.stdout

@@ -7,22 +7,63 @@ import re
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from skerry.common import documents
+from skerry.common.config import destinations
 from skerry.common.errors import RetryableError, SkerryError
-from skerry.common.protocol import channel, credentials
+from skerry.common.protocol import credentials
 from skerry.common.protocol.join import Join, load_join
 from skerry.deploy import bundle
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import PORT, Request
 from . import manifests
-from .interface import HEAD, Scheduler, installed, output_of, require_program
+from .interface import HEAD, HEAD_START_SECONDS, Scheduler, installed, output_of, require_program
+from .manifests import Object
 
 _FILE = "kubernetes.yaml"
+_PODS_SECONDS = 20.0
+_REFUSED = re.compile("FailedCreate|ImagePullBackOff|InvalidImageName|CreateContainerConfigError")
+
+
+def _create(run: Launched, objects: list[Object], *flags: str) -> None:
+    """`apply` would copy each object into an annotation, which may hold only 256 kB."""
+    with tempfile.NamedTemporaryFile("w", dir=run.folder) as file:
+        yaml.safe_dump_all(objects, file)
+        file.flush()
+        output_of(["kubectl", *run.kubectl, "create", f"--filename={file.name}", *flags])
+
+
+def _get(run: Launched, *query: str) -> Any:
+    command = ["kubectl", *run.kubectl, "get", *query, "--ignore-not-found", "--output=json"]
+    return json.loads(output_of(command).strip() or "{}")
+
+
+def _job(run: Launched, name: str) -> Object:
+    return dict(_get(run, f"job/{run.id}-{name}"))
+
+
+def _conditions(job: Object) -> set[str]:
+    return {it["type"] for it in job["status"].get("conditions", []) if it["status"] == "True"}
+
+
+def _trouble(run: Launched, name: str) -> str:
+    """What the Job's events and its pods say is wrong, as far as this user may read them."""
+    found, job = [], f"{run.id}-{name}"
+    with contextlib.suppress(SkerryError):
+        for pod in _get(run, "pods", f"--selector=job-name={job}").get("items", []):
+            found += [it for it in pod["status"].get("conditions", []) if it["status"] == "False"]
+            for container in pod["status"].get("containerStatuses", []):
+                found += container["state"].values()
+        selector = f"--field-selector=involvedObject.name={job},type=Warning"
+        found += _get(run, "events", selector).get("items", [])
+    worded = [f"{it.get('reason')}: {it['message'][-600:]}" for it in found if it.get("message")]
+    return " ".join(" ".join(worded[-2:]).split())
 
 
 class Kubernetes(Scheduler):
@@ -45,7 +86,7 @@ class Kubernetes(Scheduler):
     def write(self, request: Request, folder: Path) -> None:
         secret = credentials.obtain(folder / "credentials.json", None)
         with tempfile.TemporaryDirectory(dir=folder) as inputs:
-            bundle.write_inputs(Path(inputs), request.recipe)
+            bundle.write_inputs(Path(inputs), request)
             objects = manifests.objects(request, Path(inputs), secret)
         for it in objects if request.namespace else ():
             it["metadata"]["namespace"] = request.namespace
@@ -60,8 +101,41 @@ class Kubernetes(Scheduler):
         namespace = request.namespace or context["context"].get("namespace", "default")
         run.kubectl = f"--context={context['name']}", f"--namespace={namespace}"
         run.save()
-        # `apply` would copy each object into an annotation, which may hold only 256 kB.
-        output_of(["kubectl", *run.kubectl, "create", f"--filename={run.folder / _FILE}"])
+        objects = list(yaml.safe_load_all((run.folder / _FILE).read_text()))
+        jobs = [it for it in objects if it["kind"] == "Job"]
+        # A Job is accepted even if its pods will not be.
+        _create(run, [manifests.pod_of(it) for it in jobs], "--dry-run=server")
+        _create(run, [it for it in objects if it not in jobs[1:]])
+        run.jobs[HEAD] = 0
+        run.save()
+        print("Waiting for the head, before any GPU is asked for.", flush=True)
+        head = self._await(run, HEAD, HEAD_START_SECONDS, "ready", 1)
+        if head is None:
+            raise SkerryError(f"The head is not ready in time. {_trouble(run, HEAD)}")
+        owner = {"apiVersion": "batch/v1", "kind": "Job"}
+        owner |= {key: head["metadata"][key] for key in ("name", "uid")}
+        for it in jobs[1:]:
+            it["metadata"]["ownerReferences"] = [owner]
+        _create(run, jobs[1:])
+        # A quota may allow each pod, and not all. A queue such as Kueue makes none for now.
+        for name, it in request.named_learners.items():
+            self._await(run, name, _PODS_SECONDS, "active", it.nodes)
+
+    def _await(
+        self, run: Launched, name: str, seconds: float, state: str, pods: int
+    ) -> Object | None:
+        """The Job, once it is complete or so many pods are in that state. A refusal raises."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            job = _job(run, name)
+            if job and (job["status"].get(state, 0) >= pods or "Complete" in _conditions(job)):
+                return job
+            if not job or "Failed" in _conditions(job):
+                raise SkerryError(f"The {name} did not start. {_trouble(run, name)}")
+            if _REFUSED.search(trouble := _trouble(run, name)):
+                raise SkerryError(f"Kubernetes refuses the {name}. {trouble}")
+            time.sleep(1.0)
+        return None
 
     @contextlib.contextmanager
     def reach(self, run: Launched) -> Iterator[Join]:
@@ -87,19 +161,17 @@ class Kubernetes(Scheduler):
                 raise RetryableError(f"kubectl cannot show the log of the {job}.")
 
     def outcome(self, run: Launched) -> bool | None:
-        query = ["get", f"job/{run.id}-{HEAD}", "--ignore-not-found", "--output=json"]
-        if not (text := output_of(["kubectl", *run.kubectl, *query]).strip()):
-            return False
-        conditions = json.loads(text).get("status", {}).get("conditions", [])
-        states = {it["type"] for it in conditions if it["status"] == "True"}
-        return "Complete" in states if states & {"Complete", "Failed"} else None
+        states = _conditions(job) if (job := _job(run, HEAD)) else {"Failed"}
+        if not states & {"Complete", "Failed"}:
+            return None
+        return "Complete" in states or destinations.is_exported(run.output, run.time)
 
     def holds_the_only_copy(self, run: Launched) -> bool:
-        if not run.kubectl or self.outcome(run):
+        if not run.kubectl or (outcome := self.outcome(run)):
             return False
-        with contextlib.suppress(RetryableError), self.reach(run) as join:
-            return bool(channel.status_at(join)["global_step"])
-        return True
+        if status := self.status(run):
+            return status["global_step"] not in (0, run.fetched_step)
+        return outcome is None or not run.mirror
 
     def tear_down(self, run: Launched) -> None:
         if run.kubectl:

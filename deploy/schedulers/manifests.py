@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from skerry.common import documents
-from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
+from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, SkerryError
 from skerry.common.protocol.credentials import Credentials
 from skerry.common.protocol.join import JOIN_VARIABLE
-from skerry.deploy.request import HTTP_PORT, PORT, Request
+from skerry.deploy.request import HTTP_PORT, PORT, RESTARTS, Request
 from .interface import HEAD
 
 Object = dict[str, Any]
@@ -17,6 +17,9 @@ RUN_LABEL = "app.kubernetes.io/instance"
 _ROLE_LABEL = "app.kubernetes.io/component"
 _MOST_INPUT_BYTES = 700_000
 _USER = 1000
+_ENDED_HEAD_SECONDS = 600
+"""Then its Job is deleted, and with it the learners' Jobs, which it owns."""
+_CORES_PER_GPU, _GB_PER_GPU = 2, 8
 
 
 def _labels(request: Request, role: str) -> dict[str, str]:
@@ -29,26 +32,40 @@ def _object(request: Request, kind: str, role: str, **body: Any) -> Object:
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
 
-def _container(request: Request, image: str | None, arguments: list[str]) -> Object:
+def _container(request: Request, role: str, arguments: list[str], home: str) -> Object:
+    """`home` is a folder that it may write to, whichever user the image was built for."""
+    image = (role == HEAD and request.head_image) or request.image
+    variables = {"XDG_CACHE_HOME": f"{home}/cache", "XDG_STATE_HOME": f"{home}/state"}
+    variables |= {"USER": "skerry", "TRITON_HOME": home}
     return {
         "name": "skerry",
         "image": image,
         "command": ["python"],
         # Kubernetes would replace $(NAME) with a variable's value.
         "args": [argument.replace("$", "$$") for argument in arguments],
-        "envFrom": [{"secretRef": {"name": f"{request.id}-environment"}}],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "envFrom": [{"secretRef": {"name": f"{request.id}-{role}-environment"}}],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
 def _job(request: Request, role: str, pod: Object, **spec: Any) -> Object:
     pod = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 30, **pod}
-    pod |= {"automountServiceAccountToken": False, "securityContext": {"fsGroup": _USER}}
+    security = dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], _USER)
+    pod |= {
+        "automountServiceAccountToken": False,
+        "imagePullSecrets": [{"name": it} for it in request.pull_secrets],
+        "securityContext": security
+        | {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [EXIT_RETRYABLE]}},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [EXIT_MISCONFIGURED]}},
     ]
     template = {"metadata": {"labels": _labels(request, role)}, "spec": pod}
-    spec |= {"backoffLimit": 1000, "podFailurePolicy": {"rules": rules}, "template": template}
+    spec |= {"podFailurePolicy": {"rules": rules}, "template": template}
     return _object(request, "Job", role, spec=spec)
 
 
@@ -68,8 +85,7 @@ def _head(request: Request, items: list[Object]) -> list[Object]:
         "inputs": {"configMap": {"name": f"{request.id}-inputs", "items": items}},
         "secret": {"secret": {"secretName": f"{request.id}-credentials", "defaultMode": 0o440}},
     }
-    container = _container(request, request.head_image or request.image, arguments) | {
-        "env": [{"name": "XDG_CACHE_HOME", "value": "/data/cache"}],
+    container = _container(request, HEAD, arguments, "/data") | {
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "resources": {"requests": {"cpu": "2", "memory": f"{request.head_memory_gb}Gi"}},
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in volumes],
@@ -78,7 +94,9 @@ def _head(request: Request, items: list[Object]) -> list[Object]:
         "readinessProbe": _probe("/readyz", 1),
         "livenessProbe": _probe("/healthz", 30),
     }
-    pod = {"containers": [container], "volumes": [{"name": n, **v} for n, v in volumes.items()]}
+    listed = [{"name": name, **it} for name, it in volumes.items()]
+    pod: Object = {"containers": [container], "volumes": listed}
+    pod |= {"serviceAccountName": request.service_account} if request.service_account else {}
     storage = {"requests": {"storage": f"{request.head_disk_gb}Gi"}}
     claim = {"accessModes": ["ReadWriteOnce"], "resources": storage}
     service = {
@@ -88,28 +106,58 @@ def _head(request: Request, items: list[Object]) -> list[Object]:
     return [
         _object(request, "PersistentVolumeClaim", "data", spec=claim),
         _object(request, "Service", HEAD, spec=service),
-        _job(request, HEAD, pod),
+        _job(request, HEAD, pod, backoffLimit=1000, ttlSecondsAfterFinished=_ENDED_HEAD_SECONDS),
     ]
+
+
+def toleration(text: str) -> Object:
+    """Of a taint as `kubectl taint` writes it: KEY[=VALUE][:EFFECT]."""
+    taint, _, effect = text.partition(":")
+    key, _, value = taint.partition("=")
+    found = {"key": key, "operator": "Equal" if value else "Exists", "value": value}
+    return {name: it for name, it in (found | {"effect": effect}).items() if it}
 
 
 def _learner(request: Request, name: str) -> list[Object]:
     it, job = request.named_learners[name], f"{request.id}-{name}"
-    arguments = request.node_arguments(name, "JOB_COMPLETION_INDEX")
+    # It outwaits a head that is pending, since the end of the head's Job ends it.
+    arguments = request.node_arguments(name, "JOB_COMPLETION_INDEX", EXIT_RETRYABLE)
     arguments += [f"--first-node={job}-0.{job}"] * (it.nodes > 1)
-    container = _container(request, request.image, arguments) | {
-        "resources": {"limits": {"nvidia.com/gpu": str(it.gpus)} if it.gpus else {}},
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+    gpus = {"nvidia.com/gpu": str(it.gpus)} if it.gpus else {}
+    needs = {"cpu": str(_CORES_PER_GPU * it.count), "memory": f"{_GB_PER_GPU * it.count}Gi"}
+    mounts = {"shm": "/dev/shm", "scratch": "/scratch"}
+    container = _container(request, "learner", arguments, "/scratch") | {
+        "resources": {"requests": needs | gpus, "limits": gpus},
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
     }
     pod = {
         "subdomain": job,
         "containers": [container],
         "nodeSelector": dict(request.node_selector),
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+        "tolerations": [toleration(taint) for taint in (*gpus, *request.tolerations)],
+        "volumes": [
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "scratch", "emptyDir": {}},
+        ],
     }
     counts = {"completionMode": "Indexed", "completions": it.nodes, "parallelism": it.nodes}
     names = {"clusterIP": "None", "publishNotReadyAddresses": True}
     service = _object(request, "Service", name, spec=names | {"selector": _labels(request, name)})
-    return [*[service] * (it.nodes > 1), _job(request, name, pod, **counts)]
+    return [
+        *[service] * (it.nodes > 1),
+        _job(request, name, pod, backoffLimit=RESTARTS * it.nodes, **counts),
+    ]
+
+
+def pod_of(job: Object) -> Object:
+    """One of the pods that it would make."""
+    template = job["spec"]["template"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": job["metadata"],
+        "spec": template["spec"],
+    }
 
 
 def objects(request: Request, inputs: Path, secret: Credentials) -> list[Object]:
@@ -125,10 +173,11 @@ def objects(request: Request, inputs: Path, secret: Credentials) -> list[Object]
     data = {key: base64.b64encode(path.read_bytes()).decode() for key, path in keyed.items()}
     join = documents.dump(secret.join(f"{request.id}-{HEAD}:{PORT}")).decode()
     own = {"credentials.json": documents.dump(secret).decode()}
-    shared = {**request.secrets, JOIN_VARIABLE: join}
+    shared = {**request.secrets.learners, JOIN_VARIABLE: join}
     return [
         _object(request, "Secret", "credentials", stringData=own),
-        _object(request, "Secret", "environment", stringData=shared),
+        _object(request, "Secret", f"{HEAD}-environment", stringData=dict(request.secrets.head)),
+        _object(request, "Secret", "learner-environment", stringData=shared),
         _object(request, "ConfigMap", "inputs", binaryData=data),
         *_head(request, items),
         *(it for name in request.named_learners for it in _learner(request, name)),

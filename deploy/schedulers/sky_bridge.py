@@ -5,16 +5,23 @@ environment. One call comes as JSON on standard input, and its answer goes to th
 """
 
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 import sky
 import yaml
+from sky.jobs.utils import ManagedJobCodeGen
+from sky.utils import controller_utils, schemas
+
+_WITH_ROLES = "aws", "gcp", "azure"
+"""Their machines tear themselves down with an identity that the cloud gives them."""
 
 
-def _task(path: str, secrets: dict[str, str]) -> Any:
+def _task(path: str, secrets: dict[str, str], first: str = "") -> Any:
     config = yaml.safe_load(Path(path).read_text())
+    config["setup"] = first + config["setup"]
     return sky.Task.from_yaml_config(config, secrets_overrides=list(secrets.items()))
 
 
@@ -26,8 +33,12 @@ def _await(started: Any) -> Any:
         raise
 
 
-def _exists(cluster: str) -> bool:
-    return bool(sky.get(sky.status([cluster], refresh=sky.StatusRefreshMode.FORCE)))
+def _record(cluster: str) -> Any:
+    return next(iter(sky.get(sky.status([cluster], refresh=sky.StatusRefreshMode.FORCE))), None)
+
+
+def _controller() -> Any:
+    return _record(controller_utils.Controllers.JOBS_CONTROLLER.value.cluster_name)
 
 
 def catalog() -> list[tuple[str, int, str, str, float]]:
@@ -42,6 +53,23 @@ def catalog() -> list[tuple[str, int, str, str, float]]:
     ]
 
 
+def lacking(wanted: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those of these features that their clouds do not have. `enabled` is one too."""
+    enabled = [it.lower() for it in sky.get(sky.client.sdk.enabled_clouds())]
+
+    def has(cloud: str, feature: str) -> bool:
+        if feature == "enabled" or cloud not in enabled:
+            return cloud in enabled
+        features = {sky.clouds.CloudImplementationFeatures(feature)}
+        try:
+            sky.CLOUD_REGISTRY[cloud].check_features_are_supported(sky.Resources(), features)
+        except sky.exceptions.NotSupportedError:
+            return False
+        return True
+
+    return [it for it in wanted if not has(*it)]
+
+
 def launch_cluster(path: str, secrets: dict[str, str], cluster: str, idle_minutes: int) -> int:
     task = _task(path, secrets)
     return int(
@@ -49,8 +77,59 @@ def launch_cluster(path: str, secrets: dict[str, str], cluster: str, idle_minute
     )
 
 
-def launch_job(path: str, secrets: dict[str, str], name: str) -> int:
-    return int(_await(sky.jobs.launch(_task(path, secrets), name=name))[0][0])
+def start_controller(infra: str, name: str, idle_minutes: int) -> dict[str, Any]:
+    """Returns SkyPilot's settings for the learners' jobs.
+
+    The controller gets the clouds' credentials only with a job that gets them too. So an empty job
+    goes first, beside the head. A controller that the user keeps, or has set up, is left as it is.
+    """
+    found, config = _controller(), {}
+    is_set = sky.skypilot_config.get_nested(("jobs", "controller"), None)
+    if not is_set and (found is None or found["to_down"]):
+        autostop = {"idle_minutes": idle_minutes, "down": True}
+        config = {"jobs": {"controller": {"resources": {"autostop": autostop}}}}
+    task = sky.Task.from_yaml_config({"resources": {"infra": infra, "cpus": "1+"}, "run": "true"})
+    with sky.skypilot_config.override_skypilot_config(config):
+        _await(sky.jobs.launch(task, name=name))
+    sky.get(sky.jobs.cancel(name=name))
+    return config
+
+
+def withheld(cloud: str) -> tuple[dict[str, Any], list[str]]:
+    """Settings that keep credentials from a learner there, and the files that no setting holds."""
+    schema, clouds = schemas.get_config_schema()["properties"], dict(sky.CLOUD_REGISTRY)
+    chosen = sky.skypilot_config.get_nested((cloud, "remote_identity"), "LOCAL_CREDENTIALS")
+    kept = [cloud] * (cloud not in _WITH_ROLES or chosen != "LOCAL_CREDENTIALS")
+    config = {
+        name: {"remote_identity": "NO_UPLOAD"}
+        for name in clouds
+        if "remote_identity" in schema.get(name, {}).get("properties", {}) and name not in kept
+    }
+    others = sky.check.get_cloud_credential_file_mounts([clouds[it] for it in (*config, cloud)])
+    return config, sorted(others)
+
+
+def launch_job(
+    path: str, secrets: dict[str, str], name: str, cloud: str, config: dict[str, Any]
+) -> int:
+    own, files = withheld(cloud)
+    if files:
+        print(f"SkyPilot sends these to {name}, whose set-up deletes them: {', '.join(files)}")
+    quoted = (f"~/{shlex.quote(it[2:])}" if it[:2] == "~/" else shlex.quote(it) for it in files)
+    task = _task(path, secrets, "".join(f"rm -rf {it}\n" for it in quoted))
+    with sky.skypilot_config.override_skypilot_config(config | own):
+        return int(_await(sky.jobs.launch(task, name=name))[0][0])
+
+
+def guard_jobs(waiting: str, jobs: list[str]) -> None:
+    """Has the controller cancel these jobs when the shell command `waiting` has succeeded."""
+    cancels = "".join(f"({ManagedJobCodeGen.cancel_managed_jobs(name=it)})\n" for it in jobs)
+    script = shlex.quote(f"{waiting} || exit\n{cancels}")
+    if (found := _controller()) is None:
+        raise RuntimeError("its controller is not a machine that can be reached from here")
+    runner = found["handle"].get_command_runners()[0]
+    if runner.run(f"setsid nohup bash -c {script} </dev/null >/dev/null 2>&1 &", stream_logs=False):
+        raise RuntimeError("its controller does not answer")
 
 
 def endpoint(cluster: str, port: int) -> str:
@@ -66,10 +145,13 @@ def job_logs(name: str, follow: bool) -> None:
 
 
 def state(cluster: str, job: int) -> str:
-    """gone, running, succeeded or failed."""
-    if not _exists(cluster):
+    """gone, running, succeeded or failed. A cluster that is not up may come back with its disk."""
+    if _record(cluster) is None:
         return "gone"
-    found = sky.get(sky.job_status(cluster, [job])).get(job)
+    try:
+        found = sky.get(sky.job_status(cluster, [job])).get(job)
+    except sky.exceptions.ClusterNotUpError:
+        return "failed"
     if found is None or not found.is_terminal():
         return "running"
     return "succeeded" if found == sky.JobStatus.SUCCEEDED else "failed"
@@ -81,11 +163,14 @@ def tear_down(cluster: str, jobs: list[str]) -> None:
     for name in jobs:
         try:
             sky.get(sky.jobs.cancel(name=name))
-        except sky.exceptions.ClusterNotUpError:
-            break  # The jobs' controller stops only when it has no job left.
+        except sky.exceptions.ClusterNotUpError as error:
+            # It stops only when it has no job left, but may also be starting or out of reach.
+            if error.cluster_status not in (None, sky.ClusterStatus.STOPPED):
+                problem = error
+            break
         except Exception as error:
             problem = error
-    if _exists(cluster):
+    if _record(cluster):
         sky.get(sky.down(cluster))
     if problem:
         raise problem

@@ -6,6 +6,7 @@ Nothing on the launching machine has to stay up.
 
 import contextlib
 import json
+import logging
 import os
 import shlex
 import shutil
@@ -20,18 +21,28 @@ from typing import Any
 import yaml
 
 from skerry.common import documents
+from skerry.common.config import destinations
 from skerry.common.errors import RetryableError, SkerryError
-from skerry.common.protocol import channel, credentials
+from skerry.common.protocol import credentials
 from skerry.common.protocol.join import JOIN_VARIABLE, Join, load_join
-from skerry.deploy import bundle
+from skerry.deploy import bundle, notices
 from skerry.deploy.pricing.gpus import Machines
 from skerry.deploy.pricing.prices import Offer
 from skerry.deploy.registry import Launched
-from skerry.deploy.request import PORT, Request
-from .interface import HEAD, Scheduler, installed
+from skerry.deploy.request import PORT, RESTARTS, Request
+from .interface import HEAD, HEAD_START_SECONDS, Scheduler, installed
 
-HEAD_START_SECONDS = 1800.0
+log = logging.getLogger(__name__)
+
+REFUSED_SECONDS, _SILENT_SECONDS = 300, 1800
 _IDLE_MINUTES = 10
+_LACKS = {
+    "enabled": "is not one of SkyPilot's enabled clouds. Run `sky check`.",
+    "open_ports": "cannot open the head's port. Name another cloud with --head.",
+    "autodown": "cannot end a machine by itself, which would be paid for after the run.",
+    "spot_instance": "has no spot machines.",
+    "multi-node": "cannot join several nodes into one learner.",
+}
 _PYTHON = "~/skerry/venv/bin/python"
 
 
@@ -46,9 +57,13 @@ def _interpreter() -> str:
     return str(Path(command).resolve().with_name("python"))
 
 
+def _source(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
 def _call(function: str, *arguments: object) -> Any:
     """Calls a function of `sky_bridge.py` by `-c`, so that its neighbours shadow no library."""
-    source = resources.files(__package__).joinpath("sky_bridge.py").read_text()
+    source = _source("sky_bridge.py")
     with tempfile.NamedTemporaryFile() as file:
         command = [_interpreter(), "-c", f"import sys; del sys.path[0]\n{source}", file.name]
         with installed(command[0]), subprocess.Popen(command, stdin=subprocess.PIPE) as bridge:
@@ -75,7 +90,7 @@ def head_task(request: Request, folder: Path) -> dict[str, Any]:
     return {
         "name": f"{request.id}-{HEAD}",
         "resources": {
-            "infra": request.head or _infra(request.learners[0]),
+            "infra": _head_infra(request),
             "use_spot": False,
             "cpus": "4+",
             "memory": f"{request.head_memory_gb}+",
@@ -83,9 +98,9 @@ def head_task(request: Request, folder: Path) -> dict[str, Any]:
             "ports": [PORT],
         },
         "file_mounts": {f"~/skerry/{name}": str(folder / name) for name in ("build", "inputs")},
-        "secrets": dict.fromkeys(request.secrets),
+        "secrets": dict.fromkeys(request.secrets.head),
         "setup": "bash ~/skerry/build/setup.sh cpu\n",
-        # It exits with 2 only where there are no weights to lose.
+        # It exits with 2 only where its disk holds nothing that is not elsewhere.
         "run": f"until {command}; do\n  [ $? = 2 ] && exit 2\n  sleep 10\ndone\n",
     }
 
@@ -96,7 +111,7 @@ def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
         "infra": _infra(it),
         "use_spot": True,
         "disk_size": request.learner_disk_gb,
-        "job_recovery": {"recover_on_exit_codes": [75]},
+        "job_recovery": {"recover_on_exit_codes": [75], "max_restarts_on_errors": RESTARTS},
     }
     if it.gpus:
         needs["accelerators"] = f"{it.kind.name if it.kind else it.gpu}:{it.gpus}"
@@ -106,14 +121,17 @@ def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
         # With this SkyPilot takes AWS's Deep Learning image, which has the fabric manager.
         needs["network_tier"] = "best"
     more = " script" * bool(request.recipe.script_requirements)
-    command = f"exec {_PYTHON} {shlex.join(request.node_arguments(name, 'SKYPILOT_NODE_RANK'))}"
+    # With a code of 0, a learner whose head is gone gets no other machine.
+    arguments = request.node_arguments(name, "SKYPILOT_NODE_RANK", deserted_code=0)
+    arguments += [f"--notices={it.cloud}"] * (it.cloud in notices.CLOUDS)
+    command = f"exec {_PYTHON} {shlex.join(arguments)}"
     command += ' --first-node "$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"' * (it.nodes > 1)
     return {
         "name": f"{request.id}-{name}",
         "num_nodes": it.nodes,
         "resources": needs,
         "file_mounts": {"~/skerry/build": str(folder / "build")},
-        "secrets": dict.fromkeys([JOIN_VARIABLE, *request.secrets]),
+        "secrets": dict.fromkeys([JOIN_VARIABLE, *request.secrets.learners]),
         "setup": f"bash ~/skerry/build/setup.sh {'auto' if it.gpus else 'cpu'}{more}\n",
         "run": command + "\n",
     }
@@ -121,6 +139,16 @@ def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
 
 def _infra(machines: Machines) -> str:
     return "/".join(filter(None, [machines.cloud, machines.region]))
+
+
+def _head_infra(request: Request) -> str:
+    return request.head or _infra(request.learners[0])
+
+
+def usable(clouds: set[str]) -> set[str]:
+    """Those that can have a learner."""
+    wanted = [(it, feature) for it in clouds for feature in ("spot_instance", "autodown")]
+    return clouds - {cloud for cloud, _ in _call("lacking", wanted)}
 
 
 class SkyPilot(Scheduler):
@@ -140,9 +168,18 @@ class SkyPilot(Scheduler):
     def require_tools(self) -> None:
         _interpreter()
 
+    def require_features(self, request: Request) -> None:
+        head = _head_infra(request).partition("/")[0].lower()
+        wanted = [(head, it) for it in ("enabled", "open_ports", "autodown")]
+        for it in request.learners:
+            features = ["enabled", "spot_instance", "autodown", *["multi-node"] * (it.nodes > 1)]
+            wanted += [(str(it.cloud), feature) for feature in features]
+        for cloud, feature in _call("lacking", wanted):
+            raise SkerryError(f"{cloud} {_LACKS[feature]}")
+
     def write(self, request: Request, folder: Path) -> None:
         bundle.write_build(folder / "build", request.recipe, request.output)
-        bundle.write_inputs(folder / "inputs", request.recipe)
+        bundle.write_inputs(folder / "inputs", request)
         secret_file = folder / "inputs/credentials.json"
         credentials.obtain(secret_file, None).write(secret_file)
         tasks = {name: learner_task(request, name, folder) for name in request.named_learners}
@@ -152,35 +189,45 @@ class SkyPilot(Scheduler):
     def submit(self, request: Request, run: Launched) -> None:
         cluster, task = f"{run.id}-{HEAD}", str(run.folder / f"{HEAD}.yaml")
         run.jobs[HEAD] = _call(
-            "launch_cluster", task, dict(request.secrets), cluster, _IDLE_MINUTES
+            "launch_cluster", task, dict(request.secrets.head), cluster, _IDLE_MINUTES
         )
         run.save()
         address = _call("endpoint", cluster, PORT)
         secret = credentials.obtain(run.folder / "inputs/credentials.json", None)
         secret.join(address, admin=True).write(run.folder / "admin.json")
         secret.join(address).write(run.folder / "join.json")
-        self._await_syncer(run)
-        secrets = {**request.secrets, JOIN_VARIABLE: documents.dump(secret.join(address)).decode()}
-        for name in run.learners:
+        if self._await_syncer(run):
+            return
+        join = documents.dump(secret.join(address)).decode()
+        secrets = {**request.secrets.learners, JOIN_VARIABLE: join}
+        config = _call("start_controller", _head_infra(request), _first_job(run), _IDLE_MINUTES)
+        for name, it in request.named_learners.items():
             task = str(run.folder / f"{name}.yaml")
-            run.jobs[name] = _call("launch_job", task, secrets, f"{run.id}-{name}")
+            run.jobs[name] = _call(
+                "launch_job", task, secrets, f"{run.id}-{name}", it.cloud, config
+            )
             run.save()
+        waiting = ["python3", "-c", _source("await_head.py"), address]
+        waiting += [str(REFUSED_SECONDS), str(_SILENT_SECONDS)]
+        try:
+            _call("guard_jobs", shlex.join(waiting), [f"{run.id}-{it}" for it in run.learners])
+        except RetryableError as error:
+            advice = "A learner that still waits for a machine at the end needs `skerry down`."
+            log.warning("%s. %s", error, advice)
 
-    def _await_syncer(self, run: Launched) -> None:
-        """No GPU is rented until the head answers from outside."""
+    def _await_syncer(self, run: Launched) -> bool:
+        """No GPU is rented until the head answers. Returns whether the run is finished."""
         deadline = time.monotonic() + HEAD_START_SECONDS
-        while self._global_step(run) is None:
-            if self.outcome(run) is not None:
+        while (status := self.status(run)) is None:
+            if is_exported := self.outcome(run):
+                return True
+            if is_exported is not None:
                 self.logs(run, HEAD, follow=False)
                 raise SkerryError("The head did not start. Its log is above.")
             if time.monotonic() > deadline:
                 raise SkerryError(f"The head does not answer on port {PORT}.")
             time.sleep(2.0)
-
-    def _global_step(self, run: Launched) -> int | None:
-        with contextlib.suppress(RetryableError), self.reach(run) as join:
-            return int(channel.status_at(join)["global_step"])
-        return None
+        return bool(status["state"] == "finished")
 
     @contextlib.contextmanager
     def reach(self, run: Launched) -> Iterator[Join]:
@@ -194,14 +241,26 @@ class SkyPilot(Scheduler):
         else:
             _call("job_logs", f"{run.id}-{job}", follow)
 
+    def _state(self, run: Launched) -> str:
+        return str(_call("state", f"{run.id}-{HEAD}", run.jobs[HEAD])) if run.jobs else "gone"
+
     def outcome(self, run: Launched) -> bool | None:
-        state = _call("state", f"{run.id}-{HEAD}", run.jobs[HEAD]) if HEAD in run.jobs else "failed"
-        return None if state == "running" else state != "failed"
+        """A head is gone both after its export and when someone has deleted it."""
+        if (state := self._state(run)) == "running":
+            return None
+        return state == "succeeded" or destinations.is_exported(run.output, run.time)
 
     def holds_the_only_copy(self, run: Launched) -> bool:
-        return HEAD in run.jobs and self._global_step(run) != 0 and not self.outcome(run)
+        if run.jobs and (status := self.status(run)):
+            return status["global_step"] not in (0, run.fetched_step) and not self.outcome(run)
+        state = self._state(run)
+        return state == "running" or (state == "failed" and not run.mirror)
 
     def tear_down(self, run: Launched) -> None:
         """Jobs go by name, since a launch that broke off may not have learnt their numbers."""
-        jobs = [f"{run.id}-{name}" for name in run.learners if HEAD in run.jobs]
-        _call("tear_down", f"{run.id}-{HEAD}", jobs)
+        jobs = [_first_job(run), *(f"{run.id}-{name}" for name in run.learners)]
+        _call("tear_down", f"{run.id}-{HEAD}", jobs if HEAD in run.jobs else [])
+
+
+def _first_job(run: Launched) -> str:
+    return f"{run.id}-start"

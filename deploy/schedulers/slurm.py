@@ -9,15 +9,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from skerry.common.config import destinations
 from skerry.common.config.recipe_file import write_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol.join import Join, load_join
 from skerry.deploy.registry import Launched
-from skerry.deploy.request import Request
+from skerry.deploy.request import EXIT_FAILING, RESTARTS, Request
 from .interface import HEAD, Scheduler, output_of, require_program
 
 _WARNING_SECONDS = 120
+_EXIT_DESERTED = 69
 
 
 def _directive(option: str) -> str:
@@ -74,7 +76,7 @@ def learner_script(request: Request, name: str) -> str:
     kind = "" if it.gpu.lower() == "gpu" else f"{it.gpu}:"
     options += [f"--gres=gpu:{kind}{it.gpus}", "--cpus-per-gpu=4"] if it.gpus else []
     # SLURM_NODEID counts the whole allocation, of which a step may have only a part.
-    arguments = request.node_arguments(name, "SLURM_PROCID")
+    arguments = request.node_arguments(name, "SLURM_PROCID", _EXIT_DESERTED)
     command = shlex.join(
         [sys.executable, *arguments, f"--join={RunDir(request.run_dir).join_file}"]
     )
@@ -82,7 +84,15 @@ def learner_script(request: Request, name: str) -> str:
         command += ' --first-node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"'
         command += ' --port="$((20000 + SLURM_JOB_ID % 10000))"'
     step = f"srun --kill-on-bad-exit=1 {command}"
-    return _script(request, name, [*options, *request.sbatch], step, "")
+    last = [
+        "# It gives up its GPUs while the head is queued, and tries others if it keeps failing.",
+        "case $code in",
+        f'{_EXIT_DESERTED}) [ -n "$(squeue --noheader --name={request.id}-{HEAD})" ] ;;',
+        f'{EXIT_FAILING}) [ "${{SLURM_RESTART_COUNT:-0}}" -lt {RESTARTS} ] ;;',
+        "*) false ;;",
+        'esac && scontrol requeue "$SLURM_JOB_ID"',
+    ]
+    return _script(request, name, [*options, *request.sbatch], step, "\n".join(last))
 
 
 class Slurm(Scheduler):
@@ -134,7 +144,8 @@ class Slurm(Scheduler):
         return {name: number for number, _, name in jobs if name.startswith(f"{run.id}-")}
 
     def outcome(self, run: Launched) -> bool | None:
-        return None if f"{run.id}-{HEAD}" in self._queued(run) else True
+        is_queued = f"{run.id}-{HEAD}" in self._queued(run)
+        return None if is_queued else destinations.is_exported(run.output, run.time)
 
     def holds_the_only_copy(self, run: Launched) -> bool:
         """Never, since the run directory outlives the jobs."""

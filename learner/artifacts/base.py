@@ -18,7 +18,7 @@ from skerry.common.config.cache import cache_folder
 from skerry.common.config.folders import LFS_POINTER, lfs_refusal
 from skerry.common.config.pinning import MODEL_FILES, require_model_folder
 from skerry.common.config.run import Vocabulary
-from skerry.common.errors import SkerryError, first_line
+from skerry.common.errors import SkerryError, first_line, kind_of
 
 log = logging.getLogger(__name__)
 
@@ -197,7 +197,7 @@ def _not_found(name: str, error: Exception) -> SkerryError:
         on_hub = "the Hub is out of reach."
     else:
         on_hub = f"it does not load from the Hub: {first_line(error)}"
-    return SkerryError(f"Cannot load the model {name}: there is no such folder, and {on_hub}")
+    return kind_of(error)(f"Cannot load the model {name}: there is no such folder, and {on_hub}")
 
 
 def _needs_trust(name: str) -> SkerryError:
@@ -217,4 +217,4 @@ def loading(name: str) -> Iterator[None]:
             with path.open("rb") as file:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     raise lfs_refusal(path) from None
-        raise SkerryError(f"Cannot load the model {name}: {first_line(error)}") from None
+        raise kind_of(error)(f"Cannot load the model {name}: {first_line(error)}") from None

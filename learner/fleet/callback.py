@@ -163,7 +163,7 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         scheduler = parts["lr_scheduler"]
         scheduler = getattr(scheduler, "scheduler", scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            step = self._fleet.progress * self._schedule_steps
+            step: Any = self._fleet.progress * self._schedule_steps
             rates = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
             scheduler._last_lr = [rate * shape(step) for rate, shape in rates]
             for group, rate in zip(

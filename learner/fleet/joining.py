@@ -39,7 +39,7 @@ class JoinRequest:
     measure: Callable[[int], Measurement] | None = None
     """Scores the model as it stands, on this many rows."""
     offloads_anchor: bool = False
-    signals: Sequence[signal.Signals] = (signal.SIGTERM,)
+    signals: Sequence[signal.Signals] = (signal.SIGTERM, signal.SIGHUP)
     wants_sampler: bool = False
     link: Link | None = None
     """On rank 0, if it has been downloading while the model loaded."""

@@ -1,4 +1,4 @@
-"""Handles the SIGTERM sent before a spot preemption."""
+"""Handles the signals that come before a preemption or a shutdown."""
 
 import os
 import signal

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from skerry.common.config import destinations
 from skerry.common.config.publishing import write_record
 from skerry.common.config.run import Exported
 from skerry.common.errors import SkerryError
-from skerry.learner.artifacts import destinations
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from .custom import export as custom

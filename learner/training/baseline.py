@@ -27,7 +27,7 @@ class Baseline:
         self._steps_apart = math.ceil(recipe.snapshots.every_rounds * steps_per_round)
         self.steps, self.rows, self.tokens = checkpoints.load()
         self._saved_at = time.monotonic()
-        self._preemption = PreemptionSignal((signal.SIGTERM, signal.SIGINT))
+        self._preemption = PreemptionSignal((signal.SIGTERM, signal.SIGHUP, signal.SIGINT))
         self.close = self._preemption.close
 
     @property

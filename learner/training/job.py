@@ -115,7 +115,7 @@ def join_fleet(
             notes=job.notes,
             measure=job.measure,
             offloads_anchor=job.placed.offloads_anchor,
-            signals=(signal.SIGTERM, signal.SIGINT),
+            signals=(signal.SIGTERM, signal.SIGHUP, signal.SIGINT),
             link=link,
         )
         with PlannedFleet(job.objective.model, job.optimizer, request, ranks) as fleet:

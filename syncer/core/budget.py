@@ -81,7 +81,8 @@ class Budget:
         }
 
     def progress(self, peers: Collection[Peer]) -> float:
-        return 1.0 if self._state.finished else min(1.0, self._leading(peers, ())[0])
+        is_whole = self._state.finished and not self._state.stopping
+        return 1.0 if is_whole else min(1.0, self._leading(peers, ())[0])
 
     def seconds_left(self, peers: Collection[Peer], seconds_per_round: float) -> float | None:
         """The time left, at the speed of the learners that are training now."""

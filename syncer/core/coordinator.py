@@ -68,6 +68,8 @@ class Coordinator:
             if report.boundaries != peer.report.boundaries or not peer.report.ready:
                 peer.moved_at = now
             peer.report, peer.has_reported = _sanitized(report), True
+            peer.away_at = now if report.idle else peer.away_at
+            peer.has_bad_loss = report.loss is not None and peer.report.loss is None
             peer.saw(report, now)
 
     def lacks(self, connection: int, push: messages.Push) -> bool:
@@ -85,7 +87,9 @@ class Coordinator:
             return
         peer.held[push.fragment] = HeldPush(push, rms, payload)
         peer.saw(push, now)
-        seconds = now - peer.asked_at.pop(push.fragment, now)
+        if (asked_at := peer.asked_at.pop(push.fragment, now)) < peer.away_at:
+            return
+        seconds = now - asked_at
         weight = 0.3 if peer.answer_seconds else 1
         peer.answer_seconds += weight * (seconds - peer.answer_seconds)
         peer.answer_bytes += weight * (wire_size(push.codec, payload.values) - peer.answer_bytes)

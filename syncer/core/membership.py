@@ -62,7 +62,7 @@ class Membership:
     def next_change(self, view: FleetView) -> Ended | Joined | None:
         for peer in self.peers.values():
             if end_reason := peer.end_reason or self._expiry(peer, view):
-                return _ending(peer, *end_reason)
+                return _ending(peer, view, *end_reason)
         for connection, hello in list(self._hellos.items()):
             holder = self.peers.get(hello.name)
             if refusal := self._refusal(hello, holder, view.now):
@@ -70,9 +70,11 @@ class Membership:
             elif holder is None:
                 return Joined(hello.name, hello.instance)
             elif holder.member.instance != hello.instance:
-                return _ending(holder, "replaced", "another process joined under its name")
+                return _ending(holder, view, "replaced", "another process joined under its name")
             elif not self._state.includes(hello.timeline, hello.revision):
-                return _ending(holder, "reset", "it has seen rounds that the run no longer has")
+                return _ending(
+                    holder, view, "reset", "it has seen rounds that the run no longer has"
+                )
             else:
                 self._attach(connection, holder, view.now)
         return None
@@ -95,8 +97,10 @@ class Membership:
         gone = peer.connection is None
         if reason := self._state.evicted.get(peer.name):
             return "evicted", reason
-        if self._state.finished and (peer.report.leaving or (gone and silence > SILENT_SECONDS)):
+        if self._state.finished and peer.report.leaving:
             return "finished", "the run is finished"
+        if self._state.finished and gone and silence > SILENT_SECONDS:
+            return "lost", "it was silent when the run finished"
         if peer.report.leaving and not peer.held and (gone or not peer.has_unmerged_steps):
             return "left", OUT_OF_WORK if peer.report.out_of_work else "it asked to leave"
         # Once the others have nothing left to do, waiting costs more than repeating its rows.
@@ -146,7 +150,7 @@ class Membership:
         if peer.connection is not None:
             self._dismiss(peer.connection, Dismissal(Next.RECONNECT, "it opened a new connection"))
         peer.connection, peer.has_reported = connection, False
-        peer.heard_at = peer.moved_at = now
+        peer.heard_at = peer.moved_at = peer.away_at = now
         self.connected[connection] = peer
         self.replies[connection] = Welcome(
             connection,
@@ -161,5 +165,6 @@ class Membership:
         self.replies[connection] = dismissal
 
 
-def _ending(peer: Peer, cause: Cause, reason: str) -> Ended:
-    return Ended(peer.name, cause, reason, peer.steps, peer.cursor)
+def _ending(peer: Peer, view: FleetView, cause: Cause, reason: str) -> Ended:
+    silence = round(max(0.0, view.now - peer.heard_at), 1)
+    return Ended(peer.name, cause, reason, peer.steps, peer.cursor, silence)

@@ -30,6 +30,8 @@ class Peer:
         self.has_reported = False
         """Whether it has reported on the current connection."""
         self.heard_at = self.moved_at = now
+        self.has_bad_loss = False
+        """Whether its latest report held a loss that is not finite."""
         # The highest counts that any report or push has shown.
         self.steps = max(last.steps for last in member.shares)
         self.tokens = max(last.tokens for last in member.shares)
@@ -38,6 +40,8 @@ class Peer:
         self.held: dict[int, HeldPush] = {}
         self.asked_at: dict[int, float] = {}
         """The fragments for which a push is wanted. A request stands until it is answered."""
+        self.away_at = now
+        """When it was last idle or reconnected. A request from before says nothing of its link."""
         self.answer_seconds = 0.0
         """Smoothed time from a request to its complete push."""
         self.answer_bytes = 0.0

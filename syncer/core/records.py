@@ -38,6 +38,8 @@ class Ended:
     reason: str
     steps: int
     cursor: int
+    silent_seconds: float = 0.0
+    """Since it was last heard."""
     event: Literal["leave"] = "leave"
 
 

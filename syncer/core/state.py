@@ -81,6 +81,8 @@ class Member:
     """As of its last merged push."""
     interval: float | None = None
     """Its steps between two merges of a fragment, smoothed."""
+    target: float = 0.0
+    """The interval that was in force at those merges, smoothed alike."""
 
     @property
     def merged_steps(self) -> int:
@@ -194,7 +196,7 @@ class RunState:
             case records.Evaluated():
                 self._evaluate(record)
             case records.Finished():
-                self.finished, self.progress = True, 1.0
+                self.finished, self.progress = True, self.progress if self.stopping else 1.0
             case records.Steered():
                 self._steer(record)
         self.revision, self.traffic = entry.revision, entry.traffic
@@ -313,6 +315,9 @@ class RunState:
             if push.sequence > 1 and not push.final:
                 last = member.interval or push.new_steps
                 member.interval = last + 0.1 * (push.new_steps - last)
+                member.target += (0.1 if member.target else 1) * (
+                    record.target_steps - member.target
+                )
             covered = member.remove(0, min(last.cursor for last in member.shares))
             self.ledger.merged += sum(lease.count for lease in covered)
         # The lower median, so that no single learner can raise the limit that is set by it.

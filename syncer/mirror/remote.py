@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from skerry.common import documents
+from skerry.common.config.destinations import has_folders
 from skerry.common.errors import MalformedError, RetryableError, SkerryError, first_line
 
 PIECE_BYTES = 32 << 20
 _HEAD = re.compile(r"\d{6}(-\w+)?")
-_WITHOUT_FOLDERS = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}
 
 Piece = tuple[str, int]
 """Its SHA-256, and its size."""
@@ -51,8 +51,7 @@ class Remote:
             self._system, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError, OSError) as error:
             raise SkerryError(f"Cannot use the mirror {self.url}: {first_line(error)}") from None
-        # To make a folder in a bucket would also make a bucket whose name is mistyped.
-        self._has_folders = url.partition("://")[0] not in _WITHOUT_FOLDERS
+        self._has_folders = has_folders(url)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

@@ -48,7 +48,7 @@ def download(url: str, folder: Path) -> Point:
             raise SkerryError(
                 f"The mirror {remote.url} lacks files, or changes faster than it is read."
             )
-    _find_inputs(RunDir(folder), folder)
+    find_inputs(RunDir(folder), folder)
     return point
 
 
@@ -75,7 +75,7 @@ def _fetch(remote: Remote, head: str, point: Point, folder: Path) -> None:
         list(pool.map(lambda job: copy(*job), jobs))
 
 
-def _find_inputs(directory: RunDir, home: Path) -> None:
+def find_inputs(directory: RunDir, home: Path) -> None:
     """Points the run at its copies of the model and the data, as they will lie in `home`."""
     run, root = directory.read(), home.resolve() / "inputs"
     files = tuple(dataclasses.replace(it, path=str(root / it.role / it.name)) for it in run.files)
@@ -91,7 +91,7 @@ def restore(url: str, target: Path) -> Point:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as partial:
         (stage := Path(partial) / "run").mkdir()
         point, directory = download(url, stage), RunDir(stage)
-        _find_inputs(directory, target)
+        find_inputs(directory, target)
         run, names = directory.read(), dict[Role, list[str]]()
         for file in run.files:
             names.setdefault(file.role, []).append(file.name)

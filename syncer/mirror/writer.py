@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from skerry.common import documents
+from skerry.common.config import costs
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RESTORED_ELSEWHERE, RetryableError, SkerryError
@@ -160,11 +161,13 @@ class Mirror:
         for path in (
             *(directory.run_file, directory.credentials_file),
             *(directory.join_file, directory.admin_file),
+            *[directory.costs_file] * directory.costs_file.exists(),
         ):
             files[path.name] = [self._piece(path.read_bytes())]
         for name in [it for it in self._sent if it not in files and not it.startswith("/")]:
             del self._sent[name]
-        return Point(now, offline.status_from(self._run, found), inputs | files)
+        status = costs.added_to(offline.status_from(self._run, found), directory)
+        return Point(now, status, inputs | files)
 
     def _grown(self, name: str, size: int, disk: Disk, joins_pieces: bool = False) -> list[Piece]:
         """Uploads what the mirror lacks of a file's first `size` bytes."""

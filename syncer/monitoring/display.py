@@ -34,6 +34,8 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
     """Each label, with its figure and a remark. What is not known yet is left out."""
     rows, sent, interval = status["rows"], status["bytes"], status["interval_steps"]
     found = {"progress": (f"{status['progress']:.1%}", f"global step {status['global_step']:,}")}
+    if status.get("ended_early"):
+        found["progress"] = found["progress"][0], f"ended early, at {found['progress'][1]}"
     if status["seconds_left"] is not None:
         found["time left"] = duration(status["seconds_left"]), "at the present speed"
     if status["loss"] is not None:
@@ -59,7 +61,22 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
         found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
     if (it := status.get("mirror")) and it["age_seconds"] is not None:
         found["mirror"] = f"{duration(it['age_seconds'])} old", f"global step {it['global_step']:,}"
+    if it := status.get("dollars"):
+        parts = "an estimate: ${machines:,.2f} for machines, ${egress:,.2f} for egress"
+        found["spent"] = f"${it['spent']:,.2f}", parts.format(**it)
+        limit = f", of at most ${it['limit']:,.2f} in all" if it["limit"] else ""
+        if status["state"] != "finished":
+            left = "-" if it["left"] is None else f"${it['left']:,.2f}"
+            found["to the end"] = (
+                left,
+                f"an estimate, at ${it['machines_per_hour']:,.2f} an hour{limit}",
+            )
     return found
+
+
+def state(status: dict[str, Any]) -> str:
+    is_early = status.get("ended_early")
+    return "paused" if status["paused"] else "ended early" if is_early else str(status["state"])
 
 
 def shown(learners: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -80,7 +97,7 @@ def cells(learner: dict[str, Any]) -> tuple[str, ...]:
         _number(learner["interval_steps"], ".1f"),
         f"{learner['merged_steps']:,}",
         f"{learner['wasted_steps']:,}",
-        _number(learner["loss"], ".4f"),
+        "NaN" if learner.get("has_bad_loss") else _number(learner["loss"], ".4f"),
         *(_size(learner[key]) for key in ("bytes_up", "bytes_down", "peak_memory_bytes")),
         _number(learner["gpu_use"], ".0%"),
     )

@@ -1,14 +1,11 @@
-"""Writes `events.jsonl`, for people and scripts, and reads it back for the dashboard's plots."""
+"""Writes `events.jsonl`, for people and scripts."""
 
 import contextlib
 import dataclasses
 import json
 import logging
-from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from skerry.syncer.core.records import Ended, Entry, Evaluated, Finished, Joined, Leased, Steered
 
@@ -68,87 +65,3 @@ def _line(entry: Entry) -> bytes | None:
     head = {"event": fields.pop("event"), "time": round(entry.time, 3), "revision": entry.revision}
     line = {**head, **fields, "bytes": vars(entry.traffic), "format": FORMAT}
     return json.dumps(line).encode() + b"\n"
-
-
-_POINTS = 400
-_LIFESPANS = 2000
-_ROUND = b'{"event": "round"'
-
-
-@dataclass
-class Lifespan:
-    """One incarnation of a learner."""
-
-    name: str
-    start: float
-    end: float | None = None
-    cause: str | None = None
-    reason: str = ""
-
-
-class History:
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-        self._rounds, self._stride = 0, 1
-        self._open: dict[str, Lifespan] = {}
-        self.span: tuple[float, float] | None = None
-        self.loss: list[tuple[float, float, int]] = []
-        """Times, losses and global steps."""
-        self.held_out: deque[tuple[float, float, int]] = deque(maxlen=_POINTS)
-        self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
-        self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
-        """Restarts of the syncer, and orders."""
-
-    def update(self) -> None:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._offset += len(line)
-                self._rounds += line.startswith(_ROUND)
-                # A week has millions of rounds, and only those that are plotted are parsed.
-                if not line.startswith(_ROUND) or self._rounds % self._stride == 0:
-                    try:
-                        self._add(json.loads(line))
-                    except (ValueError, KeyError, TypeError):
-                        continue
-
-    def _add(self, event: dict[str, Any]) -> None:
-        time, is_first = float(event["time"]), self.span is None
-        self.span = self.span[0] if self.span else time, time
-        match event["event"]:
-            case "round":
-                step = event.get("global_step", 0)
-                if losses := [it["loss"] for it in event["pushes"] if it["loss"] is not None]:
-                    self.loss.append((time, sum(losses) / len(losses), step))
-                if len(self.loss) >= 2 * _POINTS:
-                    self.loss, self._stride = self.loss[::2], 2 * self._stride
-            case "eval":
-                self.held_out.append((time, float(event["loss"]), event["global_step"]))
-            case "join":
-                if earlier := self._open.get(event["name"]):  # A rollback ended it.
-                    earlier.end, earlier.cause = time, "reset"
-                self._open[event["name"]] = Lifespan(event["name"], time)
-                self.lifespans.append(self._open[event["name"]])
-            case "leave" if lifespan := self._open.pop(event["name"], None):
-                lifespan.end, lifespan.cause, lifespan.reason = (
-                    time,
-                    event["cause"],
-                    event["reason"],
-                )
-            case "start" if not is_first:
-                went_back = self._forget_after(event.get("global_step"))
-                self.marks.append((time, "rollback" if went_back else "syncer restart"))
-            case "steer":
-                self.marks.append((time, event["action"]))
-
-    def _forget_after(self, step: int | None) -> bool:
-        """Drops the points that a rollback has abandoned. Returns whether there were any."""
-        if step is None or all(it[2] <= step for it in (*self.loss, *self.held_out)):
-            return False
-        self.loss = [it for it in self.loss if it[2] <= step]
-        self.held_out = deque((it for it in self.held_out if it[2] <= step), _POINTS)
-        return True

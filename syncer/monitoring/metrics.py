@@ -43,6 +43,7 @@ def of_run(status: Status) -> dict[str, tuple[float, str]]:
         "interval_steps": (status["interval_steps"]["mean"], "Realized, in the mean"),
         "paused": (status["paused"], "1 while it is paused"),
         "mirror_age_seconds": ((status.get("mirror") or {}).get("age_seconds"), "How far it lags"),
+        "dollars_spent": ((status.get("dollars") or {}).get("spent"), "An estimate"),
         "learners_training": (states.count("training"), "Learners that are in a step"),
     }
     return {key: (float(it), about) for key, (it, about) in figures.items() if it is not None}

@@ -24,7 +24,9 @@ def before_creation(run: Run, live: bool) -> Status:
         "state": "waiting",
         "live": live,
         "paused": False,
+        "blown_up": False,
         "stranded": False,
+        "ended_early": False,
         "connections": 0,
         "waiting_for": "the first learner" if live else NOT_RUNNING,
         "global_step": 0,
@@ -42,6 +44,7 @@ def before_creation(run: Run, live: bool) -> Status:
         "dropped_rows": 0,
         "held_out": None,
         "mirror": None,
+        "dollars": None,
         "notes": [],
         "warnings": [],
         "learners": [],
@@ -69,7 +72,9 @@ def of_fleet(
             "them, and says why."
         )
     if live and not state.finished:
-        warnings += learner_warnings(learners, view.interval)
+        targets = [view.interval, *(it.target for it in state.members.values())]
+        shortest = len(state.versions) * run.recipe.sync.min_round_interval
+        warnings += learner_warnings(learners, max(targets), shortest)
     progress = core.budget.progress(core.members.peers.values())
     is_stranded = not (state.finished or state.members) and any(
         it.reason == OUT_OF_WORK for it in state.careers.values()
@@ -87,7 +92,9 @@ def of_fleet(
         "waiting_for": None if state.finished else waiting_for,
         "global_step": state.global_step,
         "progress": progress,
+        "blown_up": state.alarm is not None,
         "stranded": is_stranded,
+        "ended_early": state.finished and progress < 1,
         "loss": state.loss,
         "tokens": state.merged_tokens,
         "trainable_params": spec.layout.parameters,
@@ -162,16 +169,20 @@ def _learner(name: str, core: Coordinator, live: bool) -> Status:
     merged_steps = peer.member.merged_steps if peer else 0
     own = peer.usage if peer else Usage()
     usage = own if own.step_seconds else career.last_usage
-    tokens_per_step = peer.tokens / peer.steps if peer and peer.steps else None
+    activity = _activity(peer, core, live) if peer else career.cause
+    is_moving = not live or activity not in ("silent", "idle")
+    tokens_per_step = peer.tokens / peer.steps if peer and peer.steps and is_moving else None
+    is_silent = live and activity == "silent"
     return {
         "name": name,
-        "state": _activity(peer, core, live) if peer else career.cause,
+        "state": activity,
+        "silent_seconds": core.view.now - peer.heard_at if peer and is_silent else None,
         "reason": None if peer else career.reason,
         "incarnations": career.incarnations + bool(peer),
         "merged_steps": career.merged_steps + merged_steps,
         "unmerged_steps": peer.steps - merged_steps if peer else 0,
         "wasted_steps": career.wasted_steps,
-        "step_seconds": usage.step_seconds or None,
+        "step_seconds": None if is_silent else usage.step_seconds or None,
         "tokens_per_second": (
             tokens_per_step / own.step_seconds if tokens_per_step and own.step_seconds else None
         ),
@@ -179,13 +190,14 @@ def _learner(name: str, core: Coordinator, live: bool) -> Status:
         "bytes_up": career.bytes_up + own.bytes_up,
         "bytes_down": career.bytes_down + own.bytes_down,
         "peak_memory_bytes": usage.peak_memory or None,
-        "gpu_use": usage.gpu_use,
+        "gpu_use": usage.gpu_use if peer and not is_silent else None,
         "loss": peer.report.loss if peer else None,
+        "has_bad_loss": bool(peer and peer.has_bad_loss),
     }
 
 
 def _activity(peer: Peer, core: Coordinator, live: bool) -> str:
-    if core.state.finished:
+    if core.state.finished and (not live or peer.report.leaving or peer.is_live(core.view.now)):
         return "finished"
     if not live or not peer.is_live(core.view.now):
         return "silent"
@@ -206,19 +218,26 @@ def _named(learners: list[dict[str, Any]]) -> str:
     return listed([it["name"] for it in learners], _NAMES_SHOWN)
 
 
-def learner_warnings(learners: list[dict[str, Any]], target_interval: float) -> Iterator[str]:
-    """Warnings about the learners of a run that is under way."""
+def learner_warnings(
+    learners: list[dict[str, Any]], target_interval: float, shortest_seconds: float = 0.0
+) -> Iterator[str]:
+    """The recipe keeps a fragment's merges at least `shortest_seconds` apart."""
     training = [it for it in learners if it["state"] == "training" and it["step_seconds"]]
     usual = median_low([it["step_seconds"] for it in training] or [0])
     if found := [it for it in learners if it["state"] == "silent"]:
-        yield f"No heartbeat from {_named(found)}. Its rows will be reassigned."
+        yield f"No heartbeat from {_named(found)}. Unless it returns, its last steps are lost."
+    if found := [it for it in training if it["has_bad_loss"]]:
+        yield (
+            f"{_named(found)}: the training loss is NaN or infinite. If that stays, lower "
+            "train.lr, or look for a bad row or GPU."
+        )
     if found := [it for it in training if it["step_seconds"] > OUTLIER * usual]:
         yield f"{_named(found)}: over {OUTLIER:g} times slower than the rest, with stale deltas."
-    if found := [it for it in training if (it["gpu_use"] or 0) < _IDLE_GPU and it["gpu_use"]]:
+    if found := [it for it in training if it["gpu_use"] is not None and it["gpu_use"] < _IDLE_GPU]:
         yield f"{_named(found)}: the GPU is mostly idle. A larger train.batch_size may fill it."
     # A fast learner takes more steps between two merges by design, so seconds are compared.
     slowest = max((it["step_seconds"] for it in training), default=0)
-    late = _LATE_FACTOR * (target_interval + 2) * slowest
+    late = _LATE_FACTOR * max((target_interval + 2) * slowest, shortest_seconds)
     if found := [it for it in training if (it["interval_steps"] or 0) * it["step_seconds"] > late]:
         yield (
             f"{_named(found)}: merges are much further apart than the interval. The link or the "

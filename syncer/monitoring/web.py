@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import hmac
-import ipaddress
 import json
 import secrets
 import socket
@@ -18,19 +17,13 @@ from urllib.parse import urlsplit
 
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import split_address
+from skerry.common.protocol.proxy import is_loopback
 from . import dashboard, metrics
-from .events import History
+from .history import History
 from .status import Status
 
 DEFAULT_PORT = 7080
 _TEXT = "text/plain; charset=utf-8"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,7 @@ class Site:
     token: str = field(repr=False)
     status: Callable[[], Status]
     history: History
+    join_command: str
     ready: threading.Event = field(default_factory=threading.Event)
     """Set while learners can connect."""
     rendering: threading.Lock = field(default_factory=threading.Lock)
@@ -71,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self._route(self.server.site, self.path.partition("?")[0])
 
+    do_HEAD = do_GET
+
     def _route(self, site: Site, path: str) -> None:
         if path == "/healthz":
             site.status()  # It passes through the event loop, so it hangs if that does.
@@ -83,9 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
             advice = "Give the token in join.json, as a Bearer or as the password.\n"
             self._send(HTTPStatus.UNAUTHORIZED, _TEXT, advice)
         elif path == "/":
-            nonce = secrets.token_urlsafe()
+            nonce, is_update = secrets.token_urlsafe(), self.path.endswith("?update")
             with site.rendering:
-                page = dashboard.page(site.title, site.status(), site.history, nonce)
+                parts = site.title, site.status(), site.history
+                page = dashboard.page(*parts, nonce, site.join_command, is_update)
             self._send(HTTPStatus.OK, "text/html; charset=utf-8", page, nonce)
         elif path == "/status.json":
             self._send(HTTPStatus.OK, "application/json", json.dumps(site.status()))
@@ -115,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         if code == HTTPStatus.UNAUTHORIZED:
             self.send_header("WWW-Authenticate", 'Basic realm="Skerry"')
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *_arguments: Any) -> None:
         """Requests are not logged."""

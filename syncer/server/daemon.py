@@ -18,9 +18,10 @@ from skerry.common.errors import SkerryError
 from skerry.common.protocol import credentials, skerry_pb2_grpc, wire
 from skerry.common.protocol.credentials import Credentials, OwnCertificate
 from skerry.common.protocol.join import load_join, split_address
+from skerry.common.protocol.proxy import is_loopback
 from skerry.syncer.mirror.remote import Remote
-from skerry.syncer.monitoring import status, trackers, web
-from skerry.syncer.monitoring.events import History
+from skerry.syncer.monitoring import dashboard, status, trackers, web
+from skerry.syncer.monitoring.history import History
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
 from .host import Host
@@ -96,7 +97,10 @@ async def _serve(
         return asyncio.run_coroutine_threadsafe(current_status(), loop).result()
 
     title = run.recipe.log.name or directory.path.resolve().name
-    site = web.Site(title, secret.token, ask, History(directory.events_file))
+    is_own_loop = run.recipe.task == "custom" and not run.recipe.script
+    runs_code = bool(run.recipe.script or run.recipe.task_class)
+    joining = dashboard.join_command(directory.join_file, is_own_loop, runs_code)
+    site = web.Site(title, secret.token, ask, History(directory.events_file), joining)
     pages = web.serve(options.http, site)
     log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -116,7 +120,7 @@ async def _serve(
         if host.mirror:
             host.mirror.start(lambda error: loop.call_soon_threadsafe(host.fail, error))
         log.info("Listening on %s:%d. Learners join with %s", bound_host, port, directory.join_file)
-        if web.is_loopback(bound_host) and not options.advertise:
+        if is_loopback(bound_host) and not options.advertise:
             log.info("Only this machine can connect. For others, pass --advertise HOST:PORT.")
         await host.ended
     finally:
@@ -136,7 +140,7 @@ def _bind(
         host, port = split_address(options.listen, "--listen")
     elif options.advertise:
         name, port = split_address(options.advertise, "--advertise")
-        host = name if web.is_loopback(name) else "[::]" if ":" in name else "0.0.0.0"
+        host = name if is_loopback(name) else "[::]" if ":" in name else "0.0.0.0"
     else:
         host, port = "127.0.0.1", 0
     # Running learners know only the old port, so a restart takes it again if it can.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from skerry.common.config import costs
 from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.documents import replace_file
@@ -29,7 +30,7 @@ class Host:
         """Held while the run is created or rolled back."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done when the process should exit. It holds the driver's exception, if that had one."""
-        self._directory, self._wait_for = directory, wait_for
+        self.directory, self._wait_for = directory, wait_for
         self._disk = Disk(directory.path)
         self._task: asyncio.Task[None] | None = None
         self._last_status = status.before_creation(run, live=True)
@@ -45,6 +46,7 @@ class Host:
 
     def status(self) -> status.Status:
         found = self.driver.status() if self.driver else self._last_status
+        found = costs.added_to(found, self.directory)
         return self.mirror.added_to(found) if self.mirror else found
 
     async def open(self) -> None:
@@ -53,7 +55,7 @@ class Host:
         self.spec = opened.spec
         if self.ended.done():
             return
-        self.driver = Driver(self.run, self._directory, opened, self._wait_for)
+        self.driver = Driver(self.run, self.directory, opened, self._wait_for)
         self._task = asyncio.create_task(self.driver.run())
         self._task.add_done_callback(self._driver_ended)
         parameters, step = opened.spec.layout.parameters, opened.state.global_step
@@ -71,7 +73,7 @@ class Host:
         self, spec: Spec, weights: list[Floats], uploaded_bytes: int, companion: bytes
     ) -> None:
         if companion:
-            await asyncio.to_thread(replace_file, self._directory.companion_file, companion)
+            await asyncio.to_thread(replace_file, self.directory.companion_file, companion)
         await asyncio.to_thread(store.create, self._disk, spec, weights, uploaded_bytes)
         weights.clear()
         await self._reopen()

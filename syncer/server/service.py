@@ -22,6 +22,7 @@ from skerry.common.protocol.credentials import Credentials
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Floats
+from skerry.syncer.mirror import direct
 from .driver import Driver
 from .host import Host
 from .transfers import Incoming
@@ -289,6 +290,15 @@ class Service:
                 driver.traffic.down += size
             driver.core.sent(wanted.connection, size)
             await context.write(frame)
+
+    async def Copy(self, _request: pb.Empty, context: Context) -> None:
+        await self._admit(context, admin=True)
+        chunks = direct.chunks_of(self._host.run, self._host.directory)
+        try:
+            while chunk := await asyncio.to_thread(lambda: next(chunks, None)):
+                await context.write(chunk)
+        except (SkerryError, OSError) as error:
+            await _refuse(context, Code.FAILED_PRECONDITION, str(error))
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Empty:
         await self._admit(context, admin=True)

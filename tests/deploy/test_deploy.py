@@ -1,4 +1,4 @@
-"""Kubernetes, the systemd unit, budgets, and what a launched machine does by itself."""
+"""The systemd unit, budgets, and what a launched machine does by itself."""
 
 import itertools
 import json
@@ -9,71 +9,26 @@ import sys
 import warnings
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import torch
-import yaml
 
 from skerry.cli.launch.quote import Quote
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
-from skerry.deploy import node, registry
+from skerry.deploy import node
 from skerry.deploy.pricing import budget
 from skerry.deploy.pricing.gpus import Machines, parse_machines
 from skerry.deploy.pricing.prices import read_prices
 from skerry.learner.device import placement
 from skerry.learner.device.sizing import ModelSize
-from testbed import tiny
-from testbed.harness import HOSTILE, SKERRY, call, refusal, run, wait_for
+from testbed.harness import SKERRY, call, refusal, run, wait_for
 from tests.support import FAKES, ROOT
 
 DEPLOY = ROOT / "deploy"
 PRICES = (
     "cloud,region,gpu,count,price\naws,us-east-2,l4,1,0.30\ngcp,,a100-80gb,4,5.5\naws,,h100,8,20\n"
 )
-
-
-def test_kubernetes_objects_fit_the_schemas_and_outlive_no_export(cluster, model, tmp_path, toy):
-    env = {"FAKE_KUBE": str(tmp_path), "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
-    cluster.write_recipe(**tiny.sections(tmp_path, model))
-    output = f"file://{tmp_path}/{HOSTILE}"
-    flags = "--on=kubernetes", "--image=skerry:1", "--gpu=8xa100", "--gpu=2x4xl4", "--name=k"
-    call(
-        *SKERRY,
-        "launch",
-        cluster.recipe,
-        *flags,
-        "--node-selector=a=b",
-        "--output",
-        output,
-        env=env,
-    )
-    folder = registry.require("k").folder
-    objects = list(yaml.safe_load_all((folder / "kubernetes.yaml").read_text()))
-    for it in objects:
-        kubernetes_validate.validate(it, "1.33", strict=True)
-    head, _, pair = (it["spec"] for it in objects if it["kind"] == "Job")
-    (container,) = head["template"]["spec"]["containers"]
-    assert f"--output={output}".replace("$", "$$") in container["args"]
-    assert container["readinessProbe"]["httpGet"]["path"] == "/readyz"
-    assert pair["completions"] == 2 and pair["template"]["spec"]["nodeSelector"] == {"a": "b"}
-
-    # A syncer with the manifests' credentials plays the head.
-    cluster.directory.path.mkdir()
-    cluster.directory.credentials_file.write_text(objects[0]["stringData"]["credentials.json"])
-    cluster.start(sync={"interval_steps": 4})
-    (tmp_path / "address").write_text(cluster.address)
-    (tmp_path / "job.json").write_text("{}")
-    toy("a")
-    cluster.await_rounds(1)
-    assert "Paused" in call(*SKERRY, "pause", "k", env=env)
-    assert "not exported" in refusal(*SKERRY, "down", "k", env=env)
-    done = {"status": {"conditions": [{"type": "Complete", "status": "True"}]}}
-    (tmp_path / "job.json").write_text(json.dumps(done))
-    call(*SKERRY, "down", "k", env=env)
-    last = (tmp_path / "calls").read_text().splitlines()[-1]
-    assert last.startswith("--context=lab --namespace=team delete") and folder.name in last
 
 
 @pytest.mark.process
@@ -119,10 +74,10 @@ def test_a_budget_rents_only_machines_that_the_model_fits(tmp_path):
         Quote(recipe, ModelSize(10**7, 2 * size, 10**9, size, 2048), 10**5, 0.09)
         for size in (10**9, 70 * 10**9)
     )
-    assert {it.gpu for it in small.best_fleet(5, path, 8)} == {"l4"}
-    assert [str(it) for it in large.best_fleet(13, path, 8)] == ["gcp:4xa100-80gb"] * 2
+    assert {it.gpu for it in small.best_fleet(5, read_prices(path), 8)} == {"l4"}
+    assert [str(it) for it in large.best_fleet(13, read_prices(path), 8)] == ["gcp:4xa100-80gb"] * 2
     with pytest.raises(SkerryError, match=r"gcp:4xa100-80gb, takes a --budget of [56]\."):
-        large.best_fleet(5, path, 8)
+        large.best_fleet(5, read_prices(path), 8)
 
 
 def test_price_files_as_spreadsheets_save_them(tmp_path):

@@ -10,6 +10,7 @@ import yaml
 from testbed import tiny
 from testbed.harness import HOSTILE, SKERRY, call, refusal, run, wait_for
 from tests.support import FAKES, ROOT
+from tests.support.servers import start_minio
 
 SKY_PYTHON = ROOT / ".venv-skypilot/bin/python"
 REAL_SKY = ROOT / "tests/support/real_sky.py"
@@ -21,8 +22,17 @@ class Cloud:
         self.root.mkdir()
         self.env = {"FAKE_SKY": str(self.root), "FAKE_PYTHON": sys.executable}
         self.env |= {"PYTHONPATH": str(FAKES), "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
-        self.env |= {"SKERRY_SKY_PYTHON": sys.executable}
-        cluster.callback(call, sys.executable, "-c", "import sky; sky.stop_all()", env=self.env)
+        self.env |= {"SKERRY_SKY_PYTHON": sys.executable, "HOME": str(self.root)}
+        for name in (
+            ".aws/credentials",
+            ".config/gcloud/credentials.db",
+            ".lambda_cloud/lambda_keys",
+        ):
+            (self.root / name).parent.mkdir(parents=True)
+            (self.root / name).touch()
+        cluster.callback(
+            call, sys.executable, "-c", "import sky; sky.cloud.stop_all()", env=self.env
+        )
         (folder := cluster.folder / HOSTILE).mkdir()
         cluster.write_recipe(**tiny.sections(folder, model))
         self.bucket = folder / "bucket"
@@ -55,7 +65,7 @@ def cloud(cluster, model, isolated):
 
 def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(cloud, tmp_path):
     gpus, site = ["--gpu=aws:1xcpu@us-east-2", "--gpu=gcp:1xcpu"], tmp_path / "site"
-    cloud.skerry(*cloud.launch, *gpus, env={"FAKE_SITE": str(site)})
+    cloud.skerry(*cloud.launch, *gpus, "--no-mirror", env={"FAKE_SITE": str(site)})
     (cloud.bucket / "m").rmdir()
     (cloud.bucket / "m").write_text("in the way")
     assert cloud.machines() == ["0", "1", "head"]
@@ -72,44 +82,88 @@ def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(clou
         "logs", HOSTILE, "--learner=1"
     )
 
+    cloud.skerry("export", HOSTILE, "--out", tmp_path / "fetched")
     (cloud.bucket / "m").unlink()
     wait_for(lambda: not cloud.machines(), 300)
-    assert (cloud.bucket / "m/adapter_model.safetensors").exists()
-    assert [path.read_text() for path in cloud.root.glob("*.exit")] == ["0\n"] * 3
+    folders = cloud.bucket / "m", tmp_path / "fetched"
+    assert len({(it / "adapter_model.safetensors").read_bytes() for it in folders}) == 1
+    assert {path.read_text() for path in cloud.root.glob("*.exit")} == {"0\n"}
     assert list(site.glob("skerry/syncer/server/__pycache__/driver.*")), (
         "the machines ran the wheel"
     )
     installs = [it for it in (cloud.root / "uv.log").read_text().splitlines() if "install" in it]
     assert installs[0].endswith("-r torch.txt") and "-c torch.txt" in installs[1]
-    assert "has ended" in cloud.skerry("status", HOSTILE, code=2)
+    assert "has ended, and the model is in" in cloud.skerry("status", HOSTILE, code=2)
     cloud.skerry("down", HOSTILE)
     assert cloud.skerry("status", "--json").strip() == "[]"
     assert not list(tmp_path.rglob("expanded"))
     cloud.real(cloud.root / "calls.jsonl")
 
 
-@pytest.mark.parametrize("fails", ["launch", "jobs.launch:2", "endpoints down"])
+def test_a_head_that_cannot_write_then_one_that_is_deleted_then_a_limit_in_dollars(cloud, cluster):
+    cloud.env |= start_minio(cluster, cloud.prefix) | {"HF_TOKEN": "may-write"}
+    (prices := cluster.folder / "prices.csv").write_text("cloud,gpu,count,price\naws,cpu,1,3600")
+    launch = *cloud.launch, "--output=s3://bucket/m", "--gpu=aws:1xcpu", "--gpu=gcp:1xcpu@full"
+    launch += f"--prices={prices}", "--set=train.epochs=10000", "--set=mirror.every_seconds=1"
+    refused = run(*cloud.prefix, *SKERRY, *launch, env=cloud.env)
+    assert "Unable to locate credentials" in refused.stdout and "--head-secret" in refused.stdout
+    assert refused.returncode == 2 and "Nothing is left running" in refused.stderr
+    assert not cloud.machines() and not (cloud.root / "controller.json").exists()
+
+    def status(target=HOSTILE):
+        found = run(*cloud.prefix, *SKERRY, "status", target, "--json", env=cloud.env)
+        return json.loads(found.stdout or '{"global_step": 0}')
+
+    cloud.skerry(*launch, "--head-secret=AWS_ACCESS_KEY_ID", "--head-secret=AWS_SECRET_ACCESS_KEY")
+    given = json.loads(next(cloud.root.glob("*learner-0.given")).read_text())
+    assert given == ["~/.lambda_cloud/lambda_keys", "SKERRY_JOIN"]
+    assert "still up" in cloud.skerry("launch", "--resume", HOSTILE, code=2)
+    mirror = status()["mirror"]["url"]
+    wait_for(lambda: status(mirror)["global_step"] > 8)
+    assert not list(cloud.root.glob("machines/*learner-0/.lambda_cloud/*"))
+    (head,) = cloud.root.glob("machines/*head")
+    call(sys.executable, "-c", f"import sky; sky.down({head.name!r})", env=cloud.env)
+    assert "NO EXPORT" in cloud.skerry("status", HOSTILE, code=2)
+
+    before, resume = status(mirror), ("launch", "--resume", HOSTILE)
+    assert "must be above" in cloud.skerry(*resume, "--max-dollars=121", code=2)
+    # The learner costs a dollar a second, and two minutes of that are kept for the end.
+    limit = before["dollars"]["spent"] + 120 + 35
+    cloud.skerry(*resume, f"--max-dollars={limit}")
+    wait_for(lambda: not cloud.machines(), 300)
+    after = status(mirror)
+    assert after["ended_early"] and after["global_step"] > before["global_step"]
+    assert limit - 121 < after["dollars"]["spent"] < limit and after["dollars"]["egress"] > 0
+    assert (cluster.folder / "s3/bucket/m/adapter_model.safetensors").exists()
+    assert "the model is in s3://bucket/m" in cloud.skerry("status", HOSTILE, code=2)
+    assert json.loads((cloud.root / "controller.json").read_text())["to_down"]
+    assert "Its mirror stays" in cloud.skerry("down", HOSTILE)
+    assert cloud.skerry("status", "--json").strip() == "[]"
+
+
+@pytest.mark.parametrize("fails", ["launch", "jobs.launch:3", "endpoints down", "controller"])
 def test_a_failed_launch_leaves_no_machine_or_says_so(cloud, fails):
     gpus = ["--gpu=aws:1xcpu"] * 2
     message = cloud.skerry(*cloud.launch, *gpus, code=2, env={"FAKE_SKY_FAILS": fails})
-    assert "ran out of quota" in message
-    if "down" in fails:
-        assert "MAY STILL BE RUNNING" in message and cloud.machines() == ["head"]
+    assert ("not up" if fails == "controller" else "ran out of quota") in message
+    if fails in ("endpoints down", "controller"):
+        assert "MAY STILL BE RUNNING" in message
         cloud.skerry("down", HOSTILE, "--force")
     assert not cloud.machines() and cloud.skerry("status", "--json").strip() == "[]"
 
 
 def test_skypilots_parser_takes_the_tasks_of_a_dry_run(cloud, tmp_path):
-    gpus = "--gpu=aws:8xa100@us-east-2", "--gpu=gcp:2x4xl4", "--gpu=lambda:h100"
+    gpus = "--gpu=aws:8xa100@us-east-2", "--gpu=gcp:2x4xl4", "--gpu=runpod:h100"
     flags, out = ("--dry-run", "--secret=MY_KEY", "--out"), tmp_path / "dry"
-    cloud.skerry(*cloud.launch, *gpus, *flags, out, env={"MY_KEY": "not-for-files"})
+    env = dict.fromkeys(["MY_KEY", "HF_TOKEN"], "not-for-files")
+    cloud.skerry(*cloud.launch, *gpus, *flags, out, env=env)
     assert not (cloud.root / "calls.jsonl").exists() and not cloud.bucket.exists()
     secrets = ["MY_KEY", "SKERRY_JOIN"]
     assert cloud.real(*out.glob("*.yaml")) == {
-        "head": ["AWS", "us-east-2", False, None, 1, ["MY_KEY"]],
+        "head": ["AWS", "us-east-2", False, None, 1, ["HF_TOKEN", "MY_KEY"]],
         "learner-0": ["AWS", "us-east-2", True, {"A100": 8}, 1, secrets],
         "learner-1": ["GCP", None, True, {"L4": 4}, 2, secrets],
-        "learner-2": ["Lambda", None, True, {"H100": 1}, 1, secrets],
+        "learner-2": ["RunPod", None, True, {"H100": 1}, 1, secrets],
     }
     assert not any("not-for-files" in path.read_text() for path in out.glob("*.yaml"))
     assert (
@@ -123,9 +177,18 @@ def test_a_budget_is_quoted_from_the_catalog_and_asks_before_spending(cloud):
     command = *cloud.prefix, *SKERRY, *cloud.launch, "--budget=1.2"
     result = run(*command, env=cloud.env, input="n\n")
     assert result.returncode == 2 and "Nothing was launched" in result.stderr
-    assert result.stdout.count("gcp:1xL4@west, $0.25 an hour") == 3
+    assert result.stdout.count("gcp:1xL4, $0.25 an hour") == 3
     assert "egress" in result.stdout and not cloud.machines()
     cloud.real(cloud.root / "calls.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reason"),
+    [("lambda", "has no spot"), ("ibm", "cannot open the head's port"), ("azure", "sky check")],
+)
+def test_a_cloud_that_lacks_what_a_run_needs_is_refused_before_any_machine(cloud, gpu, reason):
+    assert reason in cloud.skerry(*cloud.launch, f"--gpu={gpu}:1xcpu", code=2)
+    assert '["launch"' not in (cloud.root / "calls.jsonl").read_text()
 
 
 @pytest.mark.parametrize(

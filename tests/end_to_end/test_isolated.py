@@ -5,13 +5,17 @@ import sys
 import pytest
 
 from testbed.harness import call
-from tests.support import ROOT, tool
+from tests.support import ROOT
+from tests.support.servers import required
 
 
-@pytest.mark.parametrize(("name", "needed"), [("mirror", "minio")])
-def test_with_real_servers(isolated, tmp_path, name, needed):
-    if not tool(needed):
-        pytest.skip(f"needs {needed}: `make .tools/installed`")
-    command = "-m", "pytest", "-q", f"--basetemp={tmp_path}/inner", f"tests/isolated/test_{name}.py"
+@pytest.mark.parametrize(
+    ("names", "needed"),
+    [("mirror buckets", "minio"), ("kubernetes", "kube-apiserver"), ("proxy", "squid")],
+)
+def test_with_real_servers(isolated, tmp_path, names, needed):
+    required(needed)
+    files = (f"tests/isolated/test_{name}.py" for name in names.split())
+    command = "-m", "pytest", "-q", f"--basetemp={tmp_path}/inner", *files
     env = {"SKERRY_TESTS_ARE_ISOLATED": "1"}
     assert " passed" in call(*isolated, sys.executable, *command, env=env, cwd=ROOT)

@@ -58,13 +58,18 @@ def test_a_mix_gives_each_source_its_share_and_its_own_loss(tmp_path, model):
     assert low < found.loss < high
 
 
-def test_a_run_goes_on_from_an_adapter_and_the_result_holds_both(recipe):
+def test_a_run_goes_on_from_an_adapter_and_the_result_holds_both(recipe, capsys):
     first = exported(recipe, "first", "tuning.rank=3", "tuning.targets=[v_proj, up_proj]")
     second = exported(recipe, "second", f"model.adapter={first}")
     assert loss(second, before=True) == pytest.approx(loss(first), rel=1e-5)
     assert loss(second) < loss(first) < loss(first, before=True)
     config = peft.AutoPeftModelForCausalLM.from_pretrained(second).peft_config["default"]
     assert config.r == 3 and len(config.target_modules) == 2
+    how = generate.Asking(True, max_new_tokens=12, as_json=True)
+    for target in (first, second):
+        generate.generate(target, ["1 + 1?"], how)
+    untrained = {json.loads(it)["base_answer"] for it in capsys.readouterr().out.splitlines()[-2:]}
+    assert len(untrained) == 1
     with pytest.raises(SkerryError, match="merge it first"):
         load_recipe(recipe, [f"model.adapter={first}", "tuning.method=full"])
 

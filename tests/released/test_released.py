@@ -13,7 +13,6 @@ from skerry.cli.watch import admin
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run_dir import RunDir
-from skerry.deploy import registry
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.training.job import train_alone
@@ -104,19 +103,14 @@ def test_a_released_learner_trains_with_this_syncer(root, tmp_path):
 @pytest.mark.process
 def test_a_custom_run_resumes_and_a_launch_record_reaches_it(root, monkeypatch):
     monkeypatch.setenv("SKERRY_STATE", str(root / "state"))
-    env = {"FAKE_KUBE": str(root), "PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
+    env = {"PATH": f"{FAKES}/bin:{os.environ['PATH']}"}
 
     def start(cluster, join):
-        (root / "address").write_text(cluster.address)
+        env["FAKE_FORWARD"] = cluster.address
         assert "is kept" in call(*SKERRY, "snapshot", "launched", env=env)
         ToyThread(join, "a", syncer=cluster.address).finish()
 
     assert resume(root / "custom", start)["tokens"] >= 3000
-    launched = registry.require("launched")
-    call(*SKERRY, "down", "launched", "--force", env=env)
-    last = (root / "calls").read_text().splitlines()[-1]
-    assert last.startswith("--context=lab --namespace=team delete") and launched.id in last
-    assert registry.known() == []
 
 
 def test_a_finished_baseline_is_not_trained_again(root):

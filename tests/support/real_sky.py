@@ -3,12 +3,18 @@
 import functools
 import inspect
 import json
+import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import sky
 import yaml
 from sky.catalog.common import InstanceTypeInfo
+from sky.schemas.api.responses import StatusResponse
+from sky.server.requests.payloads import get_override_skypilot_config_from_client
+from sky.utils import annotations, common_utils, schemas
+from sky.utils.command_runner import SSHCommandRunner
 
 parsed = {}
 for path in map(Path, sys.argv[1:]):
@@ -26,7 +32,34 @@ for path in map(Path, sys.argv[1:]):
 
 inspect.signature(sky.api_cancel).bind([])
 assert sky.JobStatus.SUCCEEDED.is_terminal() and sky.StatusRefreshMode.FORCE
-assert issubclass(sky.exceptions.ClusterNotUpError, Exception)
+assert sky.exceptions.ClusterNotUpError("", sky.ClusterStatus.STOPPED).cluster_status
 used = {"cloud", "accelerator_count", "accelerator_name", "spot_price", "region"}
 assert used <= set(InstanceTypeInfo._fields)
+assert {"to_down", "handle"} <= StatusResponse.model_fields.keys()
+inspect.signature(SSHCommandRunner.run).bind(None, "", stream_logs=False)
+
+# The bridge's own functions, with only the calls that need a server replaced.
+bridge = runpy.run_path(str(Path(__file__).parents[2] / "deploy/schedulers/sky_bridge.py"))
+sent, annotations.is_on_api_server = [], False
+sky.get = sky.stream_and_get = lambda answer: answer
+sky.client.sdk.enabled_clouds = lambda: ["AWS", "Lambda", "IBM"]
+sky.status, sky.jobs.cancel = lambda *_, **__: [], lambda name: None
+sky.jobs.launch = lambda task, name: (
+    sent.append(get_override_skypilot_config_from_client()) or [[1]]
+)
+clouds, features = (
+    ("aws", "lambda", "ibm"),
+    ("open_ports", "spot_instance", "autodown", "multi-node"),
+)
+lacking = bridge["lacking"]([(cloud, it) for cloud in clouds for it in features])
+assert lacking == [("lambda", "spot_instance"), ("ibm", "open_ports")], lacking
+config = bridge["start_controller"]("aws", "first", 10)
+for path in (it for it in sys.argv[1:] if it.endswith("learner-0.yaml")):
+    secrets = dict.fromkeys(yaml.safe_load(Path(path).read_text())["secrets"], "hidden")
+    bridge["launch_job"](path, secrets, "learner", "aws", config)
+    common_utils.validate_schema(dict(sent[-1]), schemas.get_config_schema(), "")
+    assert "gcp" not in sent[0] and sent[-1]["jobs"]["controller"]["resources"]["autostop"]["down"]
+    assert {sent[-1][it]["remote_identity"] for it in ("aws", "gcp", "azure")} == {"NO_UPLOAD"}
+    assert bridge["withheld"]("aws")[1] == ["~/.lambda_cloud/lambda_keys"]
+assert "'a-job'" in shlex.split(bridge["ManagedJobCodeGen"].cancel_managed_jobs(name="a-job"))[-1]
 print(json.dumps(parsed))

@@ -1,10 +1,8 @@
-"""The dashboard in a real browser, the report, metrics, health checks and trackers."""
+"""The status, its history, metrics, health checks and trackers."""
 
 import base64
 import json
-import os
 import re
-import shutil
 import signal
 import urllib.error
 import urllib.request
@@ -12,16 +10,17 @@ import urllib.request
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
+from skerry.cli.watch import admin
 from skerry.common.protocol.join import load_join
+from skerry.common.protocol.messages import Action, Order
 from skerry.syncer.monitoring import display
-from skerry.syncer.monitoring.events import History
+from skerry.syncer.monitoring.history import History
 from skerry.syncer.monitoring.status import learner_warnings
 from testbed.harness import SKERRY, call, wait_for
+from tests.support.servers import free_port, required
 
-TAG = '<img src=x onerror="window.hacked=1">'
 FAST = {"interval_steps": 8}
 
 
@@ -29,55 +28,13 @@ def address(cluster):
     return re.search(r"dashboard is at (\S+)/", cluster.syncer.log.read_text())[1]
 
 
-def get(url, **headers):
+def get(url, method="GET", **headers):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(urllib.request.Request(url, headers=headers)) as answer:
+        with opener.open(urllib.request.Request(url, headers=headers, method=method)) as answer:
             return answer.read().decode()
     except urllib.error.HTTPError as error:
         return error.code
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-    with sync_playwright() as driver:
-        options = {"executable_path": chromium, "chromium_sandbox": os.geteuid() != 0}
-        yield driver.chromium.launch(args=flags, **options).new_page()
-
-
-def test_the_dashboard_follows_a_live_run_through_a_kill(cluster, toy, page):
-    cluster.start("--http=127.0.0.1:0", sync=FAST | {"lease_seconds": 8}, log={"name": "<b>run"})
-    urls, errors = [], []
-    page.on("request", lambda request: urls.append(request.url))
-    page.on("pageerror", errors.append)
-    page.goto(address(cluster))
-    expect.set_options(timeout=90_000)
-    expect(page.locator("header")).to_contain_text("<b>run waiting waiting for the first learner")
-    toy("steady")
-    victim = cluster.toy(TAG)
-    row = page.locator("tbody tr", has_text=TAG)
-    expect(row).to_contain_text("training")
-    cluster.await_rounds(4, pushed_by=TAG)
-    victim.kill()
-    expect(page.locator("main .warning")).to_contain_text(f"No heartbeat from {TAG}")
-    expect(row).to_contain_text("lost")
-    expect(page.locator("path.kill")).to_have_count(1)
-    assert len(page.locator("#loss").get_attribute("points").split()) > 4
-    cluster.syncer.signal(signal.SIGTERM)
-    expect(page.locator("#stale")).to_be_visible()
-    assert set(urls) == {address(cluster) + "/"}
-
-    cluster.syncer.succeeds()
-    call(*SKERRY, "report", cluster.directory.path)
-    page.goto((cluster.directory.path / "report.html").as_uri())
-    expect(page.locator("path.kill")).to_have_count(1)
-    expect(row).to_contain_text("kB")
-    assert page.locator("img, script").count() == 0 and len(set(urls)) == 2
-    assert page.evaluate("window.hacked") is None and not errors
 
 
 def test_status_metrics_and_health(cluster, toy):
@@ -112,7 +69,8 @@ def test_status_metrics_and_health(cluster, toy):
         401,
         "ok\n",
     ]
-    assert "<svg" in get(url, Host="far", Authorization=f"Basic {password}")
+    assert get(f"{url}/healthz", "HEAD") == ""
+    assert "<main>" in get(url, Host="far", Authorization=f"Basic {password}")
     assert get(url, Host="far", Authorization="Basic ???") == 401
 
 
@@ -136,16 +94,45 @@ def test_trackers_get_the_run_under_a_long_name(cluster, isolated, monkeypatch):
     assert events.Tensors("training_loss")[-1].step == 8
 
 
-def test_a_long_history_is_thinned_and_a_damaged_line_is_passed_over(tmp_path):
-    path = tmp_path / "events.jsonl"
-    rounds = ({"event": "round", "time": it, "pushes": [{"loss": 1}]} for it in range(50_000))
+def test_a_long_history_keeps_its_spikes_and_passes_over_a_damaged_line(tmp_path):
+    path, spikes = tmp_path / "events.jsonl", {777: 9.0, 43_211: 1e-05}
+    rounds = (
+        {"event": "round", "time": it, "global_step": it, "pushes": [{"loss": spikes.get(it, 1.0)}]}
+        for it in range(50_000)
+    )
     path.write_text("{oops\n" + "".join(json.dumps(it) + "\n" for it in rounds) + '{"event": "jo')
     (history := History(path)).update()
-    assert 400 <= len(history.loss) <= 800 and history.loss[-1][0] > 49_800
+    points = history.loss.points
+    assert 200 <= len(points) <= 801 and points[-1][2] == 49_999
+    assert {step: loss for _, loss, step in points if loss != 1} == spikes
     with path.open("a") as file:
         file.write('in", "time": 50000, "name": "a"}\n')
     history.update()
     assert [lifespan.name for lifespan in history.lifespans] == ["a"]
+
+
+def test_prometheus_scrapes_a_paused_run_whose_interval_then_stays(cluster, toy, tmp_path):
+    cluster.start("--http=127.0.0.1:0", sync={"fragments": 2})
+    toy('a "\\', step_seconds=0.1)
+    cluster.await_rounds(10)
+    interval = cluster.status()["interval_steps"]["target"]
+    admin.steer(str(cluster.directory.path), Order(Action.PAUSE))
+    target, own = address(cluster).removeprefix("http://"), f"127.0.0.1:{free_port()}"
+    job = {"job_name": "a", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    flags = f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/series"
+    cluster.spawn("prometheus", [required("prometheus"), *flags, f"--web.listen-address={own}"])
+    wait_for(lambda: "ready to receive" in (tmp_path / "prometheus.log").read_text())
+
+    def query(name):
+        return json.loads(get(f"http://{own}/api/v1/query?query={name}"))["data"]["result"]
+
+    assert wait_for(lambda: query("skerry_paused"))[0]["value"][1] == "1"
+    assert query("skerry_learner_merged_steps_total")[0]["metric"]["learner"] == 'a "\\'
+    wait_for(lambda: int(query("count_over_time(up[1m])")[0]["value"][1]) > 2)
+    admin.steer(str(cluster.directory.path), Order(Action.RESUME))
+    cluster.await_rounds(6)
+    assert max(it["target_steps"] for it in cluster.events("round")[-6:]) <= interval + 1
 
 
 @pytest.mark.parametrize(
@@ -155,13 +142,15 @@ def test_a_long_history_is_thinned_and_a_damaged_line_is_passed_over(tmp_path):
         ({"step_seconds": 0.1, "interval_steps": 240}, None),
         ({"interval_steps": 90}, "The link or the head is too slow"),
         ({"step_seconds": 9, "interval_steps": 3}, "times slower"),
-        ({"gpu_use": 0.1}, "mostly idle"),
+        ({"gpu_use": 0.0}, "mostly idle"),
+        ({"gpu_use": None}, None),
+        ({"has_bad_loss": True}, "NaN"),
         ({"wasted_steps": 1000}, "25% of all steps were lost"),
     ],
 )
 def test_warnings(trouble, words):
     healthy = {"name": "a", "state": "training", "step_seconds": 1, "interval_steps": 24}
-    healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0}
+    healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0, "has_bad_loss": False}
     found = list(learner_warnings([healthy, healthy, healthy | trouble], 24))
     assert [words in it for it in found] == [True] if words else not found
 

@@ -28,7 +28,8 @@ from skerry.syncer.core.records import (
     Started,
     Traffic,
 )
-from skerry.syncer.monitoring.events import EventLog, History
+from skerry.syncer.monitoring.events import EventLog
+from skerry.syncer.monitoring.history import History
 from skerry.syncer.server import driver
 from skerry.syncer.storage import journal, recovery, snapshots, spill, store
 from skerry.syncer.storage.disk import Disk
@@ -216,7 +217,7 @@ def test_the_plots_forget_what_a_rollback_abandoned(tmp_path):
     for record in (*(Evaluated(it, 0, 1.0) for it in (4, 8)), Started(1, False, global_step=4)):
         events.write(Entry(1, 0.0, Traffic(), record))
     history.update()
-    assert [it[2] for it in history.held_out] == [4] and history.marks[-1][1] == "rollback"
+    assert [it[2] for it in history.held_out.points] == [4] and history.marks[-1][1] == "rollback"
 
 
 def test_a_round_does_not_wait_while_a_joiners_copy_is_written(disk, monkeypatch):

@@ -266,6 +266,7 @@ class LanguageTask(TaskInterface):
     def speaker(self, what: Trained | Path | None, template: str | None) -> Speaker:
         """It needs no data. `template` is the one that the run exports."""
         model, device, dtype = self._placed(what)
+        model = model.unload() if what is None and self._earlier else model
         return self._speaker(models.language_model(model), template, device, dtype)
 
     def _speaker(

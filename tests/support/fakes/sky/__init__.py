@@ -1,4 +1,4 @@
-"""A stand-in for SkyPilot's SDK. A machine is a folder under FAKE_SKY, and its task really runs.
+"""A stand-in for SkyPilot's SDK, whose machines get credentials as the real one's do.
 
 Every call is noted in calls.jsonl, so that a test can check it against the real signatures.
 FAKE_SKY_FAILS lists the calls that fail, such as `jobs.launch:2` for the second of those.
@@ -9,16 +9,35 @@ import enum
 import functools
 import json
 import os
-import shutil
-import subprocess
+import secrets
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
+from . import cloud
+from .cloud import ROOT
 
-ROOT = Path(os.environ["FAKE_SKY"])
+CREDENTIALS = {
+    "aws": "~/.aws/credentials",
+    "gcp": "~/.config/gcloud/credentials.db",
+    "lambda": "~/.lambda_cloud/lambda_keys",
+    "ibm": "~/.ibm/credentials.yaml",
+}
+LACKS = {"lambda": {"spot_instance"}, "ibm": {"open_ports"}}
+_CONTROLLER, _config = ROOT / "controller.json", {}
+
 StatusRefreshMode = SimpleNamespace(FORCE="FORCE")
-exceptions = SimpleNamespace(ClusterNotUpError=type("ClusterNotUpError", (Exception,), {}))
+ClusterStatus = enum.Enum("ClusterStatus", "INIT UP STOPPED")
+
+
+class ClusterNotUpError(Exception):
+    def __init__(self, message, cluster_status=None):
+        super().__init__(message)
+        self.cluster_status = cluster_status
+
+
+class NotSupportedError(Exception):
+    pass
 
 
 class JobStatus(enum.Enum):
@@ -26,6 +45,10 @@ class JobStatus(enum.Enum):
 
     def is_terminal(self):
         return self is not JobStatus.RUNNING
+
+
+def _fails(*names):
+    return {*names} & {*os.environ.get("FAKE_SKY_FAILS", "").split()}
 
 
 def _call(name):
@@ -36,7 +59,7 @@ def _call(name):
                 file.write(json.dumps([name, len(arguments), list(options)]) + "\n")
             count = (ROOT / "calls.jsonl").read_text().count(f'["{name}",')
             result = function(*arguments, **options) if name.endswith("launch") else None
-            if {name, f"{name}:{count}"} & {*os.environ.get("FAKE_SKY_FAILS", "").split()}:
+            if _fails(name, f"{name}:{count}"):
                 raise RuntimeError(f"{name} ran out of quota")  # A launch has begun by then.
             return result or function(*arguments, **options)
 
@@ -45,61 +68,86 @@ def _call(name):
     return wrap
 
 
-def _start(task, name, is_removed_at_its_end):
-    home = ROOT / "machines" / name
-    for target, source in task["file_mounts"].items():
-        shutil.copytree(source, home / target.removeprefix("~/"))
-    script = f"(\n{task['setup']}) && (\n{task['run']})\necho $? > ../../{name}.exit"
-    script += '\ncd; rm -r "$HOME"' * is_removed_at_its_end
-    with (ROOT / f"{name}.log").open("w") as log:
-        process = subprocess.Popen(
-            ["bash", "-c", script],
-            env=os.environ | task["secrets"] | {"HOME": str(home), "SKERRY_CACHE": f"{home}/cache"},
-            cwd=home,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    (ROOT / f"{name}.pid").write_text(f"{process.pid} {psutil.Process(process.pid).create_time()}")
-    return process.pid
+class Cloud(str):
+    def check_features_are_supported(self, resources, requested_features):
+        if requested_features & LACKS.get(self, set()):
+            raise NotSupportedError
 
 
-def _stop(name):
-    with contextlib.suppress(psutil.Error, FileNotFoundError):
-        pid, born = (ROOT / f"{name}.pid").read_text().split()
-        if (first := psutil.Process(int(pid))).create_time() == float(born):
-            for process in (first, *first.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-    shutil.rmtree(ROOT / "machines" / name, ignore_errors=True)
+@_call("check.get_cloud_credential_file_mounts")
+def _credentials(excluded_clouds):
+    files = {it: Path(it).expanduser() for k, it in CREDENTIALS.items() if k not in excluded_clouds}
+    return {name: str(it) for name, it in files.items() if it.exists()}
 
 
-def stop_all():
-    for path in ROOT.glob("*.pid"):
-        _stop(path.stem)
+def _uploaded():
+    return _credentials(
+        [k for k, it in _config.items() if it.get("remote_identity") == "NO_UPLOAD"]
+    )
 
 
-get = _call("get")(lambda result: result)
-stream_and_get = _call("stream_and_get")(lambda result: result)
-endpoints = _call("endpoints")(lambda cluster, port: {port: f"127.0.0.1:{port}"})
-down = _call("down")(_stop)
+@contextlib.contextmanager
+def _overridden(override_configs):
+    _config.update(override_configs)
+    yield
+    _config.clear()
+
+
+def _require(task, *features):
+    CLOUD_REGISTRY[task["resources"]["infra"].partition("/")[0]].check_features_are_supported(
+        None, {*features, *["spot_instance"] * task["resources"].get("use_spot", False)}
+    )
 
 
 @_call("Task.from_yaml_config")
-def _task(config, secrets_overrides):
-    assert config["secrets"].keys() == dict(secrets_overrides).keys()
+def _task(config, secrets_overrides=()):
+    assert config.get("secrets", {}).keys() == dict(secrets_overrides).keys()
     return config | {"secrets": dict(secrets_overrides)}
 
 
 @_call("launch")
 def launch(task, cluster, idle_minutes_to_autostop, down):
-    return _start(task, cluster, down), None
+    _require(task, "open_ports")
+    assert down
+    return cloud.start(task, cluster, _uploaded(), idle_minutes_to_autostop / 2), None
+
+
+@_call("jobs.launch")
+def _launch_job(task, name):
+    """The controller gets what the job's settings let through, and keeps it."""
+    _require(task)
+    known = json.loads(_CONTROLLER.read_text())["credentials"] if _CONTROLLER.exists() else []
+    known = sorted({*known, *_uploaded()})
+    own = CREDENTIALS[task["resources"]["infra"].partition("/")[0]]
+    assert own in known or own not in _credentials([]), "the controller cannot rent there"
+    resources = _config.get("jobs", {}).get("controller", {}).get("resources", {})
+    to_down = resources.get("autostop", {}).get("down", False)
+    _CONTROLLER.write_text(json.dumps({"credentials": known, "to_down": to_down}))
+    (ROOT / f"{name}.given").write_text(json.dumps([*_uploaded(), *task["secrets"]]))
+    return [cloud.start(task, name, _uploaded(), 0)], None
+
+
+@_call("jobs.cancel")
+def _cancel(name):
+    if _fails("controller") or not _CONTROLLER.exists():
+        raise ClusterNotUpError("not up", ClusterStatus.INIT if _fails("controller") else None)
+    cloud.stop(name)
+
+
+def _run_on_controller(command, stream_logs):
+    """Its minutes pass in seconds."""
+    script = command.replace("setsid nohup ", "").replace(" 300 1800 ", " 5 30 ") + "\nwait"
+    cloud.spawn(f"guard-{secrets.token_hex(2)}", script, ROOT)
+    return 0
 
 
 @_call("status")
 def status(names, refresh):
-    return [name for name in names if (ROOT / "machines" / name).exists()]
+    if names == ["controller"] and _CONTROLLER.exists():
+        runners = [SimpleNamespace(run=_run_on_controller)]
+        handle = SimpleNamespace(get_command_runners=lambda: runners)
+        return [json.loads(_CONTROLLER.read_text()) | {"handle": handle}]
+    return [{"name": name} for name in names if (ROOT / "machines" / name).exists()]
 
 
 @_call("job_status")
@@ -114,26 +162,55 @@ def tail_logs(cluster, job, follow):
     print((ROOT / f"{cluster}.log").read_text())
 
 
-def _offer(cloud, count, name, price):
-    return SimpleNamespace(
-        cloud=cloud, accelerator_count=count, accelerator_name=name, spot_price=price, region="west"
-    )
-
-
 def _accelerators(clouds, all_regions):
-    unpriced = _offer("AWS", 1.0, "H100", float("nan"))
-    return {"L4": [_offer("GCP", 1.0, "L4", 0.25), _offer("AWS", 0.5, "L4", 0.01)], "H": [unpriced]}
+    names = "cloud", "accelerator_count", "accelerator_name", "spot_price", "region"
+    rows = [("GCP", 1.0, "L4", price, f"west{price}") for price in (0.2, 0.25, 0.4)]
+    rows += [("AWS", 0.5, "L4", 0.01, "west"), ("AWS", 1.0, "H100", float("nan"), "west")]
+    rows += [("Lambda", 1.0, "H100", 0.01, "west")]
+    return {"all": [SimpleNamespace(**dict(zip(names, it, strict=True))) for it in rows]}
 
 
-Task = SimpleNamespace(from_yaml_config=_task)
-jobs = SimpleNamespace(
-    launch=_call("jobs.launch")(lambda task, name: ([_start(task, name, True)], None)),
-    cancel=_call("jobs.cancel")(lambda name: _stop(name)),
+def _module(module, **members):
+    sys.modules[f"sky.{module}"] = SimpleNamespace(**members)
+    return sys.modules[f"sky.{module}"]
+
+
+def _cancelling(name):
+    return f"{sys.executable} -c 'import sky; sky.cloud.stop(\"{name}\")'"
+
+
+CLOUD_REGISTRY = {name: Cloud(name) for name in CREDENTIALS}
+Resources, Task = dict, SimpleNamespace(from_yaml_config=_task)
+get = _call("get")(lambda result: result)
+stream_and_get = _call("stream_and_get")(lambda result: result)
+endpoints = _call("endpoints")(lambda cluster, port: {port: f"127.0.0.1:{port}"})
+down = _call("down")(cloud.stop)
+exceptions = SimpleNamespace(
+    ClusterNotUpError=ClusterNotUpError, NotSupportedError=NotSupportedError
+)
+clouds = SimpleNamespace(CloudImplementationFeatures=str)
+check = SimpleNamespace(get_cloud_credential_file_mounts=_credentials)
+skypilot_config = SimpleNamespace(
+    get_nested=_call("skypilot_config.get_nested")(lambda keys, default_value: default_value),
+    override_skypilot_config=_call("skypilot_config.override_skypilot_config")(_overridden),
+)
+jobs = _module(
+    "jobs",
+    launch=_launch_job,
+    cancel=_cancel,
     tail_logs=_call("jobs.tail_logs")(lambda name, follow: tail_logs(name, None, follow)),
+)
+_module("jobs.utils", ManagedJobCodeGen=SimpleNamespace(cancel_managed_jobs=_cancelling))
+_SCHEMA = {"properties": {it: {"properties": ["remote_identity"]} for it in ("aws", "gcp")}}
+_NAMED = SimpleNamespace(value=SimpleNamespace(cluster_name="controller"))
+_module(
+    "utils",
+    schemas=SimpleNamespace(get_config_schema=lambda: _SCHEMA),
+    controller_utils=SimpleNamespace(Controllers=SimpleNamespace(JOBS_CONTROLLER=_NAMED)),
 )
 client = SimpleNamespace(
     sdk=SimpleNamespace(
-        enabled_clouds=_call("client.sdk.enabled_clouds")(lambda: ["aws", "gcp"]),
+        enabled_clouds=_call("client.sdk.enabled_clouds")(lambda: list(CREDENTIALS)),
         list_accelerators=_call("client.sdk.list_accelerators")(_accelerators),
     )
 )

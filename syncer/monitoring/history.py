@@ -1,0 +1,118 @@
+"""Reads `events.jsonl` back, in a bounded number of points, for the dashboard's charts."""
+
+import contextlib
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_POINTS = 400
+_LIFESPANS = 2000
+# A week has millions of rounds, which would take minutes to parse as JSON.
+_ROUND = re.compile(rb'{"event": "round", "time": ([\d.]+).*?"global_step": (\d+)')
+_LOSS = re.compile(rb'"loss": (-?\d[\d.e+-]*)')
+
+Point = tuple[float, float, int]
+"""A time, a loss and a global step."""
+
+
+@dataclass
+class Lifespan:
+    """One incarnation of a learner, until it was last heard."""
+
+    name: str
+    start: float
+    end: float | None = None
+    cause: str | None = None
+    reason: str = ""
+
+
+def _extremes(points: list[Point]) -> list[Point]:
+    return sorted({pick(points, key=lambda it: it[1]) for pick in (min, max)})
+
+
+class Curve:
+    """Keeps the lowest and the highest point of each stretch, so that a spike stays."""
+
+    def __init__(self) -> None:
+        self._stretches: list[list[Point]] = []
+        self._length, self._filled = 1, 0
+        self._last: Point | None = None
+
+    @property
+    def points(self) -> list[Point]:
+        kept = [point for it in self._stretches for point in it]
+        return [*kept, self._last] if self._last and kept[-1:] != [self._last] else kept
+
+    def add(self, point: Point) -> None:
+        if not self._stretches or self._filled >= self._length:
+            if len(self._stretches) == _POINTS:
+                pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
+                self._stretches = [_extremes(first + second) for first, second in pairs]
+                self._length *= 2
+            self._stretches.append([])
+            self._filled = 0
+        self._stretches[-1] = _extremes([*self._stretches[-1], point])
+        self._filled, self._last = self._filled + 1, point
+
+    def forget_after(self, step: int) -> None:
+        kept = ([point for point in it if point[2] <= step] for it in self._stretches)
+        self._stretches, self._last = [it for it in kept if it], None
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._step = path, 0, 0
+        self._open: dict[str, Lifespan] = {}
+        self.span: tuple[float, float] | None = None
+        self.loss, self.held_out = Curve(), Curve()
+        self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
+        self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
+        """Restarts of the syncer, rollbacks and orders."""
+
+    def update(self) -> None:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    if found := _ROUND.match(line):
+                        self._add_round(float(found[1]), int(found[2]), _LOSS.findall(line))
+                    else:
+                        self._add(json.loads(line))
+
+    def _add_round(self, time: float, step: int, losses: list[bytes]) -> None:
+        self.span, self._step = (self.span[0] if self.span else time, time), step
+        if losses:
+            self.loss.add((time, sum(map(float, losses)) / len(losses), step))
+
+    def _add(self, event: dict[str, Any]) -> None:
+        time, is_first = float(event["time"]), self.span is None
+        self.span = self.span[0] if self.span else time, time
+        match event["event"]:
+            case "eval":
+                self._step = max(self._step, event["global_step"])
+                self.held_out.add((time, float(event["loss"]), event["global_step"]))
+            case "join":
+                if earlier := self._open.get(event["name"]):  # A rollback ended it.
+                    earlier.end, earlier.cause = time, "reset"
+                self._open[event["name"]] = Lifespan(event["name"], time)
+                self.lifespans.append(self._open[event["name"]])
+            case "leave" if it := self._open.pop(event["name"], None):
+                it.end = max(it.start, time - event.get("silent_seconds", 0))
+                it.cause, it.reason = event["cause"], event["reason"]
+            case "start" if (step := event.get("global_step")) is not None and step < self._step:
+                self._step = step
+                self.loss.forget_after(step)
+                self.held_out.forget_after(step)
+                self.marks.append((time, "rollback"))
+            case "start" if not is_first:
+                self.marks.append((time, "syncer restart"))
+            case "steer":
+                self.marks.append((time, event["action"]))
