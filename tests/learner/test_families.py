@@ -210,6 +210,7 @@ def test_a_bucket_and_the_hub_as_destinations(trained, monkeypatch):
     api.upload_folder.side_effect = lambda **it: uploaded.extend(
         f.name for f in it["folder_path"].iterdir()
     )
+    api.model_info.return_value = huggingface_hub.ModelInfo(id="me/model", private=True)
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
     results.export_run(run, "hf://me/model")
     api.create_repo.assert_called_once_with("me/model", private=True, exist_ok=True)
