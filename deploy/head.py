@@ -87,8 +87,8 @@ class Head:
                 destinations.require_writable(mirror)
         except SkerryError as error:
             raise type(error)(
-                f"{error} That was tried on the head, which needs credentials of its own. "
-                "--head-secret NAME gives it a variable."
+                f"{str(error).rstrip('.')}. That was tried on the head, which needs credentials of "
+                "its own. --head-secret NAME gives it a variable."
             ) from None
         if args.restore:
             shutil.rmtree(directory.path, ignore_errors=True)  # What a restore that broke off left.
