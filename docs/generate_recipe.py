@@ -12,7 +12,8 @@ INTRODUCTION = """\
 
 <!-- Written by `make generate` from common/config/recipe.py. -->
 
-A recipe is a YAML file. Only `model.name` and `data.path` (or `data.mix`) are required. Every command that takes a
+A recipe is a YAML file. Only `model.name` and `data.path` (or `data.mix`) are required.
+Every command that takes a
 recipe also takes `--set a.b=value`, where a path is relative to the working directory. An unknown
 key is an error that names the nearest known one.
 
