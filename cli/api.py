@@ -74,5 +74,4 @@ def export(
     if dtype not in ("float32", "bfloat16", "float16"):
         raise SkerryError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}.")
     options = ExportOptions(merge, dtype, trust_remote_code=trust_remote_code)
-    with results.opened(os.fspath(run)) as directory:
-        results.export_run(directory, os.fspath(out), options, "best" if best else "latest")
+    results.export_target(os.fspath(run), os.fspath(out), options, "best" if best else "latest")

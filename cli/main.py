@@ -158,19 +158,22 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write the merged weights as a folder that transformers, peft or diffusers loads."""
-    from .local.results import export_run, opened
+    from skerry.common.config.run_dir import RunDir
+    from .local.results import export_target
+    from .watch.copies import source_of
 
     if best and step is not None:
         raise SkerryError("Give --best or --step, not both.")
     if not re.fullmatch(r"[1-9]\d*[KMG]B", max_shard_size):
         raise SkerryError("--max-shard-size must be like 500MB or 2GB.")
-    with opened(directory) as found:
-        from skerry.learner.artifacts.trained import ExportOptions
+    source = source_of(directory)
+    if isinstance(source, RunDir):
+        source.read()  # Before the seconds that torch takes to import.
+    from skerry.learner.artifacts.trained import ExportOptions
 
-        options = ExportOptions(
-            merge, dtype.value, max_shard_size, trust_remote_code, tuple(sample or ())
-        )
-        export_run(found, out, options, "best" if best else "latest" if step is None else step)
+    samples = tuple(sample or ())
+    options = ExportOptions(merge, dtype.value, max_shard_size, trust_remote_code, samples)
+    export_target(directory, out, options, "best" if best else "latest" if step is None else step)
 
 
 @app.command()

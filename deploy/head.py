@@ -162,7 +162,8 @@ class Head:
             shutil.rmtree(cache, ignore_errors=True)
             cause, status = str(failure).partition(" The export is in")[0], self._status()
             mirror = (status and status["mirror"]) or {}
-            is_late = time.monotonic() > deadline or (self._meter and self._meter.must_finish)
+            is_costly = self._meter and self._meter.must_finish and delay > 60
+            is_late = is_costly or time.monotonic() > deadline
             if is_late and status and mirror.get("global_step") == status["global_step"]:
                 raise SkerryError(f"The export fails, and the model is in {mirror['url']}. {cause}")
             with contextlib.suppress(OSError):

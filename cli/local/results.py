@@ -4,24 +4,19 @@ import contextlib
 import dataclasses
 import json
 import logging
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from skerry.cli.watch import admin
-from skerry.common.config.cache import cache_folder
+from skerry.cli.watch import admin, copies
 from skerry.common.config.pinning import found_near, new_run, with_data_of
 from skerry.common.config.publishing import read_record
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run import Exported
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import RetryableError, SkerryError
-from skerry.common.protocol.join import Join
-from skerry.deploy import registry
+from skerry.common.errors import SkerryError
 from skerry.deploy.registry import Launched
 from skerry.learner.client.inputs import RunInputs
 
@@ -70,43 +65,17 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
     return Trained(run, result.spec, tensors, result.steps)
 
 
-@contextlib.contextmanager
-def opened(target: str) -> Iterator[RunDir]:
-    """A run directory. A mirror, a launched run or an admin.json's run is copied to the cache."""
-    is_named = "://" not in target and (registry.find(target) or Path(target).is_file())
-    found = admin.find(target) if is_named else target if "://" in target else RunDir(Path(target))
-    if isinstance(found, Launched) and found.run_dir:
-        found = RunDir(Path(found.run_dir))
-    if isinstance(found, RunDir):
-        found.read()
-        yield found
-        return
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="mirror-", dir=cache_folder()) as scratch:
-        (directory := RunDir(Path(scratch) / "run")).path.mkdir()
-        _download(found, directory.path)
-        yield directory
-        if isinstance(found, Launched) and admin.status_of(directory)["state"] == "finished":
-            found.fetched_step = admin.status_of(directory)["global_step"]
-            found.save()
-
-
-def _download(source: str | Join | Launched, folder: Path) -> None:
-    from skerry.syncer.mirror import direct, restore
-
-    if not isinstance(source, str):
-        try:
-            with admin.reach(source) as join:
-                return direct.download(join, folder)
-        except RetryableError as error:
-            if not (isinstance(source, Launched) and source.mirror):
-                raise
-            log.warning("%s Taking the run from its mirror.", error)
-            source = source.mirror
-            shutil.rmtree(folder)
-            folder.mkdir()
-    restore.download(source, folder)
-    return None
+def export_target(target: str, out: str, options: "ExportOptions", moment: Moment) -> None:
+    """`skerry down` then knows that a launched run's head no longer holds the only copy."""
+    source = copies.source_of(target)
+    with copies.opened(source) as directory:
+        export_run(directory, out, options, moment)
+        if (
+            isinstance(source, Launched)
+            and (it := admin.status_of(directory))["state"] == "finished"
+        ):
+            source.fetched_step = it["global_step"]
+            source.save()
 
 
 def export_run(

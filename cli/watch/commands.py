@@ -1,5 +1,6 @@
 """The commands that watch a run, and steer it."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -41,18 +42,26 @@ def status(
 
 @app.command()
 def report(
-    directory: Directory,
-    out: Annotated[Path | None, typer.Option(help="Default: DIR/report.html.")] = None,
+    directory: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run directory, a mirror or a launched run.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="Default: report.html, in the run directory or else here.")
+    ] = None,
 ) -> None:
     """Write the dashboard of a run, live or stopped, as one HTML file."""
-    from skerry.common.config.run_dir import RunDir
     from skerry.syncer.monitoring import dashboard
     from skerry.syncer.monitoring.history import History
-    from .admin import status_of
+    from . import admin, copies
 
-    run_dir, out = RunDir(directory), out or directory / "report.html"
-    title = run_dir.read().recipe.log.name or directory.resolve().name
-    page = dashboard.page(title, status_of(run_dir), History(run_dir.events_file))
+    with copies.opened(source := copies.source_of(directory)) as found:
+        out = out or (found.path if found is source else Path()) / "report.html"
+        title, status = found.read().recipe.log.name, admin.status_of(found)
+        if found is not source:  # The copy does not know whether its run is live.
+            with contextlib.suppress(SkerryError):
+                status = admin.status_source(directory)()
+        title = title or Path(directory).resolve().name
+        page = dashboard.page(title, status, History(found.events_file))
     out.write_text(page, encoding="utf-8", errors="replace")
     print(f"Wrote {out}")
 

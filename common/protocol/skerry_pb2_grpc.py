@@ -130,7 +130,7 @@ class SyncerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Copy(self, request, context):
-        """What an export needs of the run directory, as of one moment: a blob with the files' names and
+        """What an export or a report needs of the run directory: a blob with the files' names and
         sizes as JSON, then each file's bytes, as blobs of at most 1 MiB. Needs the admin token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

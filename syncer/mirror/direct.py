@@ -27,12 +27,16 @@ def chunks_of(run: Run, directory: RunDir) -> Iterator[pb.Chunk]:
             name: (frozen, name, size) for name, size in needed_files(frozen, found).items()
         }
         live, root = Disk(directory.path), Disk(Path("/"))
-        for path in (directory.run_file, directory.companion_file):
+        for path in (directory.run_file, directory.companion_file, directory.events_file):
             files |= {path.name: (live, path.name, live.size(path.name))} if path.exists() else {}
         for it in run.files:
             if it.role not in ("data", "eval") or run.recipe.task_class:
                 files[f"inputs/{it.role}/{it.name}"] = root, it.path, it.size
-        yield from wire.to_chunks(json.dumps({name: it[2] for name, it in files.items()}).encode())
+        # The head replaces that file all the time, so it is read at once.
+        costs = directory.costs_file.read_bytes() if directory.costs_file.exists() else b""
+        sizes = {directory.costs_file.name: len(costs)} | {n: it[2] for n, it in files.items()}
+        yield from wire.to_chunks(json.dumps(sizes).encode())
+        yield from wire.to_chunks(costs) if costs else ()
         for disk, name, size in files.values():
             for at in range(0, size, wire.CHUNK_BYTES):
                 yield from wire.to_chunks(

@@ -32,7 +32,7 @@ def _charts(history: History, status: Status) -> dict[str, Any]:
     now = time.time()
     start, end = history.span or (now, now)
     end = max(start + 1, end, now if status["live"] and status["state"] != "finished" else end)
-    silent = {it["name"]: it["silent_seconds"] for it in status["learners"]}
+    silent = {it["name"]: it.get("silent_seconds") for it in status["learners"]}
     names = sorted(list(dict.fromkeys(it.name for it in reversed(history.lifespans)))[:_LANES])
     lanes: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     for it in (it for it in history.lifespans if it.name in lanes):

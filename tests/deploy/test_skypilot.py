@@ -82,6 +82,8 @@ def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(clou
         "logs", HOSTILE, "--learner=1"
     )
 
+    cloud.skerry("report", HOSTILE, "--out", tmp_path / "report.html")
+    assert "an estimate: $0." in (tmp_path / "report.html").read_text()
     cloud.skerry("export", HOSTILE, "--out", tmp_path / "fetched")
     (cloud.bucket / "m").unlink()
     wait_for(lambda: not cloud.machines(), 300)

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from skerry.common.config.run_dir import RunDir
+from skerry.deploy.pricing.gpus import parse_machines
+from skerry.deploy.request import Request
+from skerry.deploy.schedulers.slurm import learner_script
 from testbed import tiny
 from testbed.harness import HOSTILE, SKERRY, call, run, wait_for
 from tests.support import ROOT
@@ -133,3 +136,27 @@ def test_two_nodes_meet_by_the_steps_ranks(cluster, model, isolated, tmp_path):
     job = cluster.spawn("job", script, {"PATH": path, "SLURM_JOB_ID": "7"})
     job.succeeds()
     assert "on 2 ranks" in job.log.read_text() and cluster.events("finish")
+
+
+@pytest.mark.parametrize(
+    ("code", "queued", "restarts", "is_requeued"),
+    [
+        (69, "7", 9, True),
+        (69, "", 0, False),
+        (70, "7", 2, True),
+        (70, "7", 3, False),
+        (2, "7", 0, False),
+    ],
+)
+def test_which_ends_put_a_learner_back_in_the_queue(tmp_path, code, queued, restarts, is_requeued):
+    request = Request("a", "id", None, (parse_machines("l4"),), "out", run_dir=tmp_path)
+    for name, text in {
+        "srun": f"exit {code}",
+        "squeue": f"echo {queued}",
+        "scontrol": 'echo "$@"',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/bin", "SLURM_JOB_ID": "8", "SLURM_RESTART_COUNT": str(restarts)}
+    result = run("bash", "-c", learner_script(request, "learner-0"), env=env)
+    assert (result.returncode, result.stdout) == (code, "requeue 8\n" * is_requeued)

@@ -11,7 +11,7 @@ from tests.support.servers import required
 
 @pytest.mark.parametrize(
     ("names", "needed"),
-    [("mirror buckets", "minio"), ("kubernetes", "kube-apiserver"), ("proxy", "squid")],
+    [("mirror buckets trackers", "minio"), ("kubernetes", "kube-apiserver"), ("proxy", "squid")],
 )
 def test_with_real_servers(isolated, tmp_path, names, needed):
     required(needed)

@@ -92,3 +92,15 @@ def test_a_script_that_ends_early_or_never_joins_says_so(cluster, tmp_path):
     command = sys.executable, "-m", "skerry.learner", "--join", cluster.join, TRUST
     assert "without joining" in call(*command, code=2)
     assert "has ended at 0%" in call(*command, code=2, env={"JOINS": "1"})
+
+
+@pytest.mark.long
+@pytest.mark.process
+def test_a_dict_is_run_read_and_exported_from_python(model, tmp_path):
+    sections = tiny.sections(tmp_path, model, eval={"prompts": ["1 + 1?"], "max_new_tokens": 3})
+    status = api.run(sections, tmp_path / "run", learners=1)
+    assert status == api.status(tmp_path / "run") and status.progress == 1
+    assert status.details["held_out"]["samples"][0]["prompt"] == "1 + 1?"
+    api.export(tmp_path / "run", tmp_path / "out")
+    scored = results.score(tmp_path / "out", results.Scoring(max_rows=16))
+    assert scored.loss == pytest.approx(status.held_out_loss, rel=1e-3)

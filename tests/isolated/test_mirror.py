@@ -10,6 +10,7 @@ import fsspec
 import pytest
 
 from skerry.cli.local import results
+from skerry.cli.watch import copies
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run_dir import RunDir
@@ -140,7 +141,7 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     assert status["state"] == "finished" and status["rows"]["merged"] == 300
     assert status["held_out"]["loss"] < status["held_out"]["base_loss"]
     wait_for(lambda: restore.status_of(s3)["state"] == "finished")
-    with results.opened(s3) as directory:
+    with copies.opened(s3) as directory:
         results.export_run(directory, tmp_path / "out")
     assert s3 not in (tmp_path / "out/skerry.json").read_text()
     unattended = sys.executable, "-m", "skerry.deploy.head", cluster.recipe, "--output=unused"
