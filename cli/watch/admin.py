@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from skerry.common.config import costs
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import skerry_pb2 as pb
@@ -120,12 +121,13 @@ def status_source(target: str) -> Callable[[], Status]:
 def steer(target: str, order: Order) -> int:
     """Returns the global step at which the order took effect."""
     found = find(target)
-    # These lift what has ended a run, and with it its syncer.
-    lifts = order.action in (Action.ADMIT, Action.RESUME)
-    if lifts and isinstance(found, RunDir) and found.read().kind == "fleet" and not found.in_use():
-        from skerry.syncer import offline
+    # Evictions end `skerry run`, and a limit in dollars a head. Neither leaves a syncer to ask.
+    if isinstance(found, RunDir) and not found.in_use():
+        is_at_limit = (costs.read(found) or costs.Costs()).has_reached_limit
+        if order.action == Action.ADMIT or (order.action == Action.RESUME and is_at_limit):
+            from skerry.syncer import offline
 
-        return offline.log_order(found, order)
+            return offline.log_order(found, order)
     with _stub(found) as stub:
         return int(stub.Steer(pb.Order(**wire.fields(order))).global_step)
 

@@ -3,9 +3,8 @@
 import contextlib
 import os
 import re
-import resource
-import sys
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -102,8 +101,10 @@ class UsageMeter:
 
     def _sample(self) -> None:
         if self._device.type != "cuda":
-            unit = 1 if sys.platform == "darwin" else 1024
-            self._peak_memory = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            # getrusage would count the peak of the process that started this one.
+            with contextlib.suppress(OSError, IndexError):
+                status = Path("/proc/self/status").read_text()
+                self._peak_memory = 1024 * int(status.partition("VmHWM:")[2].split()[0])
             return
         self._peak_memory = max(self._peak_memory, torch.cuda.max_memory_allocated(self._device))
         with contextlib.suppress(Exception):  # NVML has errors of its own, as on a MIG slice.

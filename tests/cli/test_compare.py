@@ -12,6 +12,7 @@ from testbed import tiny
 from testbed.harness import SKERRY, call, refusal, wait_for
 
 
+@pytest.mark.long
 def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_path):
     cluster.write_recipe(**tiny.sections(tmp_path, model, rows=3000), sync={"interval_steps": 16})
     out, results = tmp_path / "out", tmp_path / "out/results.jsonl"

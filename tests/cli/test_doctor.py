@@ -15,6 +15,7 @@ from testbed.harness import SKERRY, call
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_every_check_passes_on_a_cpu():
     report = json.loads(call(*SKERRY, "doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""}))
     assert [(it["check"], it["result"]) for it in report["checks"]] == [

@@ -14,6 +14,7 @@ import torch
 
 from skerry.cli.launch.quote import Quote
 from skerry.common.config.recipe import Recipe
+from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
 from skerry.deploy import node
@@ -175,7 +176,28 @@ def test_a_deserted_head_exports_what_it_has_and_a_node_gives_up_on_it(cluster, 
     assert "Giving up" in refusal(*command, "--patience-minutes=0.01")
 
 
+@pytest.mark.long
+def test_a_head_goes_on_from_its_mirror_under_a_higher_limit(cluster, toy, tmp_path):
+    mirror, joins = f"file://{tmp_path}/mirror", []
+    cluster.write_recipe(sync={"interval_steps": 4}, mirror={"url": mirror, "every_seconds": 1})
+    for name, limit, flags in ("first", 140, []), ("second", 175, [f"--restore={mirror}"]):
+        cluster.directory = RunDir(tmp_path / name)
+        cluster.join = cluster.directory.join_file
+        flags += f"--run-dir={cluster.directory.path}", f"--output={tmp_path}/model"
+        flags += '--rates={"learners": {"a": 3600}}', f"--max-dollars={limit}"
+        head = cluster.spawn(
+            name, [sys.executable, "-m", "skerry.deploy.head", cluster.recipe, *flags]
+        )
+        wait_for(lambda head=head: "Listening" in head.log.read_text())
+        joins.append(toy("a").finish().steps)
+        head.succeeds()
+        status = cluster.status()
+        assert status["ended_early"] and limit - 120 < status["dollars"]["spent"] < limit
+    assert min(joins) > 0 and status["tokens"] == 10 * sum(joins)
+
+
 @pytest.mark.process
+@pytest.mark.long
 def test_smoke_tries_the_smallest_first_and_cleans_up(model, tmp_path):
     broken = shutil.copytree(model, tmp_path / "bro|ken")
     (broken / "config.json").write_text("{")

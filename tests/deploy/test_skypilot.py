@@ -63,6 +63,7 @@ def cloud(cluster, model, isolated):
     return Cloud(cluster, model, isolated)
 
 
+@pytest.mark.long
 def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(cloud, tmp_path):
     gpus, site = ["--gpu=aws:1xcpu@us-east-2", "--gpu=gcp:1xcpu"], tmp_path / "site"
     cloud.skerry(*cloud.launch, *gpus, "--no-mirror", env={"FAKE_SITE": str(site)})
@@ -143,7 +144,14 @@ def test_a_head_that_cannot_write_then_one_that_is_deleted_then_a_limit_in_dolla
     assert cloud.skerry("status", "--json").strip() == "[]"
 
 
-@pytest.mark.parametrize("fails", ["launch", "jobs.launch:3", "endpoints down", "controller"])
+@pytest.mark.parametrize(
+    "fails",
+    [
+        "jobs.launch:3",
+        "controller",
+        *(pytest.param(it, marks=pytest.mark.long) for it in ("launch", "endpoints down")),
+    ],
+)
 def test_a_failed_launch_leaves_no_machine_or_says_so(cloud, fails):
     gpus = ["--gpu=aws:1xcpu"] * 2
     message = cloud.skerry(*cloud.launch, *gpus, code=2, env={"FAKE_SKY_FAILS": fails})

@@ -60,6 +60,7 @@ def slurm(cluster, isolated, monkeypatch):
     return isolated
 
 
+@pytest.mark.long
 def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model, slurm, tmp_path):
     (folder := tmp_path / HOSTILE).mkdir()
     cluster.write_recipe(**tiny.sections(folder, model, train={"epochs": 10**4}))
@@ -88,7 +89,6 @@ def test_a_run_survives_a_learner_that_is_cancelled_and_requeued(cluster, model,
     assert not list(tmp_path.rglob("expanded"))
 
 
-@pytest.mark.long
 def test_a_trl_script_is_launched(model, slurm, tmp_path, monkeypatch):
     import peft
 

@@ -93,6 +93,7 @@ def test_a_session_on_which_nothing_arrives_is_opened_again(cluster, toy, proxy,
     assert len(cluster.events("join")) == 1
 
 
+@pytest.mark.long
 def test_a_slow_reader_delays_nobody_and_catches_up_from_the_newest_version(cluster, toy, proxy):
     cluster.start(sync={"interval_steps": 4, "fragments": 1, "max_staleness": 10**6})
     relay = proxy()
@@ -250,6 +251,7 @@ def test_a_log_that_lost_rounds_resets_the_learners_that_saw_them(cluster, toy):
     assert "The log ends at global step" in cluster.syncer.log.read_text()
 
 
+@pytest.mark.long
 def test_a_stream_that_is_silent_for_ten_ping_periods_stays_up(cluster, toy, monkeypatch):
     monkeypatch.setattr("skerry.common.protocol.messages.HEARTBEAT_SECONDS", 60)
     monkeypatch.setattr("skerry.learner.client.link._SILENT_SECONDS", 60)

@@ -13,9 +13,10 @@ from tests.support.servers import required
     ("names", "needed"),
     [("mirror buckets trackers", "minio"), ("kubernetes", "kube-apiserver"), ("proxy", "squid")],
 )
-def test_with_real_servers(isolated, tmp_path, names, needed):
+def test_with_real_servers(isolated, tmp_path, pytestconfig, names, needed):
     required(needed)
     files = (f"tests/isolated/test_{name}.py" for name in names.split())
     command = "-m", "pytest", "-q", f"--basetemp={tmp_path}/inner", *files
+    command += "-m", pytestconfig.option.markexpr
     env = {"SKERRY_TESTS_ARE_ISOLATED": "1"}
     assert " passed" in call(*isolated, sys.executable, *command, env=env, cwd=ROOT)

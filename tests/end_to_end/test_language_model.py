@@ -45,6 +45,7 @@ def test_run_export_and_eval(cluster, model, tmp_path):
         results.export_run(cluster.directory, model, ExportOptions(merge=True))
 
 
+@pytest.mark.long
 def test_run_restarts_what_dies_and_ctrl_c_leaves_a_resumable_run(cluster, model, tmp_path):
     sections = tiny.sections(tmp_path, model, rows=400, train={"epochs": 10**4})
     cluster.write_recipe(**sections, sync={"outage_seconds": 5})
@@ -94,6 +95,7 @@ def test_a_killed_learner_rejoins_from_a_blank_machine_with_other_ranks(cluster,
     assert {"train.jsonl", "model.safetensors"} <= cached
 
 
+@pytest.mark.long
 def test_sigterm_through_torchrun_loses_no_row_and_a_dead_rank_ends_the_job(
     cluster, model, tmp_path
 ):
@@ -174,6 +176,7 @@ def test_learners_get_their_own_gpus_or_cores(monkeypatch):
         hardware.divide_hardware(["0"], cores=16, learners=1, nproc=2)
 
 
+@pytest.mark.long
 def test_a_sharded_learner_beside_a_whole_one_and_the_best_snapshot(cluster, model, tmp_path):
     sections = tiny.sections(tmp_path, model, rows=1200, tuning={"method": "full"})
     cluster.start("--wait-for=2", **sections, snapshots={"every_rounds": 4, "keep": 2})
@@ -199,6 +202,7 @@ def test_a_sharded_learner_beside_a_whole_one_and_the_best_snapshot(cluster, mod
     )
 
 
+@pytest.mark.long
 def test_a_run_that_ends_worse_than_it_began_says_so_and_keeps_its_best(cluster, model, tmp_path):
     sections = tiny.sections(tmp_path, model, rows=400, tuning={"method": "full"})
     tiny.write_jsonl(tmp_path / "test.jsonl", [{"text": "ZQXJKW" * 9}])

@@ -1,5 +1,6 @@
 """A head and a learner in network namespaces of their own, joined by a slow link."""
 
+import json
 import signal
 import sys
 
@@ -29,6 +30,7 @@ def hosts(cluster, isolated):
     return prefixes
 
 
+@pytest.mark.long
 def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
     head, remote = hosts
     cluster.start(f"--advertise={HEAD}:7000", "--wait-for=2", prefix=head, train={"max_rounds": 56})
@@ -44,7 +46,10 @@ def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
         learner.succeeds()
     wait_for(lambda: len(cluster.events("leave")) == 2)
     assert len(cluster.events("join")) == 2, "the work of the partition is merged, not dropped"
-    assert len(cluster.events("round")[-1]["pushes"]) == 2
+    assert cluster.events("round")[-1]["pushes"][0]["final"]
+    assert [it["cause"] for it in cluster.events("leave")] == ["finished"] * 2
+    status = json.loads(call(*head, *SKERRY, "status", cluster.directory.path, "--json"))
+    assert not any(it["wasted_steps"] for it in status["learners"])
 
 
 RANK = """
@@ -61,6 +66,7 @@ with process_group.joined(silence_seconds=4) as (ranks, _):
 """
 
 
+@pytest.mark.long
 def test_two_nodes_find_their_interface_and_one_ends_when_the_other_freezes(cluster, hosts):
     world = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": HEAD, "MASTER_PORT": "7001"}
     first, second = (

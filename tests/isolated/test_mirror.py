@@ -116,6 +116,7 @@ def test_a_mistyped_bucket_is_a_warning_and_is_not_made(s3, tmp_path):
     assert not fsspec.filesystem("s3").exists("mistyped")
 
 
+@pytest.mark.long
 def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     cluster, s3, model, tmp_path
 ):

@@ -138,6 +138,7 @@ def test_the_schedulers_own_step_undoes_each_objective(tmp_path, target):
 
 @pytest.mark.parametrize("make", [*long(pipelines.sdxl), pipelines.flux])
 @pytest.mark.process
+@pytest.mark.long
 def test_sharded_ranks_train_mixed_buckets_as_one_process_does(tmp_path, make):
     recipe = write_recipe(tmp_path, make, rows=12, tuning={"method": "full"})
     flags = "train.lr=1e-4", "train.epochs=1", "train.warmup=0", "train.gradient_checkpointing=true"
@@ -162,6 +163,7 @@ def test_sharded_ranks_train_mixed_buckets_as_one_process_does(tmp_path, make):
     assert abs(one - two) < 0.01 * (base - one)
 
 
+@pytest.mark.long
 def test_qlora_trains_on_a_4_bit_denoiser_and_exports_for_the_whole_one(tmp_path, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     path = write_recipe(tmp_path, pipelines.flux, rows=12, tuning={"method": "qlora"})
@@ -238,6 +240,7 @@ def test_latents_are_encoded_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_check_and_a_launchs_bundle_see_the_same_pictures(tmp_path):
     recipe = write_recipe(tmp_path, pipelines.sd)
     flags = "--gpu=aws:l4", "--output=s3://b/m", "--dry-run", "--out", tmp_path / "dry"

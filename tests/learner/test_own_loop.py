@@ -44,6 +44,7 @@ def accuracy(cluster, out):
     return (model(pictures).argmax(1) == labels).float().mean()
 
 
+@pytest.mark.long
 def test_a_script_joins_with_five_lines_survives_a_kill_and_exports(cluster, tmp_path):
     alone, joined = (
         (LOOP / name).read_text().splitlines() for name in ("alone.py", "in_a_fleet.py")
@@ -136,6 +137,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.long
 def test_ddp_and_fsdp_modules_share_a_run(cluster, tmp_path):
     cluster.start("--wait-for=2", train={"epochs": 5, "batch_size": 4})
     (script := tmp_path / "wrapped.py").write_text(WRAPPED)
@@ -152,6 +154,7 @@ def test_ddp_and_fsdp_modules_share_a_run(cluster, tmp_path):
     }
 
 
+@pytest.mark.long
 def test_the_trainer_example_and_trl_share_a_run(cluster, model, tmp_path):
     import datasets
     import trl
@@ -234,6 +237,7 @@ def test_a_trainer_that_runs_out_of_epochs_is_noticed_and_its_model_loads(cluste
     assert transformers.pipeline("text-generation", str(out))("a", max_new_tokens=1)
 
 
+@pytest.mark.long
 def test_a_task_class_with_two_streams(cluster, tmp_path):
     cluster.recipe = EXAMPLES / "two_streams/recipe.yaml"
     assert "--trust-remote-code" in refusal(*SKERRY, "check", cluster.recipe)

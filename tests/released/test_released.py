@@ -82,7 +82,7 @@ def built_in_learner(env=None):
     return start
 
 
-@pytest.mark.parametrize("name", ["lora", "full"])
+@pytest.mark.parametrize("name", ["lora", pytest.param("full", marks=pytest.mark.long)])
 @pytest.mark.process
 def test_a_killed_fleet_resumes(root, name):
     held_out = resume(root / name, built_in_learner())["held_out"]

@@ -32,6 +32,7 @@ def every_call(stub):
         lambda: stub.Upload(iter([pb.UploadFrame()])),
         lambda: list(stub.Fetch(pb.FetchRequest())),
         lambda: list(stub.Status(pb.Empty())),
+        lambda: list(stub.Copy(pb.Empty())),
         lambda: stub.Rollback(pb.RollbackRequest()),
         lambda: stub.Steer(pb.Order(action=pb.Order.FINISH)),
     ]
