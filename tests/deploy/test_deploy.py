@@ -150,6 +150,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_named():
         placement.require_kernels((7, 0), cuda_13)
 
 
+@pytest.mark.long
 def test_a_deserted_head_exports_what_it_has_and_a_node_gives_up_on_it(cluster, toy, tmp_path):
     cluster.write_recipe(sync={"interval_steps": 4})
     head = sys.executable, "-m", "skerry.deploy.head", cluster.recipe, "--give-up-hours=0.006"

@@ -194,7 +194,11 @@ def test_a_budget_is_quoted_from_the_catalog_and_asks_before_spending(cloud):
 
 @pytest.mark.parametrize(
     ("gpu", "reason"),
-    [("lambda", "has no spot"), ("ibm", "cannot open the head's port"), ("azure", "sky check")],
+    [
+        ("lambda", "has no spot"),
+        pytest.param("ibm", "cannot open the head's port", marks=pytest.mark.long),
+        pytest.param("azure", "sky check", marks=pytest.mark.long),
+    ],
 )
 def test_a_cloud_that_lacks_what_a_run_needs_is_refused_before_any_machine(cloud, gpu, reason):
     assert reason in cloud.skerry(*cloud.launch, f"--gpu={gpu}:1xcpu", code=2)

@@ -116,6 +116,7 @@ def test_sigterm_through_torchrun_loses_no_row_and_a_dead_rank_ends_the_job(
     assert all(is_gone(process) for process in family)
 
 
+@pytest.mark.long
 def test_exit_codes_tell_finished_from_retryable(cluster, model, tmp_path):
     cluster.start(**tiny.sections(tmp_path, model, train={"epochs": 10**4}))
     learner = cluster.learner("a")
@@ -128,6 +129,7 @@ def test_exit_codes_tell_finished_from_retryable(cluster, model, tmp_path):
     cluster.learner("a").succeeds()
 
 
+@pytest.mark.long
 def test_run_reports_a_learners_mistake_once_and_recovers_when_it_is_mended(
     cluster, model, tmp_path
 ):

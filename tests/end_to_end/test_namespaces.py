@@ -33,15 +33,17 @@ def hosts(cluster, isolated):
 @pytest.mark.long
 def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
     head, remote = hosts
-    cluster.start(f"--advertise={HEAD}:7000", "--wait-for=2", prefix=head, train={"max_rounds": 56})
+    cluster.start(f"--advertise={HEAD}:7000", "--wait-for=2", prefix=head)
     flags = "--size=2000000", "--step-seconds=0.05"
     learners = cluster.toy("near", *flags, prefix=head), cluster.toy("far", *flags, prefix=remote)
     cluster.await_rounds(8, pushed_by="far")
     call(*remote, "ip", "link", "set", "wan", "down")
     cluster.await_rounds(16)
-    assert '"silent"' in call(*head, *SKERRY, "status", cluster.directory.path, "--json")
+    wait_for(lambda: '"silent"' in call(*head, *SKERRY, "status", cluster.directory.path, "--json"))
     assert [push["name"] for push in cluster.events("round")[-1]["pushes"]] == ["near"]
     call(*remote, "ip", "link", "set", "wan", "up")
+    cluster.await_rounds(4, pushed_by="far")
+    call(*head, *SKERRY, "finish", cluster.directory.path)
     for learner in learners:
         learner.succeeds()
     wait_for(lambda: len(cluster.events("leave")) == 2)

@@ -287,6 +287,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="CUDA's libraries count as memory")
 @pytest.mark.process
+@pytest.mark.long
 def test_two_long_rows_on_a_large_vocabulary_take_under_2_gb(tmp_path):
     config = hf.Qwen2Config(**tiny.SMALL | {"vocab_size": 152_000}, max_position_embeddings=2048)
     hf.Qwen2ForCausalLM(config).save_pretrained(tmp_path / "model")

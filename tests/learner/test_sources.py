@@ -268,6 +268,7 @@ def test_check_shows_targets_and_drops_without_weights(inputs, tmp_path, model):
         inputs("a.jsonl", max_length=5).training_rows().require_targets()
 
 
+@pytest.mark.long
 def test_prefetch_leaves_nothing_for_a_learner_to_fetch(cluster, model, tmp_path):
     cluster.start(**tiny.sections(tmp_path, model))
     assert "64 training rows and 32 held-out" in call(*SKERRY, "prefetch", "--join", cluster.join)
@@ -301,6 +302,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     for name, count in (("small.json", 4_000), ("large.json", 40_000)):
         (tmp_path / name).write_text(json.dumps([{"text": "x" * 1000}] * count))

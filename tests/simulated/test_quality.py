@@ -19,7 +19,10 @@ def start(tmp_path_factory):
     return str(folder / "start.pt")
 
 
-@pytest.mark.parametrize(("method", "lr", "most"), [("full", 0.008, 0.02), ("lora", 0.02, 0.025)])
+@pytest.mark.parametrize(
+    ("method", "lr", "most"),
+    [("full", 0.008, 0.02), pytest.param("lora", 0.02, 0.025, marks=pytest.mark.long)],
+)
 def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, method, lr, most):
     """A model that has read Python's help learns Python's source, on 8 learners."""
     task = Task(argparse.__file__, method, start, steps=144)
