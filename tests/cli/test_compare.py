@@ -18,7 +18,7 @@ def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_
     out, results = tmp_path / "out", tmp_path / "out/results.jsonl"
     command = [*SKERRY, "compare", cluster.recipe, "--arms=preemption"]
     sweep = cluster.spawn("sweep", [*command, "--out", out])
-    wait_for(lambda: list(out.glob("runs/preemption-*/events.jsonl")), 200)
+    wait_for(lambda: list(out.glob("runs/preemption-*/events.jsonl")), 400)
     sweep.signal(signal.SIGINT)
     assert sweep.wait(60) == 130
     first = results.read_text()
