@@ -29,13 +29,20 @@ def refusal_reason(
         return "its counts do not follow from the last push"
     if not math.isfinite(rms):
         return "it holds NaN or infinity"
-    largest, its_steps = state.largest_deltas[push.fragment]
-    if largest:
-        limit = GROWTH * largest * max(1.0, steps / max(1, its_steps))
-    elif recipe.task == "custom":
-        limit = UNKNOWN_OPTIMIZER_RMS
-    else:
-        limit = GROWTH * recipe.peak_lr * recipe.optimizer.step_size * max(1, steps)
+    limit = _size_limit(recipe, state, push.fragment, max(1, steps))
     if rms > max(limit, HARMLESS_RMS):
         return f"its root mean square is {rms:.3g}, over the limit of {limit:.3g}"
     return None
+
+
+def _size_limit(recipe: Recipe, state: RunState, fragment: int, steps: int) -> float:
+    """Past rounds may be from a warm-up, and a refused push never raises the limit that they set.
+
+    So a fragment's first round sets none, and what the recipe's own rate can do always passes.
+    """
+    is_known = recipe.task != "custom"
+    at_peak_rate = recipe.peak_lr * recipe.optimizer.step_size * steps if is_known else 0.0
+    largest, its_steps = state.largest_deltas[fragment]
+    if largest and state.versions[fragment] > 1:
+        return max(at_peak_rate, GROWTH * largest * max(1.0, steps / max(1, its_steps)))
+    return GROWTH * at_peak_rate if is_known else UNKNOWN_OPTIMIZER_RMS

@@ -37,7 +37,8 @@ class Descending(Learner):
 
 
 def fleet(*step_seconds, seed=0):
-    world = World(seed, rows=10**4, train={"epochs": 2}, sync={"interval_steps": 4, "fragments": 2})
+    train = {"epochs": 2, "lr": 0.001}
+    world = World(seed, rows=10**4, train=train, sync={"interval_steps": 4, "fragments": 2})
     world.lr = lambda: 0.001
     world.audit.check_rows = world.audit.check_work = lambda *_: None
     world.audit.pushed = lambda *_: None
@@ -80,6 +81,21 @@ def test_unequal_speeds_a_warm_up_a_late_join_and_a_spike_put_nobody_out(seed):
     world.run_for(20)
     clipped = [push.is_clipped for it in world.rounds for push in it.pushes]
     assert not put_out(world) and sum(clipped) < 0.03 * len(clipped)
+
+
+@pytest.mark.parametrize(("task", "slow_rounds"), [("custom", 1), ("causal_lm", 8)])
+def test_rounds_at_the_foot_of_a_warm_up_set_no_limit_for_later_ones(task, slow_rounds):
+    world = fleet(0.1, 0.1)
+    core = world.head.core
+    core.recipe = core.recipe.model_copy(update={"task": task})
+    world.lr = lambda: 5e-6 if len(world.rounds) < slow_rounds else 5e-4
+    world.run_for(10)
+    assert not put_out(world) and len(world.rounds) > 30
+
+    world.learners[0].fault = lambda step, _noise, _age: 100 * step
+    world.run_for(2)
+    assert {it.name for it in put_out(world)} == {"l0"}
+    assert "over the limit" in put_out(world)[0].reason
 
 
 def test_a_stall_of_20_seconds_at_a_short_interval_costs_nothing():
