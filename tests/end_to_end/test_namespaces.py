@@ -48,6 +48,7 @@ def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
         learner.succeeds()
     wait_for(lambda: len(cluster.events("leave")) == 2)
     assert len(cluster.events("join")) == 2, "the work of the partition is merged, not dropped"
+    assert len(cluster.events("round")[-1]["pushes"]) == 2
     assert cluster.events("round")[-1]["pushes"][0]["final"]
     assert [it["cause"] for it in cluster.events("leave")] == ["finished"] * 2
     status = json.loads(call(*head, *SKERRY, "status", cluster.directory.path, "--json"))
