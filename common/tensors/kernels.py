@@ -6,6 +6,8 @@ No result that is stored depends on fast-math, so it has the same bits on every 
 Buffers are passed as addresses: array views would cost a reference count in each tile, and a
 list of payloads would compile once for each length. Bounds are the caller's duty, and
 `codec.py` is the only caller. A payload is a `(codec, address, values)` tuple.
+
+Kernels that call each other must share a file: numba's cache misses a change in another one.
 """
 
 from collections.abc import Callable
