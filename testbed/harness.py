@@ -27,6 +27,8 @@ LEARNER = [sys.executable, "-m", "skerry.learner"]
 TOY = Path(__file__).with_name("toy.py")
 HOSTILE = """it's "a" $HOME $(touch expanded) `touch expanded` %j"""
 """A name for runs and folders, which no script may read as anything but text."""
+KEEP_ALL = {"keep": 10**6}
+"""Snapshots for a test that returns to one: how many rounds pass first depends on the machine."""
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -17,7 +17,7 @@ from skerry.learner.client.link import Link
 from skerry.syncer import offline
 from skerry.syncer.storage import store
 from skerry.syncer.storage.disk import Disk
-from testbed.harness import SKERRY, call, contents, refusal, wait_for
+from testbed.harness import KEEP_ALL, SKERRY, call, contents, refusal, wait_for
 from testbed.toy import Toy
 
 FAST = {"interval_steps": 8}
@@ -219,7 +219,7 @@ def test_a_full_disk_pauses_rounds_and_corrupts_nothing(cluster, toy, blockable_
 
 @pytest.mark.parametrize("live", [True, False])
 def test_a_rollback_resets_every_learner_onto_the_snapshot(cluster, toy, live):
-    cluster.start(sync=FAST, snapshots={"every_rounds": 8, "keep": 100})
+    cluster.start(sync=FAST, snapshots=KEEP_ALL | {"every_rounds": 8})
     learner = toy("a")
     cluster.await_rounds(30)
     learner.lr = 0.0

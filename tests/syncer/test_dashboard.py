@@ -17,7 +17,7 @@ from skerry.common.config.run_dir import RunDir
 from skerry.common.protocol.messages import Action, Order
 from skerry.syncer.monitoring import dashboard
 from skerry.syncer.monitoring.history import History
-from testbed.harness import SKERRY, call, wait_for
+from testbed.harness import KEEP_ALL, SKERRY, call, wait_for
 from tests.released import pinned
 from tests.syncer.test_monitoring import address
 
@@ -55,7 +55,7 @@ def point_at(page, chart, time, height):
 
 def test_the_dashboard_tells_the_truth_through_a_run(cluster, toy, page):
     sync, urls = {"interval_steps": 8, "lease_seconds": 600, "max_staleness": 10**6}, set()
-    cluster.start("--http=127.0.0.1:0", sync=sync, log={"name": "<b>run"})
+    cluster.start("--http=127.0.0.1:0", sync=sync, log={"name": "<b>run"}, snapshots=KEEP_ALL)
     page.on("request", lambda request: urls.add(request.url.partition("?")[0]))
     page.set_viewport_size({"width": 500, "height": 400})
     page.goto(address(cluster))

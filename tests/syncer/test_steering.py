@@ -5,7 +5,7 @@ import json
 import pytest
 
 from skerry.syncer.core.records import Steered
-from testbed.harness import SKERRY, call, refusal, wait_for
+from testbed.harness import KEEP_ALL, SKERRY, call, refusal, wait_for
 from testbed.sim.world import World
 
 FAST = {"interval_steps": 8}
@@ -44,7 +44,7 @@ def test_a_snapshot_that_was_asked_for_is_kept(cluster, toy, tmp_path):
 
 
 def test_an_evicted_learner_stays_out_until_it_is_admitted(cluster, toy):
-    cluster.start(sync=FAST)
+    cluster.start(sync=FAST, snapshots=KEEP_ALL)
     toy("a"), (bad := toy("b"))
     cluster.await_rounds(2, pushed_by="b")
     assert "It has: a, b" in refusal(*SKERRY, "evict", cluster.directory.path, "c")
