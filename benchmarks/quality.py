@@ -79,10 +79,13 @@ class Results:
             lr = best
         return lr
 
-    def row(self, name, task, arm, factor=1, against=None):
-        """Prints one row. The fleet has `factor` times the best rate of `task`'s baseline."""
-        against, lr = against or task, self.best_rate(task)
-        best = self.best_rate(against)
+    def row(self, name, task, arm, factor=1, against=None, lr=None):
+        """Prints one row. The fleet has `factor` times the best rate of `task`'s baseline.
+
+        With `lr`, the fleet and the baseline both have that rate.
+        """
+        against = against or task
+        lr, best = (lr or self.best_rate(it) for it in (task, against))
         ours = [self.get(fleet, task, factor * lr, seed, arm) for seed in self._seeds]
         theirs = self.baselines(against, best)
         halves = self.baselines(dataclasses.replace(against, steps=against.steps // 2), best)
@@ -130,6 +133,13 @@ class Tables:
         for name, task in (self._flat | {"Steep": self._steep}).items():
             for factor in (0.5, 2):
                 self._row(f"{name}, rate x {factor}", task, Arm((1,) * 8, budget=1), factor)
+
+    def low_rates(self):
+        """Few users search for the best rate. Here the baseline has the fleet's."""
+        for name, task in self._flat.items():
+            for count in (2, 8):
+                arm, lr = Arm((1,) * count, budget=1), self._results.best_rate(task) / 16
+                self._row(f"{name}, {count} learners, rate / 16", task, arm, lr=lr)
 
     def large(self):
         task = dataclasses.replace(self._flat["Full"], steps=300, batch=32)

@@ -7,6 +7,8 @@ from benchmarks.quality import METHODS, Results, mean_rule
 from testbed import top_layers
 from testbed.tiny_fleet import Arm
 
+USUAL_RATES = {"Full": 2e-5, "LoRA": 2e-4}
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("gsm8k", type=Path, help="the folder with train.jsonl and test.jsonl")
@@ -18,4 +20,6 @@ if not cache.exists():
 for name in args.only:
     task = top_layers.TopLayers("", METHODS[name], str(cache), top_layers.ROWS // 8, batch=8)
     results.row(f"{name}, default", task, Arm((1,) * 8, budget=1))
+    usual = USUAL_RATES[name]
+    results.row(f"{name}, default at {usual}", task, Arm((1,) * 8, budget=1), lr=usual)
     results.row(f"{name}, mean of int4", task, Arm((1,) * 8, **mean_rule(24)))

@@ -1,8 +1,11 @@
 """Makes the singular values of a mean delta equal, after IsoLoCo (arXiv 2607.03011).
 
-A few directions take most of each learner's step, and in those the fleet overshoots. Whole matrices
-would cost a large model minutes a sync, so each band of rows is treated by itself. That also
-serves a matrix that is cut across fragments: only a row that is cut in two stays as it is.
+A few directions take most of each learner's step. At a high learning rate the fleet overshoots in
+those, and they must be damped. At a low one they are its progress, and must not be. The momentum
+tells the two apart: a direction that goes on as in earlier rounds keeps its length.
+
+Whole matrices would cost a large model minutes a sync, so each band of rows is treated by itself.
+That also serves a matrix that is cut across fragments: only a row that is cut in two stays.
 """
 
 import functools
@@ -16,22 +19,34 @@ from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import Layout
 
 BAND = 64
-"""Rows. Stored logs are replayed with it, and with `_DAMPING`."""
+"""Rows. Stored logs are replayed with it, and with the next two."""
 _DAMPING = 0.02
 """Of the mean squared singular value. Directions below that are mostly the codec's noise."""
+_STEADY_COSINES = {4: (0.65, 0.85), 8: (0.45, 0.75)}
+"""By interval: the cosines with the momentum between which a direction's damping fades out.
+
+At a short interval AdamW's own momentum makes successive deltas alike, even where they overshoot.
+"""
 _THREADED_VALUES = 1 << 18
 
 _libraries = functools.cache(ThreadpoolController)
 
 
-def equalize(layout: Layout, fragment: int, delta: Floats) -> None:
+def equalize(
+    layout: Layout, fragment: int, delta: Floats, momentum: Floats, interval: float
+) -> None:
     """In place. BLAS keeps to one thread, so that the bits do not depend on the core count."""
-    bands = list(_bands(layout, fragment, delta))
+    bands = list(zip(*(_bands(layout, fragment, it) for it in (delta, momentum)), strict=True))
+    steady = [
+        np.interp(interval, list(_STEADY_COSINES), column)
+        for column in zip(*_STEADY_COSINES.values(), strict=True)
+    ]
+    equalize_band = functools.partial(_equalize, steady)
     with _libraries().limit(limits=1, user_api="blas"):
         if len(delta) < _THREADED_VALUES:
-            list(map(_equalize, bands))
+            list(map(equalize_band, bands))
         else:
-            thread_pool.spread(_equalize, bands)
+            thread_pool.spread(equalize_band, bands)
 
 
 def _bands(layout: Layout, fragment: int, delta: Floats) -> Iterator[Floats]:
@@ -52,13 +67,29 @@ def _bands(layout: Layout, fragment: int, delta: Floats) -> Iterator[Floats]:
             yield from np.array_split(matrix, -(-rows // BAND))
 
 
-def _equalize(band: Floats) -> None:
-    """Every singular value becomes their mean, and one that is zero stays zero."""
+def _equalize(steady: list[float], bands: tuple[Floats, Floats]) -> None:
+    """A singular value that is zero stays zero."""
+    band, momentum = bands
     gram = band @ band.T
     if not 1e-30 < (mean := float(np.trace(gram)) / len(gram)) < 1e30:
         return
     squares, directions = np.linalg.eigh(gram / mean)
     squares = squares.clip(0)
     gains = 1 / np.sqrt(squares + _DAMPING)
-    gains *= (gains * squares).sum() / (gains * gains * squares).sum()
+    # The step goes as far along the delta as the delta itself does.
+    gains *= squares.sum() / (gains * squares).sum()
+    damped = gains < 1
+    leading = directions[:, damped].T
+    cosines = _cosines(leading @ band, leading @ momentum)
+    gains[damped] += (1 - gains[damped]) * np.interp(cosines, steady, (0, 1))
     band[:] = (directions * gains) @ directions.T @ band
+
+
+def _cosines(rows: Floats, earlier: Floats) -> Floats:
+    """Of each row. One with no history has not overshot, and gets 1."""
+    dots, sizes, earlier_sizes = (
+        np.einsum("ij,ij->i", *pair) for pair in ((rows, earlier), (rows, rows), (earlier, earlier))
+    )
+    lengths = np.sqrt(sizes) * np.sqrt(earlier_sizes)
+    cosines: Floats = np.divide(dots, lengths, out=np.ones_like(dots), where=lengths > 0)
+    return cosines

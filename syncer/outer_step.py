@@ -35,7 +35,7 @@ def step(
             else codec.weighted_sum(weighted)
         )
         if record.isotropic:
-            isotropic.equalize(layout, record.fragment, mean)
+            isotropic.equalize(layout, record.fragment, mean, state.momentum, record.target_steps)
         weighted = [(1.0, Payload.exact(mean))]
     codec.outer_step(state, weighted, record.lr, record.momentum, into)
 

@@ -33,3 +33,10 @@ def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, 
     )
     gap, gap_of_the_mean = (task.held_out_loss(it) / baseline - 1 for it in (ours, theirs))
     assert gap < most and gap < 0.5 * gap_of_the_mean and sent < 1.12 * allowed
+
+
+@pytest.mark.parametrize(("method", "lr"), [("full", 0.0005), ("lora", 0.001)])
+def test_far_below_the_best_rate_the_default_keeps_up_with_synchronous_training(start, method, lr):
+    task = Task(argparse.__file__, method, start, steps=48)
+    baseline = task.held_out_loss(tiny_fleet.baseline(task, lr, seed=0))
+    assert task.held_out_loss(tiny_fleet.fleet(task, lr, 0, Arm())[0]) < 1.005 * baseline

@@ -1,6 +1,7 @@
 """The isotropic merge, against a singular value decomposition."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,15 +24,17 @@ def skewed(*shape):
     return 1e-3 * (noise + np.float32(0.6))
 
 
-def equalized(values):
+def equalized(values, momentum=None, interval=8):
+    """By default every direction has turned round."""
+    momentum = -values if momentum is None else momentum
     cut, flat = layout.split([TensorSpec("w", values.shape)], 1), values.flatten()
-    isotropic.equalize(cut, 0, flat)
+    isotropic.equalize(cut, 0, flat, momentum.ravel(), interval)
     return flat.reshape(values.shape)
 
 
 def by_svd(matrix):
     left, sizes, right = np.linalg.svd(matrix, full_matrices=False)
-    return sizes.mean() * left @ right
+    return (sizes @ sizes) / sizes.sum() * left @ right
 
 
 def assert_near(found, expected):
@@ -49,10 +52,31 @@ def assert_near(found, expected):
     ],
     ids=["LoRA's A", "LoRA's B", "bands", "a convolution", "experts"],
 )
-def test_singular_values_become_their_mean(shape, matrices):
+def test_singular_values_become_equal_and_the_step_goes_as_far(shape, matrices):
     values = skewed(*shape)
     found = equalized(values).reshape(matrices)
     assert_near(found, np.stack([by_svd(it) for it in values.reshape(matrices)]))
+
+
+@pytest.mark.parametrize(
+    ("interval", "cosine", "kept"),
+    [(8, 0.8, 1), (8, 0.6, 0.5), (8, 0.4, 0), (8, -1, 0), (24, 0.6, 0.5), (2, 0.7, 0.25)],
+)
+def test_a_direction_is_damped_unless_it_follows_the_momentum(interval, cosine, kept):
+    values = skewed(16, 256)
+    left, sizes, right = np.linalg.svd(values, full_matrices=False)
+    momentum = np.outer(left[:, 0], cosine * right[0] + (1 - cosine**2) ** 0.5 * right[1])
+    damped, found = (
+        left[:, 0] @ equalized(values, it, interval) @ right[0] for it in (None, momentum)
+    )
+    assert damped < 0.7 * sizes[0]
+    assert found == pytest.approx(damped + kept * (sizes[0] - damped), rel=1e-3)
+
+
+def test_a_first_round_shortens_no_direction():
+    values = skewed(16, 256)
+    before, after = (np.linalg.svdvals(it) for it in (values, equalized(values, 0 * values)))
+    assert after[0] == pytest.approx(before[0], rel=1e-3) and all(after[1:] > before[1:])
 
 
 def test_vectors_and_zeros_stay_and_no_direction_is_invented():
@@ -67,7 +91,7 @@ def test_of_a_matrix_that_is_cut_each_fragment_takes_its_whole_rows():
     cut = Layout((TensorSpec("w", (32, 192)),), ((Piece(0, 0, cut_at),), (Piece(0, cut_at, 6144),)))
     parts = np.split(values.flatten(), [cut_at])
     for fragment, part in enumerate(parts):
-        isotropic.equalize(cut, fragment, part)
+        isotropic.equalize(cut, fragment, part, -part, 8)
     found = np.concatenate(parts).reshape(values.shape)
     assert np.array_equal(found[16], values[16])
     assert_near(found[:16], by_svd(values[:16])), assert_near(found[17:], by_svd(values[17:]))
@@ -78,13 +102,13 @@ def test_a_round_replays_to_the_same_bits_on_other_threads(monkeypatch):
     cut = layout.split([TensorSpec("w", delta.shape)], 1)
     store.create(disk, Spec(cut, ()), [np.zeros(delta.size, np.float32)])
     commit(opened := store.Store(disk, POLICY), Joined("a", ""))
-    pushes = [Payload.exact(delta.ravel())]
     half = Contribution("a", 1, 0.5, "fp32", 1, 1, 0, False, 1, 1e-3, None)
     record = Merged(0, 1, (half,), 1.5, 0.0, "ternary", 8, None, 0.0, isotropic=True)
-    logged, broadcast = opened.merge(record, pushes)
-    commit(opened, logged, (*pushes, broadcast))
-    np.testing.assert_allclose(
-        opened.fragments[0].master, 0.75 * equalized(delta).ravel(), atol=1e-8
-    )
+    for step, sign in ((1, 1), (2, -1)):
+        pushes = [Payload.exact(sign * delta.ravel())]
+        logged, broadcast = opened.merge(replace(record, global_step=step), pushes)
+        commit(opened, logged, (*pushes, broadcast))
+    steps = (first := equalized(delta, 0 * delta)) + equalized(-delta, first)
+    np.testing.assert_allclose(opened.fragments[0].master, 0.75 * steps.ravel(), atol=1e-8)
     monkeypatch.setattr(isotropic, "_THREADED_VALUES", 0)
     assert bits(recovery.recover(disk).fragments[0]) == bits(opened.fragments[0])
