@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 
 import pytest
 
@@ -43,6 +44,9 @@ def test_a_run_on_20_mbit_with_a_partition_that_heals(cluster, hosts):
     assert [push["name"] for push in cluster.events("round")[-1]["pushes"]] == ["near"]
     call(*remote, "ip", "link", "set", "wan", "up")
     cluster.await_rounds(4, pushed_by="far")
+    # A push that is still on the slow link would put its learner's last one in a round of its own.
+    call(*head, *SKERRY, "pause", cluster.directory.path)
+    wait_for(lambda: time.time() - cluster.events("round")[-1]["time"] > 5)
     call(*head, *SKERRY, "finish", cluster.directory.path)
     for learner in learners:
         learner.succeeds()
