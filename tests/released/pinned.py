@@ -9,6 +9,8 @@ import safetensors.numpy
 
 from skerry.common.protocol import credentials
 
+RELEASES = {"v1": "e8b60c1", "v2": "1b3ec65"}
+"""Each folder of recorded data, and the commit that wrote it."""
 ROOT = "/PINNED"
 SECRETS = {key: f"<{key}>" for key in ("chain", "key", "token", "admin_token")}
 TEXT_FILES = "*.json", "*.yaml", "*.md"
@@ -17,6 +19,10 @@ TEXT_FILES = "*.json", "*.yaml", "*.md"
 def restore(version, folder):
     """Copies the data, with this folder and new secrets in place of the placeholders."""
     shutil.copytree(Path(__file__).with_name(version), folder, dirs_exist_ok=True)
+    return fill_in(folder)
+
+
+def fill_in(folder):
     secret = credentials.obtain(folder / "absent", None)
     replacements = {mark: json.dumps(getattr(secret, key))[1:-1] for key, mark in SECRETS.items()}
     for path in (it for pattern in TEXT_FILES for it in folder.rglob(pattern)):

@@ -1,6 +1,7 @@
-"""What the release of format version 1 stored and offered still works."""
+"""What each release stored and offered still works."""
 
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -16,17 +17,20 @@ from skerry.common.config.run_dir import RunDir
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.training.job import train_alone
+from skerry.syncer.mirror import restore
 from testbed.harness import LEARNER, SKERRY, Cluster, call, run
 from testbed.toy import ToyThread
 from tests.released import pinned, surface
 from tests.support import FAKES, ROOT
 
-RELEASE = "e8b60c1"
+
+@pytest.fixture(params=pinned.RELEASES)
+def root(request, tmp_path):
+    return pinned.restore(request.param, tmp_path / request.param)
 
 
-@pytest.fixture
-def root(tmp_path):
-    return pinned.restore("v1", tmp_path / "v1")
+def only_in(version):
+    return pytest.mark.parametrize("root", [version], indirect=True)
 
 
 def expected(folder):
@@ -47,7 +51,14 @@ def test_the_public_surface_has_lost_nothing(root):
     assert len(released) > 400 and not set(released) - set(surface.allowed())
 
 
-@pytest.mark.parametrize("name", ["lora", "full", "custom", "baseline"])
+@pytest.mark.parametrize(
+    ("root", "name"),
+    [
+        *itertools.product(pinned.RELEASES, ["lora", "full", "custom", "baseline"]),
+        *itertools.product(["v2"], ["dpo", "script"]),
+    ],
+    indirect=["root"],
+)
 def test_a_run_opens_and_exports_the_same_bits(root, name):
     directory, old = RunDir(root / name / "run"), expected(root / name)
     assert released_part(admin.status_of(directory), old["status"]) == old["status"]
@@ -82,7 +93,15 @@ def built_in_learner(env=None):
     return start
 
 
-@pytest.mark.parametrize("name", ["lora", pytest.param("full", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("root", "name"),
+    [
+        *itertools.product(pinned.RELEASES, ["lora"]),
+        *(pytest.param(it, "full", marks=pytest.mark.long) for it in pinned.RELEASES),
+        pytest.param("v2", "dpo", marks=pytest.mark.long),
+    ],
+    indirect=["root"],
+)
 @pytest.mark.process
 def test_a_killed_fleet_resumes(root, name):
     held_out = resume(root / name, built_in_learner())["held_out"]
@@ -93,11 +112,12 @@ def test_a_killed_fleet_resumes(root, name):
 @pytest.mark.process
 def test_a_released_learner_trains_with_this_syncer(root, tmp_path):
     (tmp_path / "skerry").mkdir()
-    if run("git", "archive", "-o", tmp_path / "old.tar", RELEASE, cwd=ROOT).returncode:
+    commit = pinned.RELEASES[root.name]
+    if run("git", "archive", "-o", tmp_path / "old.tar", commit, cwd=ROOT).returncode:
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(tmp_path / "old.tar", tmp_path / "skerry")
     resume(root / "lora", built_in_learner({"PYTHONPATH": str(tmp_path)}))
-    assert "A pass takes" not in (root / "lora/a.log").read_text(), "that was today's learner"
+    assert "Loading the model" not in (root / "lora/a.log").read_text(), "that was today's learner"
 
 
 @pytest.mark.process
@@ -124,11 +144,22 @@ def test_an_export_loads_scores_the_same_and_may_be_replaced(root):
     export, old = root / "export", json.loads((root / "export-score.json").read_text())
     assert peft.AutoPeftModelForCausalLM.from_pretrained(export).peft_config["default"].r == 2
     found = released_part(vars(results.score(export, results.Scoring())), old)
-    assert found == pytest.approx(old, rel=1e-5)
+    assert found == old | {"loss": pytest.approx(old["loss"], rel=1e-5)}
     results.export_run(RunDir(root / "baseline/run"), export)
     assert pinned.tensor_digest(export) == expected(root / "baseline")["export"]
 
 
+@only_in("v2")
+def test_a_mirror_is_read_and_restored(root, tmp_path):
+    old, url = expected(root / "lora"), f"file://{root}/mirror"
+    assert restore.status_of(url)["global_step"] == old["status"]["global_step"]
+    restore.restore(url, target := tmp_path / "restored")
+    shutil.rmtree(root / "model")  # The mirror holds the inputs too.
+    results.export_run(RunDir(pinned.fill_in(target)), root / "again")
+    assert pinned.tensor_digest(root / "again") == old["export"]
+
+
+@only_in("v1")
 def test_a_released_run_keeps_the_rows_that_it_began_with(root):
     """Today its change log would be skipped, its object's test rows left, and a column refused."""
     row = {"prompt": "a", "completion": "b", "background": "A column that the release left out."}
