@@ -210,6 +210,9 @@ def check(
     overrides: Overrides = None,
     as_json: AsJson = False,
     trust_remote_code: Trust = False,
+    every_row: Annotated[
+        bool, typer.Option("--all", help="Tokenize every row, also of over 100,000.")
+    ] = False,
 ) -> None:
     """Show the data as training will see it: targets, lengths, dropped rows and files."""
     from skerry.common.config.pinning import new_run
@@ -219,7 +222,7 @@ def check(
     from skerry.learner.client.inputs import RunInputs
     from .local.check import check
 
-    check(RunInputs(planned, None, None, trust_remote_code), examples, as_json)
+    check(RunInputs(planned, None, None, trust_remote_code), examples, as_json, every_row)
 
 
 @app.command()

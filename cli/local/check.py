@@ -16,12 +16,12 @@ from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.tasks.registry import task_for
 
 
-def check(inputs: RunInputs, examples: int, as_json: bool) -> None:
+def check(inputs: RunInputs, examples: int, as_json: bool, every_row: bool = False) -> None:
     if inputs.run.recipe.script:
         _check_script(inputs, as_json)
         return
     task = task_for(inputs)
-    report = task.survey(examples)
+    report = task.survey(examples, every_row)
     if as_json:
         print(json.dumps(report))
     elif isinstance(task, LanguageTask):

@@ -20,6 +20,7 @@ from skerry.common.config.pinning import file_digest
 from skerry.common.config.recipe import Sync
 from skerry.common.config.run import Description, File, Run, Spec
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.process import progress
 from skerry.common.protocol import messages, wire
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol.join import Join
@@ -95,7 +96,8 @@ def create(
 def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
     """The run's files of one role: in place if this machine has them, or else in the cache."""
     files = [file for file in run.files if file.role == role]
-    changed = next((file for file in files if not _is_at(Path(file.path), file)), None)
+    with progress.doing(f"Checking the {role} files"):
+        changed = next((file for file in files if not _is_at(Path(file.path), file)), None)
     if changed is None:
         return [Path(file.path) for file in files]
     # A model's files must lie together, so the folder is named after all of them.
@@ -109,7 +111,7 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
         size = sum(file.size for file, _ in missing) / 1e6
         first = missing[0][0].name
         log.info("Fetching %s (%d files, %.1f MB) from the syncer.", first, len(missing), size)
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        with progress.doing(f"Fetching {first}"), ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             list(pool.map(lambda pair: _download(join, run.recipe.sync, *pair), missing))
     return paths
 

@@ -38,6 +38,11 @@ def _kind(name: str) -> str:
     return next((kind for kind, matches in patterns.items() if matches(name)), "unknown")
 
 
+@functools.lru_cache(1024, typed=True)
+def _keys(*names: Any) -> list[str]:
+    return [key_of(it) for it in names]
+
+
 class Fields:
     """A row's columns or a turn's keys. What is taken from it counts as used."""
 
@@ -49,10 +54,11 @@ class Fields:
 
     def take(self, *names: str) -> Any:
         """The first value that is not empty."""
-        present = [it for it in names if it in self.values]
-        if not present:
+        if self.values.keys().isdisjoint(names):
             return None
-        name = next((it for it in present if not is_empty(self.values[it])), present[0])
+        name, *others = (it for it in names if it in self.values)
+        if others and is_empty(self.values[name]):
+            name = next((it for it in others if not is_empty(self.values[it])), name)
         if self.kind == "column":
             self._audit.used[name] = None
         return self.values.pop(name)
@@ -66,10 +72,11 @@ class Audit:
         self.left: dict[str, None] = {}
 
     def visible(self, given: dict[Any, Any]) -> dict[str, Any]:
-        values = {key_of(name): it for name, it in given.items()}
-        for name in values.keys() & self._ignored:
-            del values[name]
-            self.leave(name)
+        values = dict(zip(_keys(*given), given.values(), strict=True))
+        for name in self._ignored:
+            if name in values:
+                del values[name]
+                self.leave(name)
         return values
 
     def fields(self, given: dict[Any, Any], kind: str) -> Fields:
@@ -90,7 +97,7 @@ class Audit:
         """Judges what is left of a row. The user has chosen other columns over `declined`."""
         rest = [(it.kind, *pair) for it in self._open for pair in it.values.items()]
         self._open.clear()
-        said = functools.cache(lambda: "\n".join(strings_in(row)))
+        said = None
         for kind, name, value in rest:
             if is_empty(value):
                 continue
@@ -99,7 +106,8 @@ class Audit:
                 self.refuse(name, f"this row has {name}, and this task trains on text only.")
             elif weight != "meta" and name not in declined:
                 texts = [it for it in strings_in(value) if weight == "matters" or is_prose(it)]
-                is_new = any(it.strip() not in said() and not _repeats(it, row) for it in texts)
+                said = said or "\n".join(strings_in(row))
+                is_new = any(it.strip() not in said and not _repeats(it, row) for it in texts)
                 if is_new or (weight == "matters" and not texts and value != 1):
                     hint = "To train on it, name it in data.columns, or add it to the prompt. "
                     problem = f"the {kind} {name[:60]} would be left out of training."

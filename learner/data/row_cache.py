@@ -1,9 +1,11 @@
 """Checks each data file once, and copies its rows into a cache that is read by index."""
 
+import functools
 import hashlib
 import json
 import os
 import struct
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +21,11 @@ from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.folders import format_of
 from skerry.common.config.recipe import Data
 from skerry.common.errors import SkerryError
+from skerry.common.process import progress, workers
+from skerry.common.tensors import thread_pool
 from . import readers
 from .readers import BadRow, Rows
-from .shapes import Row, Shapes
+from .shapes import Findings, Row, Shapes
 
 FORMAT = 2
 """Part of each cache key. It changes with the layout here, and with how rows are read."""
@@ -30,6 +34,11 @@ FORMAT = 2
 _ENTRY = struct.Struct("<qiiq8s")
 _LONGEST_LINE = 1 << 18
 """Characters that are tokenized at once."""
+_BATCH_ROWS, _BATCH_SECONDS = 1000, 0.02
+
+_Stored = tuple[int, str, bytes, bytes]
+"""A row's line, its shape, its JSON and the digest of that."""
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class TextCutter:
@@ -108,7 +117,9 @@ class RowCache:
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         touch(folder)
-        with FileLock(folder / "lock"):
+        with progress.doing(f"Waiting for another process that reads {self.paths[0].name}"):
+            lock = FileLock(folder / "lock").acquire()
+        with lock:
             if not (written := folder / "shapes.json").exists():
                 documents.replace_file(written, documents.dump(self._copy(folder)))
         self.summary = documents.parse(Summary, written.read_bytes(), written)
@@ -144,20 +155,16 @@ class RowCache:
 
     def _copy(self, folder: Path) -> Summary:
         seen: set[str] = set()
-        summary = Summary(rows=[0] * len(self.paths))
+        summary, offset = Summary(rows=[0] * len(self.paths)), 0
         with (folder / "rows").open("wb") as rows, (folder / "index").open("wb") as index:
             for file, path in enumerate(self.paths):
-                for line, row in self._normalized(file, summary):
-                    try:
-                        data = json.dumps(row, ensure_ascii=False, default=str).encode()
-                    except UnicodeEncodeError:
-                        problem = "this row has half of a character, such as a cut-off emoji."
-                        raise SkerryError(f"{readers.where(path, line)}: {problem}") from None
-                    digest = hashlib.blake2b(data, digest_size=8).digest()
-                    index.write(_ENTRY.pack(rows.tell(), len(data), file, line, digest))
-                    rows.write(data)
-                    seen.add(next(iter(row)))
-                    summary.rows[file] += 1
+                with progress.doing(f"Reading {path.name}") as work:
+                    for line, shape, data, digest in self._stored_rows(file, summary):
+                        index.write(_ENTRY.pack(offset, len(data), file, line, digest))
+                        offset += rows.write(data)
+                        seen.add(shape)
+                        work.rows += 1
+                summary.rows[file] = work.rows
             for written in (rows, index):
                 written.flush()
                 os.fsync(written.fileno())
@@ -166,22 +173,21 @@ class RowCache:
         summary.shapes = sorted(seen)
         return summary
 
-    def _normalized(self, file: int, summary: Summary) -> Iterator[tuple[int, Row]]:
+    def _stored_rows(self, file: int, summary: Summary) -> Iterator[_Stored]:
         path, kind = self.paths[file], self._kinds[file]
-        shapes = self._shapes(self._data, self._split, self._is_lenient)
+        new_shapes = functools.partial(self._shapes, self._data, self._split, self._is_lenient)
+        shapes = new_shapes()
         rows = readers.read_rows(
             path, self._data.encoding, shapes.is_header, lambda it: self._cutter()(it), kind
         )
         if kind == "text":
             summary.plain_files.append(file)
-            yield from rows
+            yield from (_stored(path, line, row) for line, row in rows)
             return
-        for line, value in rows:
-            try:
-                for row in shapes.unwrapped(value):
-                    yield line, shapes.normalize(row)
-            except BadRow as error:
-                raise SkerryError(f"{readers.where(path, line)}: {error}") from None
+        work = functools.partial(_store_batch, path, new_shapes)
+        for stored, findings in workers.in_order(work, _batches(rows), thread_pool.usable()):
+            shapes.add(findings)
+            yield from stored
         try:
             shapes.finish()
         except BadRow as error:
@@ -189,3 +195,39 @@ class RowCache:
         summary.used += [it for it in shapes.used if it not in summary.used]
         summary.left += [it for it in shapes.audit.left if it not in summary.left]
         summary.has_split |= shapes.has_split
+
+
+def _batches(rows: Rows) -> Iterator[list[tuple[int, Any]]]:
+    """Each takes about as long to read, so that long rows make short batches."""
+    batch, began = [], time.monotonic()
+    try:
+        for row in rows:
+            batch.append(row)
+            if len(batch) == _BATCH_ROWS or time.monotonic() - began > _BATCH_SECONDS:
+                yield batch
+                batch, began = [], time.monotonic()
+    except SkerryError:
+        yield batch  # One of these rows may be the file's first mistake.
+        raise
+    yield batch
+
+
+def _store_batch(
+    path: Path, new_shapes: Callable[[], Shapes], batch: list[tuple[int, Any]]
+) -> tuple[list[_Stored], Findings]:
+    shapes, stored = new_shapes(), []
+    for line, value in batch:
+        try:
+            stored += [_stored(path, line, shapes.normalize(it)) for it in shapes.unwrapped(value)]
+        except BadRow as error:
+            raise SkerryError(f"{readers.where(path, line)}: {error}") from None
+    return stored, shapes.findings()
+
+
+def _stored(path: Path, line: int, row: Row) -> _Stored:
+    try:
+        data = _to_json(row).encode()
+    except UnicodeEncodeError:
+        problem = "this row has half of a character, such as a cut-off emoji."
+        raise SkerryError(f"{readers.where(path, line)}: {problem}") from None
+    return line, next(iter(row)), data, hashlib.blake2b(data, digest_size=8).digest()

@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from skerry.common.config.folders import HELD_OUT
@@ -40,8 +41,22 @@ _SYSTEM = "system", "system_prompt", "system_message", "system_instruction", "sy
 _CONTEXT = "input", "context"
 _TOOLS = "tools", "functions", "toolconfig"
 _KNOWN = {*itertools.chain(*_MARKS), *_SYSTEM, *_CONTEXT, *_TOOLS}
+_VALUES_KEPT = 100
+_JUDGED = {"chosen", "rejected", "kto_tag", "label", "split", "labels", "weight", "train", "loss"}
+"""The columns that may show a row to be of another task, or not to be trained."""
+_PASSED_OVER = {*ASKED, *_ANSWERED, *CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
 _VERDICTS = {"true", "false", "good", "bad", "chosen", "rejected", "desirable", "undesirable"}
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*{.*?["'](role|from)["']""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What some of a file's rows show of the whole."""
+
+    used: list[str]
+    left: list[str]
+    values: dict[str, set[str]]
+    has_split: bool
 
 
 class Shapes:
@@ -113,7 +128,8 @@ class Shapes:
     def _shaped(self, values: Row, given: Row) -> Row:
         row = self.audit.fields(values, "column")
         marks = self._marks_in(row.values)
-        self._refuse_other_tasks(row, marks)
+        if not _JUDGED.isdisjoint(row.values):
+            self._refuse_other_tasks(row, marks)
         if marks is None:
             raise BadRow(self._advice(given))
         if marks[0] == "input_ids":
@@ -122,10 +138,22 @@ class Shapes:
             found = {"text": as_text(row.take("text"), "text")}
         else:
             found = self._conversation(row, marks)
-        passed_over = {*ASKED, *_ANSWERED, *CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
         is_chosen = bool(self._renamed) or "input_ids" in found
-        self.audit.settle(found, passed_over if is_chosen else ())
+        self.audit.settle(found, _PASSED_OVER if is_chosen else ())
         return found
+
+    def findings(self) -> Findings:
+        return Findings(list(self.audit.used), list(self.audit.left), self._seen, self.has_split)
+
+    def add(self, findings: Findings) -> None:
+        """Takes in what another reader has found in the same file."""
+        self.audit.used.update(dict.fromkeys(findings.used))
+        for name in findings.left:
+            self.audit.leave(name)
+        for name, values in findings.values.items():
+            if len(self._seen[name]) < _VALUES_KEPT:
+                self._seen[name] |= values
+        self.has_split |= findings.has_split
 
     def finish(self) -> None:
         """Refuses what only the whole file shows."""
@@ -148,7 +176,8 @@ class Shapes:
             thought = as_text_or_json(row.take(*REASONING, "complex_cot"), "reasoning")
             turns[-1] |= {"reasoning": thought} if thought not in turns[-1]["content"] else {}
         first = int(bool(turns) and turns[0]["role"] == "system")
-        turns[first:first] = self._history(row.take("history"))
+        if (history := row.take("history")) is not None:
+            turns[first:first] = self._history(history)
         if not first and (system := parse_system(row.take(*_SYSTEM), self.audit)):
             turns.insert(0, {"role": "system", "content": system})
         if tools := parse_tools(row.take(*_TOOLS)):
@@ -199,6 +228,8 @@ class Shapes:
 
     def _standardized(self, value: Row) -> Row:
         row = self.audit.visible(value)
+        if not self._renamed:
+            return row
         own = {standard: row[name] for standard, name in self._renamed.items() if name in row}
         for name in (row.keys() & self._renamed).difference(self._renamed.values()):
             self.audit.leave(name)
@@ -208,6 +239,8 @@ class Shapes:
     def _marks_in(self, row: Row) -> Marks | None:
         """The columns that decide the row's shape. Empty ones lose, as in files of mixed shapes."""
         present: list[Marks] = self._present(frozenset(row))
+        if len(present) == 1:
+            return present[0]
         filled = (marks for marks in present if not all(is_empty(row[name]) for name in marks))
         return next(filled, present[0] if present else None)
 
@@ -219,7 +252,7 @@ class Shapes:
             if row.peek(name) is not None:
                 self.audit.refuse(name, _preference(name))
         for name in ("label", "split")[is_text:]:
-            if (value := row.peek(name)) is not None and len(self._seen[name]) < 100:
+            if (value := row.peek(name)) is not None and len(self._seen[name]) < _VALUES_KEPT:
                 self._seen[name].add(key_of(value))
         if marks and marks[0] != "input_ids" and str(IGNORED) in str(row.peek("labels")):
             self.audit.refuse("labels", "the column labels masks tokens, and needs input_ids.")

@@ -59,6 +59,8 @@ def parse_turns(value: Any, what: str, audit: Audit) -> list[Turn]:
 
 
 def parse_system(value: Any, audit: Audit) -> str:
+    if value is None:
+        return ""
     value = value.get("parts", value) if isinstance(value, dict) else value
     return str(_content(value, audit)["content"])
 
@@ -87,7 +89,9 @@ def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
         raise BadRow(
             f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool."
         )
-    has_content, value = any(it in raw.values for it in _CONTENT), raw.take(*_CONTENT)
+    has_content, value = not raw.values.keys().isdisjoint(_CONTENT), raw.take(*_CONTENT)
+    if isinstance(value, str) and role != "call" and not raw.values:  # Nearly all turns are so.
+        return [{"role": role, "content": as_text(value, "a turn's content")}]
     reasoning = as_text(raw.take(*REASONING), "reasoning")
     calls = as_objects(raw.take("tool_calls", "function_call"), "tool_calls")
     if role == "call":

@@ -10,6 +10,7 @@ from typing import Any
 from .readers import BadRow
 
 _LONGEST_REPR = 1 << 22
+_EMPTY: tuple[object, ...] = None, "", "nan", [], {}
 # Outside quotes, numpy and pandas write arrays with no commas, and a missing value as `nan`.
 _NOT_PYTHON = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(}(?=\s+{))|(\bnan\b)|\barray|,\s*dtype=\w+"""
@@ -22,7 +23,7 @@ def key_of(name: Any) -> str:
 
 def is_empty(value: Any) -> bool:
     """pandas leaves a NaN, or its spelling, where a cell was empty."""
-    return value in (None, "", "nan", [], {}) or value != value
+    return value in _EMPTY or value != value
 
 
 def as_text(value: Any, what: str) -> str:
@@ -65,6 +66,8 @@ def _from_repr(text: str) -> Any:
 
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
+    if value is None:
+        return []
     value = decoded(value, what) or []
     items = [decoded(it, what) for it in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):

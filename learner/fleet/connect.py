@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from skerry.common.config.run import Description
 from skerry.common.errors import EXIT_RETRYABLE, SkerryError
+from skerry.common.process import progress
 from skerry.common.protocol.join import NAME_VARIABLE, load_join
 from skerry.common.protocol.messages import check_name
 from skerry.learner.artifacts import companion
@@ -56,7 +57,8 @@ class Fleet:
         self._leave_by: float | None = None
         if request.name:
             check_name(request.name)
-        spec, self._weights, holds = join_run(model, request, ranks)
+        with progress.doing("Comparing the weights with the run's, or uploading them"):
+            spec, self._weights, holds = join_run(model, request, ranks)
         self._measure, self._eval_rows = request.measure, spec.eval_rows
         self._link, self._meter = request.link, UsageMeter(self._weights.device)
         if ranks.rank == 0:

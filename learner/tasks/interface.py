@@ -151,8 +151,8 @@ class TaskInterface(abc.ABC):
     def prefetch(self) -> Path | None:
         """Fill this machine's caches. Returns where the model is."""
 
-    def survey(self, examples: int) -> dict[str, Any]:
-        """What `skerry check --json` prints."""
+    def survey(self, examples: int, every_row: bool = False) -> dict[str, Any]:
+        """What `skerry check --json` prints. Without `every_row`, large data may be sampled."""
         count, held_out = len(self.training_rows()), len(self.held_out_rows() or ())
         counts = {"training_rows": count, "held_out_rows": held_out}
         run = self.inputs.run

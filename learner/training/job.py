@@ -16,6 +16,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import BaselineResult, RunDir
 from skerry.common.errors import SkerryError
+from skerry.common.process import progress
 from skerry.common.protocol.join import Join
 from skerry.common.tensors import layout
 from skerry.learner.client.inputs import RunInputs
@@ -55,7 +56,8 @@ class Job:
             log.warning("%s", note)
         may_checkpoint = self.recipe.train.gradient_checkpointing == "auto"
         self.passes = Passes(self.objective, self.placed.strategy, ranks, memory, may_checkpoint)
-        self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
+        with progress.doing("Trying how many rows fit in a pass"):
+            self.passes.limit = probe.micro_batch(self.recipe, self.passes, prepared)
         log.info("%d rows. A pass takes %s.", len(self.dataset), self.passes.limit)
         self.gradients = Gradients(self.passes, self.recipe.train.max_grad_norm)
         if ranks.rank == 0:

@@ -3,9 +3,7 @@
 import gc
 import hashlib
 import json
-import logging
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +17,13 @@ from torch import Tensor
 from skerry.common import documents
 from skerry.common.config.cache import cache_folder, touch
 from skerry.common.errors import SkerryError
+from skerry.common.process import progress
 from skerry.learner.data import images
 from skerry.learner.data.image_index import ImageRow
 from skerry.learner.data.images import Buckets, Size
 from .tracing import Tracer
 
-log = logging.getLogger(__name__)
-
 _FORMAT = 1
-_LOG_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -91,12 +87,11 @@ class Latents:
         rank, ranks = (
             int(os.environ.get(*it)) for it in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1))
         )
-        first, tokens, logged_at = rank * len(items) // ranks, {}, time.monotonic()
-        for done, item in enumerate([*items[first:], *items[:first]]):
-            tokens[item] = self._fill(item, with_empty_captions)
-            if time.monotonic() - logged_at > _LOG_SECONDS:
-                logged_at = time.monotonic()
-                log.info("Encoded %d of %d rows.", done, len(items))
+        first, tokens = rank * len(items) // ranks, {}
+        with progress.doing("Encoding", len(items)) as work:
+            for item in [*items[first:], *items[:first]]:
+                tokens[item] = self._fill(item, with_empty_captions)
+                work.rows += 1
         self._tracer = None
         gc.collect()
         return max(items, key=tokens.__getitem__)

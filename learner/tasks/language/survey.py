@@ -1,61 +1,92 @@
 """Counts a language task's rows, and says in words what the user may not expect of them."""
 
+import bisect
 import itertools
-from collections import Counter
+import math
+import random
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from skerry.common.errors import listed
+from skerry.common.process import progress
 from skerry.learner.artifacts.base import Base
 from skerry.learner.data.dataset import Dataset
 from skerry.learner.data.tokenized import Encoder, Example
 
+MOST_ROWS, SAMPLE_ROWS = 100_000, 10_000
+"""Tokenizing more than the first takes minutes, so a sample then stands for the rows."""
 _PLACES_SHOWN = 3
 _REASONS_KEPT = 20
 
 
-def count(sources: dict[str, Dataset], examples: int) -> dict[str, Any]:
-    """Tokenizes every row, and keeps only counts. It shows `examples` rows of each source."""
-    lengths: Counter[int] = Counter()
-    dropped: Counter[str] = Counter()
-    places: dict[str, list[str]] = {}
+@dataclass
+class _Tally:
+    """Of a sample, each row counts for the rows that it stands for."""
+
+    lengths: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    dropped: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    places: dict[str, list[str]] = field(default_factory=dict)
+    tokens: float = 0
+
+    def drop(self, reason: str, place: str, weight: float) -> None:
+        if reason not in self.dropped and len(self.dropped) >= _REASONS_KEPT:
+            reason = "other reasons"
+        self.dropped[reason] += weight
+        if len(places := self.places.setdefault(reason, [])) < _PLACES_SHOWN:
+            places.append(place)
+
+
+def _chosen_rows(sources: dict[str, Dataset], every_row: bool) -> dict[str, Sequence[int]]:
+    total = sum(map(len, sources.values()))
+    if every_row or total <= MOST_ROWS:
+        return {name: range(len(it)) for name, it in sources.items()}
+    sample, share = random.Random(0).sample, SAMPLE_ROWS / total
+    return {
+        name: sorted(sample(range(len(it)), math.ceil(share * len(it))))
+        for name, it in sources.items()
+    }
+
+
+def _shown(example: Example) -> dict[str, Any]:
+    chosen, *other = ({"input_ids": it.input_ids, "labels": it.labels} for it in example.sides)
+    return chosen | ({"rejected": other[0]} if other else {})
+
+
+def count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[str, Any]:
+    """Tokenizes the rows, and keeps only counts. It shows `examples` rows of each source."""
+    chosen, tally = _chosen_rows(sources, every_row), _Tally()
     shown: list[dict[str, Any]] = []
-    tokens, targets, usable = 0, Counter[str](), Counter[str]()
-    rows = ((name, it, index) for name, it in sources.items() for index in range(len(it)))
-    for name, dataset, index in rows:
-        found = dataset[index]
-        if not isinstance(found, Example):
-            reason = found if found in dropped or len(dropped) < _REASONS_KEPT else "other reasons"
-            dropped[reason] += 1
-            if dropped[reason] <= _PLACES_SHOWN:
-                places.setdefault(reason, []).append(dataset.where(index))
-            continue
-        lengths[found.full_length] += 1
-        tokens += found.tokens
-        targets[name] += sum(it.targets for it in found.sides)
-        usable[name] += 1
-        if usable[name] <= examples:
-            chosen, *other = (
-                {"input_ids": it.input_ids, "labels": it.labels} for it in found.sides
-            )
-            shown.append(chosen | ({"rejected": other[0]} if other else {}))
-    limit = dataset.encoder.max_length
+    of_sources: list[dict[str, Any]] = []
+    with progress.doing("Tokenizing", sum(map(len, chosen.values()))) as work:
+        for name, dataset in sources.items():
+            weight, usable, targets = len(dataset) / len(chosen[name]), 0, 0
+            for index in chosen[name]:
+                work.rows += 1
+                if not isinstance(found := dataset[index], Example):
+                    tally.drop(found, dataset.where(index), weight)
+                    continue
+                tally.lengths[found.full_length] += weight
+                tally.tokens += weight * found.tokens
+                usable, targets = usable + 1, targets + sum(it.targets for it in found.sides)
+                if usable <= examples:
+                    shown.append(_shown(found))
+            counts = {"usable": round(weight * usable), "target_tokens": round(weight * targets)}
+            of_sources.append({"name": name, "rows": len(dataset)} | counts)
+    limit, quantiles = dataset.encoder.max_length, {"median": 0.5, "p95": 0.95, "max": 1}
     return {
         "rows": sum(map(len, sources.values())),
-        "usable": lengths.total(),
-        "dropped": dict(dropped),
-        "dropped_at": places,
-        "truncated": sum(count for length, count in lengths.items() if length > limit),
-        "tokens": tokens,
-        "target_tokens": targets.total(),
-        "sources": [
-            {"name": name, "rows": len(it), "usable": usable[name], "target_tokens": targets[name]}
-            for name, it in sources.items()
-        ],
+        "tokenized": work.rows,
+        "usable": sum(it["usable"] for it in of_sources),
+        "dropped": {reason: round(count) for reason, count in tally.dropped.items()},
+        "dropped_at": tally.places,
+        "truncated": round(sum(count for length, count in tally.lengths.items() if length > limit)),
+        "tokens": round(tally.tokens),
+        "target_tokens": sum(it["target_tokens"] for it in of_sources),
+        "sources": of_sources,
         "max_length": limit,
-        "lengths": {
-            name: _quantile(lengths, q) for name, q in (("median", 0.5), ("p95", 0.95), ("max", 1))
-        },
+        "lengths": {name: _quantile(tally.lengths, it) for name, it in quantiles.items()},
         "examples": shown,
     }
 
@@ -68,10 +99,10 @@ def add_shares(sources: list[dict[str, Any]], counts: Sequence[int]) -> None:
         it["target_share"] = own / (sum(targets) or 1)
 
 
-def _quantile(counts: Counter[int], share: float) -> int:
+def _quantile(counts: dict[int, float], share: float) -> int:
     values = sorted(counts)
-    running = itertools.accumulate(counts[value] for value in values)
-    return next((v for v, n in zip(values, running, strict=True) if n >= share * counts.total()), 0)
+    running = list(itertools.accumulate(counts[value] for value in values))
+    return values[bisect.bisect_left(running, share * running[-1])] if values else 0
 
 
 def of_data(training: Dataset, held_out: Dataset | None) -> list[str]:
