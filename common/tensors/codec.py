@@ -140,7 +140,9 @@ def _check_span(payload: Payload, offset: int, size: int) -> None:
 
 
 def _scratch() -> Floats:
-    return np.zeros(kernels.TILE + BLOCK, np.float32)
+    """It starts on a cache line, so that no vector straddles two."""
+    room = np.zeros(kernels.SCRATCH + 16, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :]
 
 
 def encode_difference(weights: Floats, anchor: Floats, into: Payload, offset: int = 0) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -31,6 +32,13 @@ KEPT = 3
 TERNARY_GAIN = np.float32(1.2)
 """On the mean of the kept values. Work then arrives sooner, and feedback takes the excess back."""
 TILE = 2048
+SCRATCH = TILE + BLOCK + TILE // 4
+"""In floats: a tile, a block of work space, and a byte for each value of the tile."""
+_STRIDE, _AHEAD = 256, 1024
+"""A learner's kernels take this many values at a time, and ask for those that lie so far ahead.
+
+The memory bus is then busy while they compute. With whole tiles the two take turns.
+"""
 
 # A block below this is sent as zeros, so that the reciprocal of a scale is always finite.
 SMALLEST = np.float32(1e-30)
@@ -60,6 +68,28 @@ def _pointer_to(element: Any) -> Any:
 
 _f32, _u32, _u16 = (_pointer_to(t) for t in (types.float32, types.uint32, types.uint16))
 _i32, _i8, _u8 = (_pointer_to(t) for t in (types.int32, types.int8, types.uint8))
+_i64 = _pointer_to(types.int64)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(_context: Any, _address: Any) -> Any:
+    """Starts to load a cache line. An address past an array's end does no harm."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        to_read, to_keep, as_data = number(0), number(3), number(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), to_read, to_keep, as_data])
+
+    return types.void(types.int64), generate
+
+
+@_kernel
+def _ask_ahead(weights: int, anchor: int, start: int) -> None:
+    for at in range(4 * (start + _AHEAD), 4 * (start + _AHEAD + _STRIDE), 64):
+        _prefetch(weights + at)
+        _prefetch(anchor + at)
 
 
 @_kernel
@@ -219,13 +249,15 @@ def _encode_ternary(source: int, scales_address: int, codes_address: int, blocks
             kept = np.int32(kept + (np.int32(abs(size) + (1 << 20)) if is_kept else np.int32(0)))
             sizes[i] = np.int32(1 + (size < 0)) if is_kept else np.int32(0)
         limits[block] = kept
+    # The codes are narrowed to bytes, so that one shift of 64 bits packs eight of them.
+    bytes_address = source + 4 * (TILE + BLOCK)
+    wide, narrow = _i32(source), _u8(bytes_address)
+    for i in range(BLOCK * blocks):
+        narrow[i] = wide[i]
     for block in range(blocks):
-        codes, fours = _i32(source + 4 * BLOCK * block), _u8(codes_address + QUARTER * block)
-        for i in range(QUARTER):
-            low = codes[i] | codes[QUARTER + i] << 2
-            codes[i] = low | codes[2 * QUARTER + i] << 4 | codes[3 * QUARTER + i] << 6
-        for i in range(QUARTER):
-            fours[i] = codes[i]
+        eights, fours = _i64(bytes_address + BLOCK * block), _i64(codes_address + QUARTER * block)
+        for i in range(2):
+            fours[i] = eights[i] | eights[2 + i] << 2 | eights[4 + i] << 4 | eights[6 + i] << 6
     for block in range(blocks):
         count = max(np.int64(limits[block]) >> 20, np.int64(1))
         mean = np.float32(limits[block] & 0xFFFFF) / np.float32(count)
@@ -263,7 +295,7 @@ def _encode_sparse(source: int, scale_address: int, codes_address: int) -> None:
 def _encode(source: int, payload: Raw, start: int, count: int) -> None:
     """payload[start:] = Q(source[:count]). `start` and `count` are whole blocks.
 
-    `source` is the scratch, which has room for one block after its tile.
+    `source` is the scratch, which has work space after its tile.
     """
     codec, address, total = payload
     if codec == FP32:
@@ -334,8 +366,9 @@ def encode_difference(
 ) -> None:
     """payload[offset:] = Q(weights - anchor), with zeros up to the end of the last block."""
     tile = _f32(scratch)
-    for start in range(0, size, TILE):
-        count = min(TILE, size - start)
+    for start in range(0, size, _STRIDE):
+        count = min(_STRIDE, size - start)
+        _ask_ahead(weights, anchor, start)
         w, a = _f32(weights + 4 * start), _f32(anchor + 4 * start)
         for i in range(count):
             tile[i] = w[i] - a[i]
@@ -366,8 +399,9 @@ def rebase(
     this learner's.
     """
     residue = _f32(scratch)
-    for start in range(0, size, TILE):
-        count = min(TILE, size - start)
+    for start in range(0, size, _STRIDE):
+        count = min(_STRIDE, size - start)
+        _ask_ahead(weights, anchor, start)
         w, a = _f32(weights + 4 * start), _f32(anchor + 4 * start)
         for i in range(count):
             residue[i] = w[i] - a[i]

@@ -12,22 +12,40 @@ from skerry.common.tensors.kernels import Floats
 from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from . import device_codec
-from .device_codec import copier_for
+from .copiers import copier_for
 
 Segments = Sequence[tuple[Tensor, int]]
 """Flat views of the weights, each with its offset in the anchor, in order."""
 
 WINDOW = 1 << 23
-"""Values that the device codec handles at once, which bounds the memory that it takes."""
+"""The fewest values that the device codec handles at once."""
+_WINDOWS_IN_A_SYNC = 100
+
+
+def window_for(values: int) -> int:
+    """For a rank that trains this many. A window takes 50 launches, and 20 bytes for each value.
+
+    So a sync of any size takes a few thousand launches, and 1% of the training state's memory.
+    """
+    return max(WINDOW, padded(values // _WINDOWS_IN_A_SYNC))
 
 
 class Anchor:
     """Works in torch, on the weights' device. The anchor itself may be on the host."""
 
-    def __init__(self, segments: Segments, size: int, device: torch.device, home: torch.device):
-        self._device, self._copier = device, copier_for(device)
-        pinned = home.type == "cpu" and device.type == "cuda"
-        self.values = torch.zeros(size, dtype=torch.float32, device=home, pin_memory=pinned)
+    def __init__(
+        self,
+        segments: Segments,
+        size: int,
+        device: torch.device,
+        home: torch.device,
+        window: int | None = None,
+    ) -> None:
+        self._device, self._copier, self._window = device, copier_for(device), window or WINDOW
+        if home == device:
+            self.values = torch.zeros(size, dtype=torch.float32, device=device)
+        else:
+            self.values = self._copier.host_zeros(size)
         for weights, offset in segments:
             self.values[offset : offset + len(weights)].copy_(weights)
 
@@ -44,7 +62,8 @@ class Anchor:
     def swap(self, segments: Segments) -> None:
         for weights, offset in segments:
             stored = self.values[offset : offset + len(weights)]
-            for ours, theirs in zip(weights.split(WINDOW), stored.split(WINDOW), strict=True):
+            windows = weights.split(self._window), stored.split(self._window)
+            for ours, theirs in zip(*windows, strict=True):
                 kept = ours.clone()
                 ours.copy_(theirs)
                 theirs.copy_(kept)
@@ -57,18 +76,20 @@ class Anchor:
         return self._copier.to_host(codec_name, len(self.values), windows())
 
     def apply(self, segments: Segments, update: Apply) -> None:
-        def decode(payload: Payload, start: int, size: int) -> Tensor:
-            planes = self._copier.to_device(payload, start, size)
-            return device_codec.decode(planes, payload.codec)
+        def add(target: Tensor, payload: Payload, start: int, sign: int) -> None:
+            planes = self._copier.to_device(payload, start, len(target))
+            device_codec.accumulate(target, planes, payload.codec, sign)
 
         for start, stored, parts in self._windows(segments):
-            size, anchor = len(stored), self._fetch(stored)
+            anchor = self._fetch(stored)
             residue = self._difference(parts, anchor)
             if update.merged:
-                residue.sub_(decode(update.merged, start, size))
-            values = decode(update.values, start, size)
-            anchor = values if update.whole else anchor + values
-            stored.copy_(anchor, non_blocking=True)
+                add(residue, update.merged, start, -1)
+            if update.whole:
+                anchor.fill_(-0.0)  # -0 + x has the bits of x, even where x is a zero.
+            add(anchor, update.values, start, 1)
+            if anchor is not stored:
+                stored.copy_(anchor, non_blocking=True)
             if update.rebase and parts:
                 residue.add_(anchor)
                 targets = [weights for weights, _ in parts]
@@ -76,8 +97,8 @@ class Anchor:
 
     def _windows(self, segments: Segments) -> Iterator[tuple[int, Tensor, Segments]]:
         """Many small tensors share one window, and so one set of kernel launches."""
-        for start in range(0, len(self.values), WINDOW):
-            stop = start + WINDOW
+        for start in range(0, len(self.values), self._window):
+            stop = start + self._window
             parts = [
                 (weights[max(0, start - offset) : stop - offset], max(0, offset - start))
                 for weights, offset in segments

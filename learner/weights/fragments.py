@@ -16,8 +16,8 @@ from skerry.learner.core.plan import Apply, Encode, Plan
 from skerry.learner.device import spill
 from skerry.learner.device.parallel import reshard
 from skerry.learner.device.ranks import Ranks
-from .anchors import Anchor, HostAnchor, Segments
-from .device_codec import copier_for
+from .anchors import Anchor, HostAnchor, Segments, window_for
+from .copiers import copier_for
 from .relay import Relay
 from .shards import ShardedFragment, shard_span
 
@@ -97,7 +97,11 @@ class Weights:
         kind = HostAnchor if on_host and not self._sharded else Anchor
         home = torch.device("cpu") if offload else device
         sizes = [it.size for it in self._sharded] or layout.sizes
-        self.anchors = [kind(self._segments(f), n, device, home) for f, n in enumerate(sizes)]
+        window = window_for(sum(sizes))
+        self.anchors = [
+            kind(self._segments(index), size, device, home, window)
+            for index, size in enumerate(sizes)
+        ]
         self.relay = Relay(ranks, layout.sizes, self._sharded, self.copier.allocate)
 
     def _require_row_shards(self, ranks: Ranks) -> None:

@@ -15,7 +15,7 @@ from skerry.common.tensors.layout import padded
 from skerry.learner.core.plan import Apply
 from skerry.learner.weights import anchors, device_codec
 from skerry.learner.weights.anchors import Anchor, HostAnchor
-from skerry.learner.weights.device_codec import CudaCopier, HostCopier
+from skerry.learner.weights.copiers import CudaCopier, HostCopier
 
 CODECS = typing.get_args(Codec)
 CPU = torch.device("cpu")
@@ -27,6 +27,12 @@ def encode(values, name):
     payload = Payload.blank(name, len(values))
     codec.encode_difference(values, np.zeros_like(values), payload)
     return payload
+
+
+def decode_on_device(planes, name):
+    values = torch.zeros(64 * len(planes[0]), device=planes[0].device)
+    device_codec.accumulate(values, planes, name)
+    return values
 
 
 def awkward_values(count=64 * 200):
@@ -115,7 +121,7 @@ def test_torch_and_the_kernels_agree_to_the_bit(name, device):
         device_codec.encode(torch.tensor(values).to(device), name),
     )
     assert b"".join(it.cpu().numpy().tobytes() for it in planes) == theirs.data.tobytes()
-    decoded = device_codec.decode(planes, name).cpu().numpy()
+    decoded = decode_on_device(planes, name).cpu().numpy()
     assert (decoded + 0).tobytes() == codec.decode(theirs).tobytes()
 
 
@@ -162,7 +168,7 @@ def test_one_bad_value_shows_in_the_norm(name, poison):
     values[1234] = poison
     assert not math.isfinite(codec.root_mean_square(encode(values, name)))
     planes = device_codec.encode(torch.from_numpy(values), name)
-    assert not device_codec.decode(planes, name).isfinite().all()
+    assert not decode_on_device(planes, name).isfinite().all()
 
 
 def test_a_payload_of_the_wrong_length_is_refused():

@@ -37,10 +37,10 @@ class Recording(Baseline):
         super().step(tokens, loss)
 
 
-def load(recipe, *overrides, memory=None):
+def load(recipe, *overrides, memory=None, trust=False):
     run = new_run("baseline", load_recipe(recipe, overrides))
     return job.Job(
-        RunInputs(run, None, None, False), Ranks(), memory or DeviceMemory(torch.device("cpu"))
+        RunInputs(run, None, None, trust), Ranks(), memory or DeviceMemory(torch.device("cpu"))
     )
 
 
