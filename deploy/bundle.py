@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
@@ -67,6 +68,7 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
         "datasets": any(not Path(it).is_absolute() for it in places),
         **dict.fromkeys(["diffusers", "av", "pillow"], recipe.task == "diffusion"),
         "bitsandbytes": recipe.tuning.method == "qlora" or recipe.train.optimizer == "adamw_8bit",
+        "flash-linear-attention": importlib.util.find_spec("fla"),  # If this machine has it.
         "tensorboard": recipe.log.tensorboard,
         "wandb": recipe.log.wandb_project,
         "aiohttp": schemes & {"http", "https"},

@@ -13,7 +13,7 @@ RUN pip install --no-cache-dir --index-url "https://download.pytorch.org/whl/$CU
 
 ARG PACKAGES="s3fs gcsfs"
 COPY . /source
-RUN pip install --no-cache-dir "/source[datasets,diffusers,qlora,tensorboard,wandb]" $PACKAGES \
+RUN pip install --no-cache-dir "/source[datasets,diffusers,hybrid,qlora,tensorboard,wandb]" $PACKAGES \
  && useradd --create-home --uid 1000 skerry
 
 USER 1000

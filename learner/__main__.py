@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run_dir import RunDir
-from skerry.common.process import exits, hardware
+from skerry.common.process import exits, hardware, progress
 from skerry.common.protocol.join import JOIN_VARIABLE, load_join
 from skerry.common.protocol.messages import check_name
 from .client import bootstrap
@@ -89,7 +89,8 @@ def main() -> None:
     if args.recipe:
         recipe = load_recipe(args.recipe, [*args.set, *own])
         _check_hardware(args)
-        from .training.job import train_alone
+        with progress.doing("Starting torch"):
+            from .training.job import train_alone
 
         train_alone(recipe, RunDir(args.run_dir), args.trust_remote_code)
         return
@@ -115,7 +116,8 @@ def main() -> None:
         link = Link(join, description, description.spec, args.name)
     try:
         _check_hardware(args)
-        from .training.job import join_fleet
+        with progress.doing("Starting torch"):
+            from .training.job import join_fleet
 
         join_fleet(join, description, args.name, link, args.trust_remote_code, args.slowdown)
     except BaseException:

@@ -36,7 +36,7 @@ from .weights import fragments
 from .weights.anchors import Anchor, HostAnchor
 
 _CPU = torch.device("cpu")
-_PROBED_BYTES = 1 << 30
+_PROBED_BYTES, _PROBED_TOKENS = 1 << 30, 2048
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -128,7 +128,9 @@ class Checks:
         os.environ[hardware.SHARERS_VARIABLE] = str(max(2, total // _PROBED_BYTES))
         memory.release()
         memory.keep_to_share()
-        job = self._job("train.batch_size=100000")
+        # Long rows, since a card without flash attention launches kernels for each row.
+        long_rows = f"model.config={{max_position_embeddings: {_PROBED_TOKENS}}}"
+        job = self._job("train.batch_size=1000", long_rows, "data.packing=true")
         limit, length = job.passes.limit, job.longest
         rows = [job.objective.filler(length)] * ((limit.tokens or 0) // length)
         job.gradients.compute(rows)

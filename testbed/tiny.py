@@ -59,6 +59,18 @@ def write_model(folder, tied=True):
     return folder
 
 
+CARD_SIZES = SMALL | {"vocab_size": 264, "hidden_size": 128, "intermediate_size": 128}
+"""Heads of 64 that share their keys, as real models have. A GPU picks its kernels by these."""
+
+
+def write_card_model(folder):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**CARD_SIZES | {"initializer_range": 0.05})
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -34,7 +34,7 @@ MAX_PROMPTS, MAX_SOURCES = 16, 64
 class Model(Section):
     """The model to start from."""
 
-    SINCE_FORMAT_2 = ("add_tokens", "adapter", "config", "known_as")
+    SINCE_FORMAT_2 = ("add_tokens", "adapter", "config", "known_as", "kernels")
 
     name: Text
     """A Hub id, or a folder (relative to the recipe)."""
@@ -50,6 +50,9 @@ class Model(Section):
     )
     """`auto` is the model's default, which also stands in for `flash_attention_2` on a machine
     that lacks the flash-attn package or cannot run it."""
+    kernels: bool = False
+    """Let transformers download kernels from the Hub, and run them on a GPU. Learners then need
+    the internet and a C compiler."""
     add_tokens: Texts = ()
     """Tokens to add, such as `<tool>`. The embedding grows, and their rows train under LoRA too."""
     adapter: Text | None = None
@@ -471,6 +474,10 @@ class Recipe(Section):
     @property
     def is_language(self) -> bool:
         return self.task in ("causal_lm", "dpo") and not self.task_class
+
+    @property
+    def uses_hub_kernels(self) -> bool:
+        return bool(self.model and self.model.kernels)
 
     @property
     def optimizer(self) -> InnerOptimizer:

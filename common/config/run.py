@@ -15,7 +15,13 @@ Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
 
 # A change to one of these would make the stored weights or the ledger mean something else.
 _FIXED = ("task", "model.", "tuning.", "data.", "train.seed", "sync.fragments", "sync.layout")
-_FREE = ("model.dtype", "model.attn_implementation", "model.known_as", "data.packing")
+_FREE = (
+    "model.dtype",
+    "model.attn_implementation",
+    "model.kernels",
+    "model.known_as",
+    "data.packing",
+)
 _FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
     "data": {"packing": False},
     "train": {"gradient_checkpointing": False},

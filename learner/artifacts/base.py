@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -19,8 +20,12 @@ from skerry.common.config.folders import LFS_POINTER, lfs_refusal
 from skerry.common.config.pinning import MODEL_FILES, require_model_folder
 from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError, first_line, kind_of
+from skerry.common.process import progress
+from . import hub_kernels
 
 log = logging.getLogger(__name__)
+
+_SCALE = re.compile(r"\.(weight_scale|scale_weight)\w*$")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Base:
         cls, name: str, revision: str | None, trust_remote_code: bool, refresh: bool = False
     ) -> Self:
         transformers.logging.disable_progress_bar()
+        hub_kernels.import_bitsandbytes()
         if Path(name).is_dir() or Path(name).is_absolute():
             require_model_folder(Path(name), cls.MARKER)
             return cls(name, None, trust_remote_code)
@@ -93,6 +99,13 @@ class Base:
                 f"The weights of {self.name} do not fit its config: {misshapen[0]} has another "
                 "shape."
             )
+        layers = dict(model.named_modules())
+        for name in extra:
+            if _SCALE.search(name) and name.rpartition(".")[0] in layers:
+                raise SkerryError(
+                    f"{self.name} is quantized in a form that transformers does not read: it "
+                    f"would leave out the scale {name}. Name the unquantized model."
+                )
         instead = f" It has {extra[0]} instead: save it under the plain names." if extra else ""
         if missing:
             problem = f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
@@ -161,7 +174,7 @@ class Base:
     def _download(
         self, patterns: list[str], ignored: Sequence[str] = ("*/*", "consolidated*")
     ) -> Path:
-        with loading(self.name):
+        with loading(self.name), progress.doing(f"Downloading {self.name}"):
             return Path(
                 huggingface_hub.snapshot_download(
                     self.name,
@@ -208,8 +221,10 @@ def _needs_trust(name: str) -> SkerryError:
 
 @contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Loads with no kernel from the Hub, and puts the loaders' errors in plain words."""
     try:
-        yield
+        with hub_kernels.by_default(False):
+            yield
     except (OSError, ValueError, ImportError, safetensors.SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise _needs_trust(name) from None

@@ -1,4 +1,7 @@
-"""QLoRA's frozen weights: NF4 codes, whose scales are quantized too (arXiv 2305.14314)."""
+"""Quantized checkpoints, and QLoRA's frozen weights.
+
+Those are NF4 codes, whose scales are quantized too (arXiv 2305.14314).
+"""
 
 import importlib.util
 from typing import Any
@@ -11,22 +14,37 @@ from skerry.common.errors import SkerryError
 
 BYTES_PER_VALUE = 0.516
 
+DEQUANTIZED = "fp8", "mxfp4"
+"""Formats that are for inference. They are loaded as plain weights, on every device alike."""
+
 
 def _require_bitsandbytes() -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise SkerryError("A quantized base model needs `pip install bitsandbytes`.")
 
 
+def _stored(config: Any) -> dict[str, Any]:
+    """A multimodal checkpoint may have it in the config of its language model."""
+    parts = config, config.get_text_config()
+    return next(filter(None, (getattr(it, "quantization_config", None) for it in parts)), {})
+
+
 def stored_method(config: Any) -> str | None:
     """How a checkpoint is quantized already, if it is."""
-    stored = getattr(config, "quantization_config", None)
+    stored = _stored(config)
     return str(stored.get("quant_method", "bitsandbytes")) if stored else None
+
+
+def dequantizing_options(config: Any) -> dict[str, Any]:
+    """By itself, transformers dequantizes only where the GPU has no kernels for the format."""
+    _stored(config)["dequantize"] = True
+    return {"config": config}
 
 
 def stored_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """The options that load a checkpoint which bitsandbytes has quantized."""
     _require_bitsandbytes()
-    config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    _stored(config)["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     return {"config": config, "device_map": {"": device}}
 
 
@@ -49,21 +67,24 @@ def block_layers(denoiser: nn.Module) -> list[str]:
     return [name for name in layers if name.partition(".")[0] in lists]
 
 
-def quantize(denoiser: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Quantizes layer by layer, on the device. diffusers' own loader refuses a CPU."""
+def quantize(model: Any, layers: list[str], dtype: torch.dtype, device: torch.device) -> None:
+    """Quantizes linear layers one by one, on the device, where the stock loader will not.
+
+    That of diffusers refuses a CPU, and that of transformers a checkpoint in another format.
+    """
     _require_bitsandbytes()
     from bitsandbytes.nn import Linear4bit, Params4bit
 
-    for name in block_layers(denoiser):
-        old = denoiser.get_submodule(name)
+    for name in layers:
+        old = model.get_submodule(name)
         new = Linear4bit(
             old.in_features, old.out_features, False, dtype, quant_type="nf4", device="meta"
         )
         new.weight = Params4bit(old.weight.data, False, quant_type="nf4", module=new).to(device)
         new.bias = old.bias
-        denoiser.set_submodule(name, new)
-    denoiser.is_loaded_in_4bit = True  # peft chooses its layers by this.
-    keep_differentiable(denoiser)
+        model.set_submodule(name, new)
+    model.is_loaded_in_4bit = True  # peft chooses its layers by this.
+    keep_differentiable(model)
 
 
 def keep_differentiable(model: nn.Module) -> None:

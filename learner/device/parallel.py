@@ -163,11 +163,18 @@ def _grouped(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]
 
 
 def move_to_device(unit: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Move a part to the device: what trains in float32, and what is frozen in `dtype`."""
-    for parameter in unit.parameters():
+    """Moves a part to the device: what trains in float32, and what is frozen in `dtype`.
+
+    A transformers model may name frozen weights that 16 bits would spoil, such as its routers.
+    """
+    exact = [*(getattr(unit, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16:
+        exact += getattr(unit, "_keep_in_fp32_modules", None) or ()
+    for name, parameter in unit.named_parameters():
         is_quantized = type(parameter) is not nn.Parameter
         if not is_quantized and parameter.is_floating_point():
-            wanted = torch.float32 if parameter.requires_grad else dtype
+            is_exact = parameter.requires_grad or any(part in name for part in exact)
+            wanted = torch.float32 if is_exact else dtype
             parameter.data = parameter.data.to(device, wanted)
     for module in unit.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -28,7 +28,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Any:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies through pinned memory, so that the host does not wait for the GPU's queue."""
-    if device.type != "cuda" or tensor.is_cuda:
+    if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
 

@@ -1,10 +1,9 @@
 """Runs a script so that its transformers or TRL trainer joins the fleet, or is only scored."""
 
-import contextlib
 import logging
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import transformers
 from skerry.common import documents
 from skerry.common.errors import RetryableError, SkerryError, first_line
 from skerry.common.protocol.join import JOIN_VARIABLE, NAME_VARIABLE
-from skerry.learner.artifacts import companion
+from skerry.learner.artifacts import companion, hub_kernels
 from skerry.learner.artifacts.trained import Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core.plan import Measurement
@@ -27,13 +26,13 @@ from . import environment
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def _in_place_of_training(action: Callable[[Any, Callable[..., Any]], Any]) -> Iterator[None]:
-    """`Trainer.train` calls `action` with the trainer and the stock method."""
+def _execute(inputs: RunInputs, action: Callable[[Any, Callable[..., Any]], Any]) -> None:
+    """Runs the script. Its `Trainer.train` calls `action` with the trainer and the stock method."""
     stock = transformers.Trainer.train
     transformers.Trainer.train = lambda trainer, *_, **__: action(trainer, stock)
     try:
-        yield
+        with hub_kernels.by_default(inputs.run.recipe.uses_hub_kernels):
+            environment.execute(inputs)
     finally:
         transformers.Trainer.train = stock
 
@@ -54,8 +53,7 @@ def train(inputs: RunInputs, name: str | None) -> None:
     os.environ.update({NAME_VARIABLE: name} if name else {})
     script = Path(inputs.run.recipe.script or "").name
     try:
-        with _in_place_of_training(_join):
-            environment.execute(inputs)
+        _execute(inputs, _join)
     except SkerryError:
         raise
     except Exception as error:  # A user's script may fail in any way, and perhaps only once.
@@ -103,8 +101,7 @@ def score(inputs: RunInputs, what: Trained | Path | None) -> tuple[Measurement, 
 
     what = what.absolute() if isinstance(what, Path) else what
     try:
-        with _in_place_of_training(evaluate):
-            environment.execute(inputs)
+        _execute(inputs, evaluate)
     except _Scored as scored:
         return scored.args[0], scored.args[1]
     raise SkerryError("Only a script with a transformers or TRL trainer can be scored.")

@@ -1,4 +1,4 @@
-"""Forward passes with fewer kernels and less memory, for LoRA layers and RMS norms.
+"""Forward passes with fewer kernels and less memory, for LoRA layers, RMS norms and experts.
 
 They suit a model whose passes run under autocast, or wholly in float32. No weight or name changes.
 """
@@ -25,13 +25,13 @@ def fuse_adapters(model: nn.Module) -> None:
         if isinstance(layer, trainable_tokens.TrainableTokensLayer):
             (ids,) = layer.token_indices.values()
             layer.register_buffer("ids", torch.tensor(ids), persistent=False)
-            _replace_forward(layer, _token_rows_forward)
+            replace_forward(layer, _token_rows_forward)
         if not isinstance(layer, lora.LoraLayer):
             continue
         layer.cast_input_dtype_enabled = False
         is_linear = type(layer).__name__ in ("Linear", "Linear4bit")
         if is_linear and isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant:
-            _replace_forward(layer, _adapter_forward)
+            replace_forward(layer, _adapter_forward)
 
 
 def _adapter_forward(self: Any, inputs: Tensor) -> Any:
@@ -65,7 +65,7 @@ def fuse_norms(model: nn.Module) -> None:
     """Replaces transformers' RMS norms, of 8 kernels each, with torch's single kernel."""
     for layer in model.modules():
         if type(layer).__name__.endswith("RMSNorm") and _is_plain_norm(layer):
-            _replace_forward(layer, _norm_forward)
+            replace_forward(layer, _norm_forward)
 
 
 def _is_plain_norm(layer: Any) -> bool:
@@ -82,12 +82,34 @@ def _is_plain_norm(layer: Any) -> bool:
 
 
 def _norm_forward(self: Any, inputs: Tensor) -> Tensor:
+    """Its output is cast once, where autocast would cast it for each layer that reads it."""
+    dtype = _autocast_dtype(inputs) or inputs.dtype
     with torch.autocast(inputs.device.type, enabled=False):
         weight = self.weight.to(inputs.dtype)
-        return rms_norm(inputs, weight.shape, weight, self.variance_epsilon)
+        return rms_norm(inputs, weight.shape, weight, self.variance_epsilon).to(dtype)
 
 
-def _replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
+def _autocast_dtype(inputs: Tensor) -> torch.dtype | None:
+    kind = inputs.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def autocast_experts(model: nn.Module) -> None:
+    """Autocast leaves out the grouped product, so experts that train would run in float32."""
+    for name, layer in model.named_modules():
+        if "expert" in name and any(it.ndim == 3 for it in layer.parameters(recurse=False)):
+            replace_forward(layer, _experts_forward)
+
+
+def _experts_forward(self: Any, inputs: Tensor, *arguments: Any, **options: Any) -> Any:
+    twin = copy.copy(self)
+    if dtype := _autocast_dtype(inputs):
+        weights = self.named_parameters(recurse=False)
+        twin._parameters = self._parameters | {name: it.to(dtype) for name, it in weights}
+    return super(type(self), twin).forward(inputs, *arguments, **options)
+
+
+def replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
     layer.__class__ = _subclass(layer.__class__, forward)
 
 

@@ -27,6 +27,17 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def _as_state(stored: Tensor, stepped: Tensor) -> Tensor | int:
+    """A stored value of the optimizer's state, on the device and sharded as its weight is."""
+    if stored.dtype == torch.int64:
+        return int(stored)
+    if stored.ndim == 0 or not hasattr(stepped, "to_local"):
+        return stored.to(stepped.device, copy=True)
+    sharded = torch.zeros_like(stepped)
+    _local(sharded).copy_(stored)
+    return sharded
+
+
 class Checkpoints:
     def __init__(
         self,
@@ -37,6 +48,12 @@ class Checkpoints:
         ranks: Ranks,
     ) -> None:
         self._named, self._optimizer, self._ranks = fragments.trainable(model), optimizer, ranks
+        self._stepped: dict[str, Tensor] = {
+            name: tensor
+            for group in optimizer.param_groups
+            for name, tensor in zip(group["param_names"], group["params"], strict=True)
+        }
+        """The keys of the optimizer's state. 8-bit AdamW steps flat views of the weights."""
         self.parameters = sum(it.numel() for it in self._named.values())
         is_sharded = any(hasattr(it, "to_local") for it in self._named.values())
         shard = f"{ranks.rank}-of-{ranks.size}" if is_sharded else "whole"
@@ -50,9 +67,13 @@ class Checkpoints:
         """Every rank calls it. The last checkpoint stays until all have written this one."""
         if self._writes:
             tensors = {f"weight/{name}": it for name, it in self._named.items()}
-            for name, parameter in self._named.items():
-                state = self._optimizer.state.get(parameter, {})
-                tensors |= {f"{key}/{name}": it for key, it in state.items()}
+            for name, stepped in self._stepped.items():
+                for key, value in self._optimizer.state.get(stepped, {}).items():
+                    # 8-bit AdamW counts steps in an int, and all its weights share their code maps.
+                    value = value.clone() if key.startswith("qmap") else value
+                    tensors[f"{key}/{name}"] = (
+                        value if torch.is_tensor(value) else torch.tensor(value)
+                    )
             (path := self._folder / str(steps) / self._name).parent.mkdir(
                 parents=True, exist_ok=True
             )
@@ -84,14 +105,11 @@ class Checkpoints:
         with safetensors.safe_open(self._folder / str(steps) / self._name, "pt") as file:
             for key in file.keys():  # noqa: SIM118
                 (kind, name), stored = key.split("/", 1), file.get_tensor(key)
-                parameter = self._named[name]
-                target: Tensor = parameter
-                if kind == "step":
-                    self._optimizer.state[parameter][kind] = stored.to(parameter.device)
-                    continue
-                if kind != "weight":
-                    target = self._optimizer.state[parameter][kind] = torch.zeros_like(parameter)
-                _local(target).copy_(stored)
+                if kind == "weight":
+                    _local(self._named[name]).copy_(stored)
+                else:
+                    stepped = self._stepped[name]
+                    self._optimizer.state[stepped][kind] = _as_state(stored, stepped)
             _, rows, tokens = json.loads(file.metadata()["counts"])
         log.info("Resuming the baseline at step %d.", steps)
         self._reseed(steps)

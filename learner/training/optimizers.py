@@ -8,17 +8,17 @@ from torch.optim import AdamW, Muon, Optimizer
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.learner.weights.fragments import local
+from skerry.learner.weights.fragments import local, trainable
 
 
 def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
-    train, rate = recipe.train, recipe.peak_lr
-    named = {name: it for name, it in model.named_parameters() if it.requires_grad}
+    """Its groups name their tensors, in `param_names`."""
+    train, rate, named = recipe.train, recipe.peak_lr, trainable(model)
     hidden = _hidden_matrices(model, named) if train.optimizer == "muon" else []
-    rest = [it for name, it in named.items() if name not in hidden]
+    rest = [(name, it) for name, it in named.items() if name not in hidden]
     groups: list[dict[str, Any]] = [
-        {"params": [it for it in rest if it.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [it for it in rest if it.ndim <= 1], "weight_decay": 0.0},
+        {"params": [(n, it) for n, it in rest if it.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [(n, it) for n, it in rest if it.ndim <= 1], "weight_decay": 0.0},
     ]
     used = [group for group in groups if group["params"]]
     if train.optimizer == "adamw_8bit":
@@ -26,7 +26,7 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
     parts: list[Optimizer] = [AdamW(used, rate, train.betas, fused=True)] if used else []
     if not hidden:
         return parts[0]
-    matrices, scaling = [named[name] for name in hidden], "match_rms_adamw"
+    matrices, scaling = [(name, named[name]) for name in hidden], "match_rms_adamw"
     return _Together([*parts, Muon(matrices, rate, train.weight_decay, adjust_lr_fn=scaling)])
 
 
@@ -36,7 +36,7 @@ def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, fl
         from bitsandbytes.optim import AdamW8bit
     except ImportError:
         raise SkerryError("train.optimizer: adamw_8bit needs `pip install bitsandbytes`.") from None
-    parts = {it: local(it) for group in groups for it in group["params"] if local(it).numel()}
+    parts = {it: local(it) for group in groups for _, it in group["params"] if local(it).numel()}
 
     def lend_gradients(*_: object) -> None:
         for parameter, part in parts.items():
@@ -49,8 +49,11 @@ def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, fl
         for part in parts.values():
             part.grad = None
 
-    own = [it | {"params": [parts[p] for p in it["params"] if p in parts]} for it in groups]
-    optimizer: Optimizer = AdamW8bit(own, rate, betas)
+    own = [
+        group | {"params": [(name, parts[it]) for name, it in group["params"] if it in parts]}
+        for group in groups
+    ]
+    optimizer: Optimizer = AdamW8bit([group for group in own if group["params"]], rate, betas)
     optimizer.register_step_pre_hook(lend_gradients)
     optimizer.register_step_post_hook(drop_gradients)
     return optimizer

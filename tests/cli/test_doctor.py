@@ -35,8 +35,11 @@ def test_a_card_that_torch_cannot_use_gets_a_cause_and_a_cure(monkeypatch, capsy
 
 
 def test_a_codec_that_is_off_by_a_bit_is_caught(monkeypatch):
-    decode = device_codec.decode
-    monkeypatch.setattr(device_codec, "decode", lambda *it: decode(*it) * (1 + 2**-20))
+    def accumulate(target, *what, real=device_codec.accumulate):
+        real(target, *what)
+        target *= 1 + 2**-20
+
+    monkeypatch.setattr(device_codec, "accumulate", accumulate)
     recipe = Recipe(model={"name": "m"}, data={"path": "d"})
     with pytest.raises(ValueError, match="gives other bits"):
         checks.Checks(recipe, Ranks(), DeviceMemory(torch.device("cpu"))).codecs()

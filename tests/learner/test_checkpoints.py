@@ -204,7 +204,7 @@ def test_an_unfit_row_and_a_huge_one_cost_a_run_nothing(cluster, tmp_path):
     assert status["learners"][0]["peak_memory_bytes"] < 1.5e9
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adamw_8bit"])
 def test_a_stopped_baseline_resumes_to_the_same_bits(
     task_of, model, tmp_path, monkeypatch, optimizer
 ):
@@ -212,7 +212,7 @@ def test_a_stopped_baseline_resumes_to_the_same_bits(
     recipe = task_of(
         model,
         train=train,
-        tuning={"dropout": 0.1},
+        tuning={"dropout": 0.1, "rank": 64},  # 8 bits are only for tensors of 4,096 values.
         sync={"interval_steps": 4},
         snapshots={"every_rounds": 3},
     ).recipe

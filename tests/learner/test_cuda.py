@@ -1,8 +1,11 @@
 """What only a GPU can show. The codec's own CUDA cases are in test_codec.py."""
 
+from unittest import mock
+
 import pytest
 import torch
 import yaml
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from skerry.common.tensors import codec, layout
 from skerry.learner.core.plan import Apply, Encode, Plan
@@ -18,10 +21,15 @@ from testbed.harness import SKERRY, call
 from tests.support import ranked
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_flash = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0),
+    reason="needs flash attention",
+)
 
 
 @pytest.fixture
-def load(tmp_path, model):
+def load(tmp_path):
+    model = tiny.write_card_model(tmp_path / "model")
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(tiny.sections(tmp_path, model)))
     memory = CudaMemory(torch.device("cuda", 0))
     return lambda *flags, memory=memory: ranked.load(
@@ -35,23 +43,24 @@ def test_the_probe_stays_under_the_cap(load):
             return 300 << 20
 
     memory = Small(torch.device("cuda", 0))
-    job = load("train.batch_size=20000", memory=memory)
-    length = job.dataset.longest_length()
+    job = load("train.batch_size=1000", "data.packing=true", "data.max_length=512", memory=memory)
+    length = job.longest
     size = job.passes.limit.tokens // length
     job.gradients.compute([job.objective.filler(length)] * size)
-    assert 1 < size < 20000
+    assert 1 < size < 1000
     assert 0.5 * memory.capacity() < memory.peak() <= sizing.CAP * memory.capacity()
 
 
 def test_a_real_out_of_memory_error_shrinks_the_step(load):
-    job = load("train.batch_size=4000", "train.micro_batch_size=4000")
+    flags = "train.micro_batch_size=400", "train.gradient_checkpointing=false"
+    job = load("train.batch_size=400", *flags)
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((500 << 20) / total)
     try:
-        assert job.gradients.compute([job.objective.filler(200)] * 4000) > 0
+        assert job.gradients.compute([job.objective.filler(1000)] * 400) > 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert job.passes.limit.tokens < 200 * 4000
+    assert job.passes.limit.tokens < 1000 * 400
 
 
 def test_a_step_waits_for_the_gpu_once(load):
@@ -67,10 +76,22 @@ def test_a_step_waits_for_the_gpu_once(load):
     assert sum("called a synchronizing" in str(it.message) for it in caught) == 1
 
 
-@pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0),
-    reason="needs flash attention",
-)
+@needs_flash
+def test_a_step_reaches_the_flash_kernel(load):
+    job = load()
+    with mock.patch.object(varlen, "varlen_attn", wraps=varlen.varlen_attn) as kernel:
+        job.gradients.compute([job.dataset[index] for index in range(4)])
+    assert kernel.call_count == 2
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_padded_rows_need_no_math_kernel(load, dtype):
+    job = load("data.packing=false", f"model.dtype={dtype}")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        assert job.gradients.compute([job.dataset[index] for index in range(4)]) > 0
+
+
+@needs_flash
 @pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize("shared", [0, 20])
 def test_one_flash_call_equals_a_call_for_each_row(window, shared):

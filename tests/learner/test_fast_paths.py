@@ -26,6 +26,7 @@ from skerry.learner.tasks.language.objective import CausalLM
 from skerry.learner.training.passes import Passes
 from testbed import tiny
 from testbed.harness import call
+from testbed.meta_gpu import flash_stand_in
 from tests.support import ranked
 
 CPU = torch.device("cpu")
@@ -149,25 +150,6 @@ def test_a_model_that_ignores_positions_is_padded():
         lambda _, args, named: (args, named | {"position_ids": None}), with_kwargs=True
     )
     assert not assert_same_as_plain(model).packs
-
-
-def flash_stand_in(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options):
-    """What FlashAttention documents of its kernel for rows of unequal length."""
-    assert cu_seq_k[-1] == len(key) and max_k == cu_seq_k.diff().max()
-    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and cu_seq_q[-1] == len(query)
-    assert max_q == cu_seq_q.diff().max() and query.stride(-1) == 1
-    assert options.get("enable_gqa") or key.shape[1] == query.shape[1]
-
-    def rows_and_ends(bounds):
-        row = torch.bucketize(torch.arange(bounds[-1]), bounds, right=True)
-        return row, bounds[row] - torch.arange(bounds[-1])
-
-    (row, end), (key_row, key_end) = rows_and_ends(cu_seq_q), rows_and_ends(cu_seq_k)
-    back, (left, right) = key_end - end[:, None], options["window_size"]
-    mask = (row[:, None] == key_row) & (back >= -right) & ((back <= left) | (left < 0))
-    heads = (it.transpose(0, 1) for it in (query, key, value))
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(*heads, mask, scale=options["scale"], enable_gqa=True).transpose(0, 1)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

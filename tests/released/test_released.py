@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 
 import peft
 import pytest
@@ -116,8 +117,10 @@ def test_a_released_learner_trains_with_this_syncer(root, tmp_path):
     if run("git", "archive", "-o", tmp_path / "old.tar", commit, cwd=ROOT).returncode:
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(tmp_path / "old.tar", tmp_path / "skerry")
-    resume(root / "lora", built_in_learner({"PYTHONPATH": str(tmp_path)}))
-    assert "Loading the model" not in (root / "lora/a.log").read_text(), "that was today's learner"
+    released = {"PYTHONPATH": str(tmp_path)}
+    resume(root / "lora", built_in_learner(released))
+    where = "import skerry.learner; print(skerry.learner.__file__)"
+    assert call(sys.executable, "-c", where, env=released).startswith(str(tmp_path))
 
 
 @pytest.mark.process

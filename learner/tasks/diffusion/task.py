@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from skerry.common.errors import listed
+from skerry.common.process import progress
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import prefetch
 from skerry.learner.artifacts.trained import ExportOptions, Trained
@@ -82,7 +83,8 @@ class DiffusionTask(TaskInterface):
         if pipeline.base.revision is None:
             model = [(it.name, it.sha256) for it in self.inputs.pinned("model")]
         buckets = pipeline.buckets(self.data)
-        return Latents((model, dtype), buckets, lambda: Tracer(pipeline, device, dtype))
+        tracer = functools.partial(Tracer, pipeline, device, dtype, self.model.kernels)
+        return Latents((model, dtype), buckets, tracer)
 
     def _index_of(self, role: str) -> ImageIndex:
         files = zip(self.inputs.pinned(role), self.inputs.files(role), strict=True)
@@ -142,13 +144,13 @@ class DiffusionTask(TaskInterface):
         memory.release()
         recipe, pipeline = self.recipe, self.pipeline
         dtype = compute_dtype(recipe, memory.device)
-        model = pipeline.denoiser(
-            recipe, torch.float32 if recipe.tuning.method == "full" else dtype
-        )
-        if recipe.tuning.method == "qlora":
-            quantization.quantize(model, dtype, memory.device)
-        fused.fuse_adapters(pipeline.tune(model, recipe))
-        placed = placement.place_module(recipe, model, ranks, memory)
+        with progress.doing("Loading the model"):
+            is_full = recipe.tuning.method == "full"
+            model = pipeline.denoiser(recipe, torch.float32 if is_full else dtype)
+            if recipe.tuning.method == "qlora":
+                quantization.quantize(model, quantization.block_layers(model), dtype, memory.device)
+            fused.fuse_adapters(pipeline.tune(model, recipe))
+            placed = placement.place_module(recipe, model, ranks, memory)
         objective = Denoising(model, Process(pipeline), memory.device, dtype, largest)
         return Prepared(
             objective, placed, largest.tokens, self._size(largest.tokens, dtype.itemsize).row_bytes
@@ -207,12 +209,16 @@ class DiffusionTask(TaskInterface):
         self._encode(self.training_rows(), self.held_out_rows())
         return folder
 
-    def survey(self, examples: int) -> dict[str, Any]:
+    def survey(self, examples: int, every_row: bool = False) -> dict[str, Any]:
         """It decodes every file, and loads no weights."""
         buckets, items = self.pipeline.buckets(self.data), self._all.items
         target = Process(self.pipeline).target
         self.size()
-        sizes = [str(images.load(item, buckets)[0]) for item in items]
+        sizes = []
+        with progress.doing("Decoding", len(items)) as work:
+            for item in items:
+                sizes.append(str(images.load(item, buckets)[0]))
+                work.rows += 1
         captions = [item.text() for item in items]
         for item in self._index_of("eval").items if self.inputs.pinned("eval") else ():
             images.load(item, buckets), item.text()

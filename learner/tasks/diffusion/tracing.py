@@ -15,9 +15,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from skerry.common.errors import SkerryError, first_line
+from skerry.learner.artifacts import hub_kernels
 from skerry.learner.data.images import Size
 from .pipelines import Pipeline
 
@@ -70,13 +72,18 @@ def _replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
 
 
 class Tracer:
-    def __init__(self, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, pipeline: Pipeline, device: torch.device, dtype: torch.dtype, kernels: bool = False
+    ) -> None:
+        """With `kernels`, the text encoders take those of the Hub."""
         self._pipeline, self._device = pipeline, device
         self._loaded = loaded = pipeline.encoders(dtype)
         self._denoiser = getattr(loaded, pipeline.denoiser_name)
         for part in loaded.components.values():
             if isinstance(part, torch.nn.Module) and part is not self._denoiser:
                 part.to(device)
+            if kernels and isinstance(part, transformers.PreTrainedModel):
+                hub_kernels.turn_on(part)
         # It would take its device from a part, which may be the denoiser that is on none.
         here = {"device": device, "_execution_device": device}
         loaded.__class__ = type(type(loaded).__name__, (type(loaded),), here)

@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention import varlen
 from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers.integrations import sdpa_attention
 
 NAME = "skerry_packed"
 """The name under which transformers' `attn_implementation` finds it."""
@@ -72,14 +73,13 @@ def _attend(
         raise NotImplementedError("its attention has a cap, a sink or a bias")
     # Rotation by float32 angles promotes these, and autocast does not cover the flash kernel.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    has_flash = _has_flash(query, key, value)
     if packed_rows and packed_rows.key_places is not None:
         places = packed_rows.key_places
         key, value = (
             it.transpose(1, 2).index_select(1, places).transpose(1, 2) for it in (key, value)
         )
-    takes_all = has_flash and packed_rows is not None and not dropout
-    shares_keys = _VARLEN_SHARES_KEYS if takes_all else has_flash or not query.is_cuda
+    takes_all = _has_flash(query, key, value) and packed_rows is not None and not dropout
+    shares_keys = _VARLEN_SHARES_KEYS if takes_all else _kernel_shares_keys(key)
     if not shares_keys and (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if takes_all and packed_rows is not None:
@@ -93,10 +93,26 @@ def _attend(
 
 
 def _has_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    if not query.is_cuda or query.shape[-1] % 8:
+    if query.is_cpu or query.shape[-1] % 8:
         return False
     cuda = torch.backends.cuda
     return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, True, True))
+
+
+def _kernel_shares_keys(key: Tensor) -> bool:
+    """Whether several heads can read one key head. If not, the keys must be repeated.
+
+    On a GPU only the flash kernel can. Elsewhere torch falls back to its math kernel, which holds
+    all of the scores.
+    """
+    return key.is_cpu or _has_flash(key, key, key)
+
+
+def _stock_shares_keys(
+    mask: Tensor | None, key: Tensor, *more: Any, stock: Any = sdpa_attention.use_gqa_in_sdpa
+) -> bool:
+    """For padded rows and for generating. transformers takes every GPU to have flash attention."""
+    return bool(stock(mask, key, *more)) and _kernel_shares_keys(key)
 
 
 def _all_rows(
@@ -150,5 +166,6 @@ def _one_row(
     ).transpose(1, 2)
 
 
+sdpa_attention.use_gqa_in_sdpa = _stock_shares_keys
 transformers.AttentionInterface.register(NAME, _attend)
 transformers.AttentionMaskInterface.register(NAME, _describe_mask)

@@ -13,9 +13,6 @@ from skerry.learner.artifacts.base import Base, loading
 from skerry.learner.device import spill
 from . import models
 
-# transformers turns these back into plain weights where it lacks their kernels.
-_DEQUANTIZED = "mxfp4", "fp8"
-
 
 def require_trainable(recipe: Recipe, base: Base) -> None:
     config = base.config()
@@ -36,7 +33,7 @@ def require_trainable(recipe: Recipe, base: Base) -> None:
             "Move adapter_config.json and its weights away, or merge them."
         )
     method = quantization.stored_method(config)
-    if method not in (None, "bitsandbytes", *_DEQUANTIZED):
+    if method not in (None, "bitsandbytes", *quantization.DEQUANTIZED):
         raise SkerryError(
             f"{base.name} is quantized with {method}, which Skerry cannot train. Name the "
             "unquantized model, with tuning.method: qlora."

@@ -10,10 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear, pad
 from torch.utils.checkpoint import checkpoint
 
+from skerry.learner.tasks import fused
+
 CHUNK_TOKENS = 512
+
+_ALIGNMENT = 8
+"""A GPU's fast 16-bit products need rows of a multiple of this. Added tokens spoil that."""
 
 _SMALL_LOGIT, _HUGE_LOGIT = 2.0**-10, 2.0**30
 
@@ -54,11 +59,32 @@ def find_transform(model: Any, ids: Tensor) -> LogitTransform | None:
     return found if torch.allclose(found(known[0]), logits.float(), 1e-5, 1e-5) else None
 
 
+def _aligned_parts(words: int) -> list[slice]:
+    """The words that a fast product can take, and the few that are left."""
+    cut = words - words % _ALIGNMENT
+    return [slice(0, cut), slice(cut, words)] if 0 < cut < words else [slice(0, words)]
+
+
+def align(head: nn.Module) -> None:
+    """Keeps the head's products fast for any number of words. Its shape stays as it is."""
+    for layer in head.modules():
+        if type(layer) is nn.Linear and len(_aligned_parts(layer.out_features)) > 1:
+            fused.replace_forward(layer, _aligned_forward)
+
+
+def _aligned_forward(self: nn.Linear, inputs: Tensor) -> Tensor:
+    """Pads the last few words, so that the rows of the gradient are aligned too."""
+    most, rest = (self.weight[part] for part in _aligned_parts(self.out_features))
+    parts = most, pad(rest, (0, 0, 0, _ALIGNMENT - len(rest)))
+    logits = torch.cat([linear(inputs, part) for part in parts], -1)[..., : self.out_features]
+    return logits if self.bias is None else logits + self.bias.to(logits.dtype)
+
+
 def head_loss(
     head: nn.Module, transform: LogitTransform, hidden: Tensor, labels: Tensor, factor: float
 ) -> Tensor:
     """`factor` times the summed loss. `hidden` has one row for each label."""
-    if type(head) is nn.Linear:
+    if type(head).forward in (nn.Linear.forward, _aligned_forward):
         settings = labels, transform, factor, torch.is_grad_enabled()
         apply: Callable[..., Tensor] = _LinearLoss.apply
         return apply(hidden, head.weight, head.bias, *settings)
@@ -106,20 +132,24 @@ class _LinearLoss(torch.autograd.Function):
         count = -(-len(labels) // most)
         size = -(-len(labels) // count)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        buffer, losses = hidden.new_empty(size, len(weight)), []
+        words, parts = len(weight), _aligned_parts(len(weight))
+        buffer, losses = hidden.new_empty(size, words + -words % _ALIGNMENT), []
         with torch.autocast(kind, enabled=False):
             for start in range(0, len(labels), size):
                 rows, wanted = hidden[start : start + size], labels[start : start + size, None]
-                logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+                logits = buffer[: len(rows), :words]
+                for part in parts:
+                    torch.mm(rows, weight[part].T, out=logits[:, part])
                 if bias is not None:
                     logits += bias
                 losses.append(_into_gradient(logits, wanted, transform, factor))
-                if for_hidden is not None:
-                    for_hidden[start : start + size] = logits @ weight
-                if for_weight is not None and for_weight.dtype == dtype:
-                    for_weight.addmm_(logits.T, rows)
-                elif for_weight is not None:
-                    for_weight += logits.T @ rows
+                for part in parts:
+                    if for_hidden is not None:
+                        _add_product(
+                            for_hidden[start : start + size], logits[:, part], weight[part]
+                        )
+                    if for_weight is not None:
+                        _add_product(for_weight[part], logits[:, part].T, rows)
                 if for_bias is not None:
                     for_bias += logits.sum(0, dtype=torch.float32)
         return factor * torch.cat(losses).sum()
@@ -128,6 +158,13 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if it is None else it.mul_(outer) for it in gradients), *[None] * 4
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 def _into_gradient(

@@ -1,12 +1,16 @@
 """Loads a language model onto this learner's devices, without ever holding it twice."""
 
+import importlib.util
 import logging
+import re
 
 import torch
 import transformers
+from torch import nn
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
+from skerry.learner.artifacts import hub_kernels
 from skerry.learner.artifacts.base import Base
 from skerry.learner.device import placement, sizing, spill
 from skerry.learner.device.memory import DeviceMemory
@@ -14,14 +18,32 @@ from skerry.learner.device.placement import Placed
 from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.tasks import fused
-from . import models
+from . import head_loss, models
 
 log = logging.getLogger(__name__)
+
+_KERNEL_PACKAGES = {
+    "GatedDeltaNet|DeltaAttention": ("fla", "flash-linear-attention"),
+    "Mamba2?Mixer|(Bamba|FalconH1)Mixer": ("mamba_ssm", "mamba-ssm"),
+}
+"""By a layer's class: the module with its GPU kernels, and the package that has that."""
 
 
 def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     is_able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return is_able and dtype != torch.float32 and transformers.utils.is_flash_attn_2_available()
+
+
+def _warn_of_slow_layers(model: nn.Module) -> None:
+    """Without its package, such a layer is a loop of over a thousand small kernels in a pass."""
+    kinds = " ".join({type(it).__name__ for it in model.modules()})
+    for pattern, (module, package) in _KERNEL_PACKAGES.items():
+        if re.search(pattern, kinds) and importlib.util.find_spec(module) is None:
+            log.warning(
+                "This model's recurrent layers will be very slow on a GPU. Run `pip install %s` "
+                "on each learner, or set model.kernels: true.",
+                package,
+            )
 
 
 def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Placed:
@@ -52,7 +74,16 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Pla
     if train.gradient_checkpointing is True and not root.supports_gradient_checkpointing:
         raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
     fused.fuse_norms(model)
-    if recipe.tuning.method != "full":
+    if recipe.tuning.method == "full":
+        fused.autocast_experts(model)
+    else:
         fused.fuse_adapters(model)
+    if dtype != torch.float32:
+        head_loss.align(root.get_output_embeddings())
     units = [*models.layers(model), root]
-    return placement.distribute(recipe, model, units, sizes, shards, ranks, device)
+    placed = placement.distribute(recipe, model, units, sizes, shards, ranks, device)
+    if recipe.model.kernels:
+        hub_kernels.turn_on(root)
+    elif torch.cuda.is_available():
+        _warn_of_slow_layers(root)
+    return placed

@@ -11,6 +11,7 @@ from skerry.common.config.recipe import ALL_LINEAR, Recipe, Tuning
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, loading
+from skerry.learner.device import spill
 from . import adapter, vocabulary
 
 
@@ -61,10 +62,14 @@ def portable(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"model": model})
 
 
-def _options(recipe: Recipe) -> dict[str, Any]:
+def _options(recipe: Recipe, config: Any) -> dict[str, Any]:
     assert recipe.model is not None
-    chosen = recipe.model.attn_implementation
-    return {} if chosen == "auto" else {"attn_implementation": chosen}
+    if (chosen := recipe.model.attn_implementation) != "auto":
+        return {"attn_implementation": chosen}
+    # A config may ask for flash-attn. Without that package, transformers would go to the Hub.
+    asked = (str(it._attn_implementation) for it in (config, config.get_text_config()))
+    wants_package = any(it.startswith("flash_attention") for it in asked)
+    return {"attn_implementation": None} if wants_package else {}
 
 
 def from_config(recipe: Recipe, base: Base) -> Any:
@@ -72,18 +77,20 @@ def from_config(recipe: Recipe, base: Base) -> Any:
     config = base.config()
     config.get_text_config().vocab_size = vocabulary.needed_rows(base)
     torch.manual_seed(recipe.train.seed)
+    options = {"dtype": torch.float32} | _options(recipe, config)
     with loading(base.name):
         if (kind := model_class(config)) is transformers.AutoModelForCausalLM:
-            trust = base.trust_remote_code
-            return kind.from_config(
-                config, dtype=torch.float32, trust_remote_code=trust, **_options(recipe)
-            )
-        return kind._from_config(config, dtype=torch.float32, **_options(recipe))
+            return kind.from_config(config, trust_remote_code=base.trust_remote_code, **options)
+        return kind._from_config(config, **options)
 
 
 def load_stock(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
-    options |= {"config": base.config()} if base.overrides else {}
-    return base.model(model_class(base.config()), dtype=dtype, **_options(recipe), **options)
+    config = base.config()
+    if is_dequantized(base):
+        options |= quantization.dequantizing_options(config)
+    elif base.overrides:
+        options.setdefault("config", config)
+    return base.model(model_class(config), dtype=dtype, **_options(recipe, config), **options)
 
 
 def load(recipe: Recipe, base: Base, dtype: torch.dtype | str, **options: Any) -> Any:
@@ -100,7 +107,20 @@ def is_stored_quantized(base: Base) -> bool:
     return quantization.stored_method(base.config()) == "bitsandbytes"
 
 
+def is_dequantized(base: Base) -> bool:
+    return quantization.stored_method(base.config()) in quantization.DEQUANTIZED
+
+
 def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.device) -> Any:
+    if is_dequantized(base):
+        with spill.loaded_weights(writable=False):
+            model = load(recipe, base, dtype)
+        inside = {module for layer in layers(model) for module in layer.modules()}
+        linear = [
+            name for name, it in model.named_modules() if it in inside and type(it) is nn.Linear
+        ]
+        quantization.quantize(model, linear, dtype, device)
+        return model
     if is_stored_quantized(base):
         options = quantization.stored_options(base.config(), dtype, device)
     else:

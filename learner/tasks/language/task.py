@@ -9,6 +9,7 @@ import torch
 
 from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError
+from skerry.common.process import progress
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, prefetch
 from skerry.learner.artifacts.trained import ExportOptions, Trained
@@ -212,32 +213,44 @@ class LanguageTask(TaskInterface):
             found.append("The model has no chat template, so `plain` is used, and exported.")
         if models.is_stored_quantized(self._stock) and self.recipe.tuning.method == "lora":
             found.append("The model is quantized already, so this is QLoRA.")
+        if models.is_dequantized(self._stock):
+            found.append(
+                f"The model is stored in {quantization.stored_method(self._stock.config())}, "
+                "which cannot be trained. It is dequantized as it loads, and takes more memory "
+                "than its files do."
+            )
         return super().notes() + found
 
-    def survey(self, examples: int) -> dict[str, Any]:
-        """Refuses what a run would, and tokenizes every row."""
+    def survey(self, examples: int, every_row: bool = False) -> dict[str, Any]:
+        """Refuses what a run would, and tokenizes the rows."""
         rows = self.all_rows()
         self.size()
         is_whole = self.model.init == "random" or checkpoint.require_whole(self.recipe, self._stock)
-        report, training = survey.count(rows, examples), self.training_rows()
+        report, training = survey.count(rows, examples, every_row), self.training_rows()
         counts = training.counts if isinstance(training, Mixture) else [len(training)]
         survey.add_shares(report["sources"], counts)
         caches = [it.cache for it in rows.values()]
         if apart := {n: it for n, it in self._held_out_sets().items() if it.cache not in caches}:
-            report["held_out_dropped"] = survey.count(apart, 0)["dropped"]
+            report["held_out_dropped"] = survey.count(apart, 0, every_row)["dropped"]
         report["columns"] = {
             kind: list(dict.fromkeys(name for it in caches for name in getattr(it.summary, kind)))
             for kind in ("used", "left")
         }
-        notes = self.notes() + [
-            "The weights are not on this machine, so they were not checked."
-        ] * (not is_whole)
+        notes = self.notes()
+        if not is_whole:
+            notes.append("The weights are not on this machine, so they were not checked.")
+        if report["tokenized"] < report["rows"]:
+            notes.append(
+                f"Tokens, lengths and dropped rows are estimated from {report['tokenized']:,} "
+                "rows. `skerry check --all` tokenizes every row."
+            )
         return super().survey(examples) | report | {"notes": notes}
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """The data is read first, so that a bad row costs no download."""
         self.require_targets()
-        placed = loading.place(self.recipe, self.base, ranks, memory)
+        with progress.doing("Loading the model"):
+            placed = loading.place(self.recipe, self.base, ranks, memory)
         objective = CausalLM(placed.model, memory.device, placed.dtype)
         limit = self.encoder.max_length
         objective.choose_fast_paths(placed.strategy, self.data.packing, limit)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from skerry.common.errors import SkerryError, first_line
+from skerry.common.process import progress
+from skerry.learner.artifacts import hub_kernels
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core import rows
@@ -129,10 +131,12 @@ class UserTask(TaskInterface):
 
     def _model(self) -> nn.Module:
         torch.manual_seed(self.recipe.train.seed)
-        return self.user_object.model()
+        with hub_kernels.by_default(self.recipe.uses_hub_kernels):
+            return self.user_object.model()
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
-        placed = placement.place_module(self.recipe, self._model(), ranks, memory)
+        with progress.doing("Loading the model"):
+            placed = placement.place_module(self.recipe, self._model(), ranks, memory)
         return Prepared(_Objective(self, placed.model, memory.device), placed, 1)
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
