@@ -53,6 +53,7 @@ lint: install
 # As root, on a quiet machine with 16 GB of memory and 40 GB of disk. It takes about 25 minutes.
 bench: install .venv-torchft/installed
 	$(BIN)/python -m benchmarks.speed bench-results
+	$(BIN)/python -m benchmarks.launches
 
 .venv-torchft/installed:
 	$(PYTHON) -m venv .venv-torchft

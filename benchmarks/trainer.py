@@ -49,10 +49,14 @@ TRL_SETTINGS = {
 }
 
 
-def write_shape(folder, name):
+def config_of(name):
     keys = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
     sizes = dict(zip((*keys, "num_key_value_heads", "vocab_size"), SHAPES[name], strict=True))
-    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=name != "8b")
+    return transformers.LlamaConfig(**sizes, tie_word_embeddings=name != "8b")
+
+
+def write_shape(folder, name):
+    config = config_of(name)
     with torch.device("cuda" if HAS_GPU else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
