@@ -1,17 +1,18 @@
 """Held-out loss of each codec against fp32, on the tiny fine-tunes of `quality.py`.
 
-Give it that script's folder and its tuning text.
+Give it that script's folder and a text.
 """
 
 import sys
 from pathlib import Path
 
-from benchmarks.quality import SEEDS, Results, fleet
+from benchmarks.results import SEEDS, Results, fleet
 from testbed.tiny_fleet import STEP_SECONDS, Arm, Task
 
 CODECS = {
     "int4": {"codec": "int4"},
     "int2": {"codec": "int2"},
+    "ternary": {"codec": "ternary"},
     "sparse up, int2 down": {"codec": "sparse"},
     "sparse both ways": {"codec": "sparse", "broadcast_codec": "sparse"},
 }
@@ -23,13 +24,13 @@ def main(folder, text):
     cases = {
         "LoRA, 2 learners": (lora, (1, 1), {}, None),
         "Full, interval 24": (full, (1, 1), {"interval_steps": 24}, None),
-        "LoRA, 4 learners, kills": (lora, (1, 1, 1, 1), {}, 5 * 2 * STEP_SECONDS),
+        "LoRA, 4 learners, kills": (lora, (1, 1, 1, 1), {}, 40 * STEP_SECONDS),
     }
 
     def loss(case, codec):
         task, speeds, sync, kill_every = case
-        arm, lr = Arm(speeds, sync | codec, {"merge": "mean"}, kill_every), results.best_rate(task)
-        return sum(results.get(fleet, task, lr, seed, arm)[0] for seed in SEEDS)
+        arm, lr = Arm(speeds, sync=sync | codec, kill_every=kill_every), results.best_rate(task)
+        return sum(results.get(fleet, task, lr, seed, arm)["loss"] for seed in SEEDS)
 
     print("| Codec |", " | ".join(cases), "|")
     for name, codec in CODECS.items():

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks.quality import METHODS, Results
+from benchmarks.results import METHODS, Results
 from skerry.cli.compare import report
 from skerry.syncer.core.records import Ended
 from testbed import tiny_fleet

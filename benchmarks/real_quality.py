@@ -1,13 +1,15 @@
-"""As `quality.py`, on the top layers of SmolLM2-135M and GSM8K, with 8 learners and one seed."""
+"""As `quality.py`, on the top layers of SmolLM2-135M and GSM8K, with one seed and usual rates."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.quality import METHODS, Results, mean_rule
+from benchmarks.quality import FLEETS, print_row
+from benchmarks.results import METHODS, Results
 from testbed import top_layers
-from testbed.tiny_fleet import Arm
 
 USUAL_RATES = {"Full": 2e-5, "LoRA": 2e-4}
+CHOSEN = "Speeds 1:1:2:4, kills", "All a step away"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -19,7 +21,6 @@ if not cache.exists():
     top_layers.write_cache("HuggingFaceTB/SmolLM2-135M", args.gsm8k, cache)
 for name in args.only:
     task = top_layers.TopLayers("", METHODS[name], str(cache), top_layers.ROWS // 8, batch=8)
-    results.row(f"{name}, default", task, Arm((1,) * 8, budget=1))
-    usual = USUAL_RATES[name]
-    results.row(f"{name}, default at {usual}", task, Arm((1,) * 8, budget=1), lr=usual)
-    results.row(f"{name}, mean of int4", task, Arm((1,) * 8, **mean_rule(24)))
+    for fleet in CHOSEN:
+        it = results.cell(task, USUAL_RATES[name], replace(FLEETS[fleet], budget=1))
+        print_row(name, fleet, f"{it.gap:+.2f}", f"{it.interval:.1f}", f"{it.speed_up:.1f}")

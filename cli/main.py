@@ -213,6 +213,9 @@ def check(
     every_row: Annotated[
         bool, typer.Option("--all", help="Tokenize every row, also of over 100,000.")
     ] = False,
+    learners: Annotated[
+        int, typer.Option(min=1, max=4096, help="Give the batch and the steps for so many.")
+    ] = 1,
 ) -> None:
     """Show the data as training will see it: targets, lengths, dropped rows and files."""
     from skerry.common.config.pinning import new_run
@@ -222,7 +225,8 @@ def check(
     from skerry.learner.client.inputs import RunInputs
     from .local.check import check
 
-    check(RunInputs(planned, None, None, trust_remote_code), examples, as_json, every_row)
+    inputs = RunInputs(planned, None, None, trust_remote_code)
+    check(inputs, examples, as_json, every_row, learners)
 
 
 @app.command()
@@ -307,7 +311,7 @@ def compare(
     arms: Annotated[str, typer.Option(help="Names with commas between, or `all`.")] = "default",
     seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds.")] = 1,
     learners: Annotated[
-        int, typer.Option(min=1, max=256, help="The total batch is this times train.batch_size.")
+        int, typer.Option(min=1, max=256, help="Learners in an arm that names no number.")
     ] = 2,
     nproc: Annotated[int, typer.Option(min=1, help="GPUs in each learner.")] = 1,
     try_lr: Annotated[

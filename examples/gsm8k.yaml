@@ -9,5 +9,5 @@ data:
   max_length: 384
 train:
   epochs: 1
-  batch_size: 4
+  total_batch_size: 8
   lr: 5e-4

@@ -3,4 +3,4 @@ task: diffusion
 model: {name: stabilityai/stable-diffusion-xl-base-1.0}
 tuning: {method: lora, rank: 16}
 data: {path: pictures, resolution: 1024}
-train: {epochs: 20, batch_size: 4, lr: 1e-4, gradient_checkpointing: true}
+train: {epochs: 20, total_batch_size: 4, lr: 1e-4, gradient_checkpointing: true}

@@ -15,7 +15,7 @@ from skerry.common.tensors.kernels import Floats
 from .core import budget
 from .core.coordinator import Coordinator
 from .core.records import Entry, Started
-from .monitoring import status
+from .monitoring import held_out, status
 from .storage import journal, recovery, snapshots, store
 from .storage.disk import Disk, FrozenDisk
 from .storage.recovery import Recovered, Tensors
@@ -59,13 +59,20 @@ def read(directory: RunDir, tensors: Tensors, disk: Disk | None = None) -> Recov
 
 
 def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> StoredWeights:
-    """The master weights; or for `best` the published ones, since those are what was scored."""
+    """The master weights; or for `best` the published ones, since those are what was scored.
+
+    With `eval.patience`, the result of a finished run is its best snapshot.
+    """
     found = read(directory, False, disk := frozen(directory))
     if found is None:
         raise SkerryError(f"{directory.path} has no weights yet: no learner has joined the run.")
     state, indexes = found.state, range(len(found.state.versions))
+    best = state.best_held_out
+    is_best_earlier = best is not None and best.global_step < state.global_step
+    if moment == "latest" and state.finished and is_best_earlier:
+        moment = "best" if directory.read().recipe.eval.patience else moment
     if moment == "latest":
-        warnings = [*found.problems, *filter(None, [state.regression])]
+        warnings = [*found.problems, *filter(None, [held_out.worsening(state, has_patience=False)])]
         if not state.finished:
             warnings.append(f"The run is not finished: this is global step {state.global_step}.")
         masters = (_replayed(disk, found, fragment) for fragment in indexes)
@@ -76,7 +83,7 @@ def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> St
         manifest = snapshots.read_manifest(disk, store.snapshot_at(disk, moment))
         masters = (snapshots.read_fragment(disk, manifest, f).master for f in indexes)
         return StoredWeights(found.spec, moment, masters, None, [])
-    if (best := state.best_held_out) is None:
+    if best is None:
         raise SkerryError("This run has no held-out loss to choose by. Export without --best.")
     if best.snapshot not in snapshots.revisions(disk):
         raise SkerryError(f"The best snapshot, of step {best.global_step}, is not on disk.")
@@ -135,5 +142,6 @@ def baseline_status(run: Run, directory: RunDir) -> status.Status:
         "progress": 1.0,
         "tokens": result.tokens,
         "trainable_params": result.spec.layout.parameters,
+        "total_steps": result.steps,
         "rows": {"total": result.rows, "merged": result.rows, "repeated": 0},
     }

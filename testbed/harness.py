@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import queue
 import re
 import secrets
 import shutil
@@ -37,6 +38,7 @@ ENVIRONMENT = {
     # torchrun would ask the name server what 127.0.0.1 is called.
     "RES_OPTIONS": "attempts:0",
 }
+_PARTS_IN_FLIGHT = 64
 
 
 def torchrun(ranks):
@@ -202,7 +204,7 @@ class Cluster(contextlib.ExitStack):
 
 
 class Proxy:
-    """A TCP relay that counts bytes, and can cut or swallow them."""
+    """A TCP relay that counts bytes, and can delay, cut or swallow them."""
 
     def __init__(self, address):
         self._target = address.rpartition(":")[0], int(address.rpartition(":")[2])
@@ -211,6 +213,8 @@ class Proxy:
         self.bytes = {"up": 0, "down": 0}
         self.cut_after = None
         """Once this much has come down, connections are closed."""
+        self.delay = 0.0
+        """Seconds each way."""
         self.flowing = {"up": threading.Event(), "down": threading.Event()}
         self.flow(True)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -249,7 +253,7 @@ class Proxy:
 
     def _relay(self, source, target, direction):
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+            for data in self._delayed(source):
                 self.flowing[direction].wait()
                 if self.cut_after is not None and self.bytes["down"] > self.cut_after:
                     break
@@ -257,6 +261,21 @@ class Proxy:
                 target.sendall(data)
         self.flowing[direction].wait()
         self._shut(source, target)
+
+    def _delayed(self, source):
+        """What arrives, each part `delay` later. It reads only so far ahead."""
+        arrived = queue.Queue(_PARTS_IN_FLIGHT)
+
+        def read():
+            with contextlib.suppress(OSError):
+                while data := source.recv(1 << 16):
+                    arrived.put((time.monotonic() + self.delay, data))
+            arrived.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        for due, data in iter(arrived.get, None):
+            time.sleep(max(0.0, due - time.monotonic()))
+            yield data
 
     @staticmethod
     def _shut(*sockets):

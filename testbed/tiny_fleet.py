@@ -1,11 +1,12 @@
 """Real training of a tiny transformer, by the real coordinator, merge and replica code, in one
-process on a simulated clock. An arm takes seconds. `quality.py` makes the table from it.
+process on a simulated clock. An arm takes seconds. `benchmarks/quality.py` uses it.
 """
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,12 +23,15 @@ from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet import schedule
 from skerry.learner.training import optimizers
 from skerry.learner.weights import fragments
+from skerry.syncer.core import policy
 from testbed.sim.learner import Learner
 from testbed.sim.world import World
 
 WIDTH, LENGTH, HEADS, SYMBOLS, RANK = 48, 32, 2, 96, 8
 STEP_SECONDS = 0.5
-LATENCY_SECONDS = 0.05
+"""Of any fleet, once the batch is dealt by speed."""
+NEAR = 0.1
+"""A delay, in steps each way."""
 
 
 class Linear(nn.Module):
@@ -127,10 +131,9 @@ class Task:
         rows = rows_of(self.text)[1]
         return sum(model(part).item() * len(part) for part in rows.split(128)) / len(rows)
 
-    def train_section(self, lr, seed, learners):
-        epochs = self.steps * self.batch / len(self.rows())
-        own = {"schedule": self.schedule, "optimizer": self.optimizer, "epochs": epochs}
-        return {"lr": lr, "seed": seed, "batch_size": self.batch // learners, **own}
+    def train_section(self, lr, seed):
+        own = {"schedule": self.schedule, "optimizer": self.optimizer, "max_steps": self.steps}
+        return {"lr": lr, "seed": seed, "total_batch_size": self.batch, **own}
 
     def step(self, model, optimizer, recipe, spans, rate):
         parameters = [it for group in optimizer.param_groups for it in group["params"]]
@@ -146,7 +149,7 @@ class Task:
 
 
 def baseline(task, lr, seed):
-    recipe = Recipe(model={"name": "m"}, data={"path": "d"}, train=task.train_section(lr, seed, 1))
+    recipe = Recipe(model={"name": "m"}, data={"path": "d"}, train=task.train_section(lr, seed))
     model, batch = task.model(seed), task.batch
     optimizer = optimizers.make_optimizer(recipe, model)
     for step in range(task.steps):
@@ -155,6 +158,7 @@ def baseline(task, lr, seed):
     return model
 
 
+@functools.lru_cache(64)
 def wire_bytes(payload):
     count = slabs.count(payload.codec, payload.values)
     return sum(slabs.wire_bytes(slabs.pack(payload, index)) for index in range(count))
@@ -163,13 +167,21 @@ def wire_bytes(payload):
 @dataclass(frozen=True)
 class Arm:
     speeds: tuple = (1, 1)
+    delays: tuple = (NEAR,)
+    """Steps each way. They go round the learners."""
     sync: dict = field(default_factory=dict)
     outer: dict = field(default_factory=dict)
     kill_every: float | None = None
     """Seconds."""
     budget: float | None = None
     """`sync.auto_bytes_per_second`, as a multiple of what int4 takes at interval 24."""
-    fault: str | None = field(default=None, repr=False)
+    applies_factor: bool = True
+    """Off, the learners are loops with a schedule of their own."""
+    busy_rows: int = 0
+    """The rows that fill a learner."""
+    policy: dict = field(default_factory=dict)
+    """Other values for constants of `policy.py`."""
+    fault: str | None = None
     """One of `FAULTS`, which the first learner has from a tenth of the run on."""
 
 
@@ -198,14 +210,15 @@ FAULTS = {
 class Trainer(Learner):
     """The simulated learner, with a model in place of noise."""
 
-    def __init__(self, world, name, step_seconds):
+    def __init__(self, world, name, step_seconds, delay):
         self.model = world.task.model(world.run.recipe.train.seed)
         self.held = fragments.Weights(self.model, world.spec.layout, Ranks(), offload=False)
         self.optimizer = optimizers.make_optimizer(world.run.recipe, self.model)
-        self.rate = schedule.Schedule(world.run.recipe)
-        super().__init__(world, name, step_seconds)
+        options = {"slowness": delay / NEAR, "follows_schedule": world.arm.applies_factor}
+        super().__init__(world, name, step_seconds, **options)
+        self.replica.busy_tokens = LENGTH * world.arm.busy_rows
 
-    def load(self):
+    def load(self, *_):
         return [True] * len(self.world.initial)
 
     def carry_out(self, plan):
@@ -217,11 +230,13 @@ class Trainer(Learner):
         return payloads
 
     def train(self, plan):
-        rate = self.rate.next(plan, is_cold=not self.optimizer.state)
-        fault = self.name == "l0" and plan.progress > 0.1 and self.world.fault
-        before = {
-            it: it.detach().clone() for it in self.model.parameters() if fault and it.requires_grad
-        }
+        self.world.began = self.world.began or self.world.now
+        if not self.world.arm.applies_factor:
+            plan = replace(plan, lr_scale=1.0)
+        rate = self.schedule.next(plan, is_cold=not self.optimizer.state)
+        fault = self.name == "l0" and plan.progress > 0.1 and self.world.arm.fault
+        trained = fragments.trainable(self.model).values() if fault else ()
+        before = {it: it.detach().clone() for it in trained}
         self.world.task.step(self.model, self.optimizer, self.world.run.recipe, plan.rows, rate)
         self.world.fault_age += bool(fault)
         for parameter, old in before.items():
@@ -229,17 +244,31 @@ class Trainer(Learner):
         return LENGTH * sum(stop - start for start, stop in plan.rows)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    interval: float
+    sent: float
+    """A learner's bytes, both ways, for each parameter and each step of one trainer."""
+    speed_up: float
+    """Over one learner of the fleet's mean speed, from the first step to the last merge."""
+
+
 def fleet(task, lr, seed, arm):
-    """The merged model, the realized interval, and a learner's bytes per parameter, both ways."""
-    model, world = simulate(task, lr, seed, arm)
-    interval = world.state.realized_sum / max(1, world.state.realized_count)
-    return model, interval, world.bytes / world.spec.layout.parameters / len(arm.speeds)
+    """The merged model, and its outcome."""
+    with mock.patch.dict(vars(policy), arm.policy):
+        model, world = simulate(task, lr, seed, arm)
+    learners, state = len(arm.speeds), world.state
+    return model, Outcome(
+        interval=state.realized_sum / max(1, state.realized_count),
+        sent=world.bytes / world.spec.layout.parameters / learners / task.steps,
+        speed_up=learners * task.steps * STEP_SECONDS / (world.now - world.began),
+    )
 
 
 def simulate(task, lr, seed, arm):
     model, learners = task.model(seed), len(arm.speeds)
     sections = {
-        "train": task.train_section(lr, seed, learners),
+        "train": task.train_section(lr, seed),
         "tuning": {"method": task.method},
         "sync": arm.sync,
         "outer": arm.outer,
@@ -257,15 +286,23 @@ def simulate(task, lr, seed, arm):
     held = fragments.Weights(model, cut, Ranks(), offload=False)
     initial = [held.initial_values(fragment) for fragment in range(len(cut.sizes))]
     spec = Spec(cut, (), len(task.rows()))
+    if not arm.applies_factor:
+        sections["task"] = "custom"
     world = World(
-        seed, wait_for=learners, latency=LATENCY_SECONDS, start=(spec, initial), **sections
+        seed, wait_for=learners, latency=NEAR * STEP_SECONDS, start=(spec, initial), **sections
     )
-    world.task, world.bytes, world.fault, world.fault_age = task, 0, arm.fault, 0
-    seconds = [STEP_SECONDS / speed for speed in arm.speeds]
-    world.learners += [Trainer(world, f"l{index}", it) for index, it in enumerate(seconds)]
+    world.report_seconds = STEP_SECONDS / 2
+    world.task, world.arm = task, arm
+    world.bytes = world.fault_age = world.began = 0
+
+    def start(index):
+        alone = STEP_SECONDS * sum(arm.speeds) / arm.speeds[index]
+        return Trainer(world, f"l{index}", alone, arm.delays[index % len(arm.delays)])
+
+    world.learners += map(start, range(learners))
 
     def restart(index):
-        world.learners[index] = Trainer(world, f"l{index}", seconds[index])
+        world.learners[index] = start(index)
 
     def kill(count):
         world.learners[count % learners].exit()

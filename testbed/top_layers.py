@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .tiny_fleet import Task
 
-LAYERS, LENGTH, ROWS, HELD_OUT_ROWS = 2, 128, 2048, 192
+LAYERS, LENGTH, ROWS, HELD_OUT_ROWS = 2, 128, 1024, 192
 DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 

@@ -52,7 +52,15 @@ def time_transfers(direction, seen):
 
     def timed(*arguments):
         began, before = time.perf_counter(), counters("wan")[direction]
-        result = real(*arguments)
+        *others, last = arguments
+
+        def allocate(*what):
+            """A fetch may wait for its round, so its time runs from the answer's header."""
+            nonlocal began, before
+            began, before = time.perf_counter(), counters("wan")[direction]
+            return last(*what)
+
+        result = real(*others, allocate if direction else last)
         seconds, size = time.perf_counter() - began, counters("wan")[direction] - before
         seen.append({"megabits": 8e-6 * size / seconds, "megabytes": size / 1e6})
         return result

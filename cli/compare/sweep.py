@@ -25,7 +25,7 @@ class Sweep:
     arms: dict[str, Arm]
     seeds: int = 1
     learners: int = 2
-    """With the recipe's batch size, it sets the total batch of every trial."""
+    """If the recipe has a batch for each learner, this sets the total batch of every trial."""
     rates: Sequence[float] = ()
     """The baseline tries each on the first seed, and all trials then take the best."""
 
@@ -34,7 +34,9 @@ class Comparison:
     def __init__(self, sweep: Sweep, runner: TrialRunner, earlier: Path | None = None) -> None:
         """`earlier` is another comparison's folder, whose baselines are reused where they fit."""
         if sweep.recipe.task == "custom" or sweep.recipe.train.max_rounds:
-            raise SkerryError("compare needs a built-in task, and a budget in epochs or tokens.")
+            raise SkerryError(
+                "compare needs a built-in task, and a budget in epochs, steps or tokens."
+            )
         self._sweep, self._runner = sweep, runner
         self._run = new_run("fleet", sweep.recipe)
         self._own = _read_results(runner.out)
@@ -48,15 +50,9 @@ class Comparison:
 
     def _trial(self, name: str, seed: int, lr: float, *more: str) -> Trial:
         sweep, arm = self._sweep, self._sweep.arms.get(name)
-        total = sweep.recipe.train.batch_size * sweep.learners
         learners = (arm and arm.learners) or sweep.learners
-        if total % learners:
-            raise SkerryError(
-                f"The arm {name} cannot share a total batch of {total} among {learners} learners. "
-                "Raise train.batch_size."
-            )
         overrides = [
-            f"train.batch_size={total // learners if arm else total}",
+            *self._batch_overrides(name, learners if arm else 1),
             f"train.seed={sweep.recipe.train.seed + seed}",
             f"train.lr={lr!r}",
             "eval.every=0",
@@ -67,6 +63,18 @@ class Comparison:
         recipe = amend(sweep.recipe, Path(name), overrides)
         return Trial(name, dataclasses.replace(self._run, recipe=recipe), learners, arm)
 
+    def _batch_overrides(self, name: str, learners: int) -> list[str]:
+        """Gives a trial of so many learners the total batch that all trials have."""
+        if self._sweep.recipe.has_total_batch:
+            return []
+        total = self._sweep.recipe.batch * self._sweep.learners
+        if total % learners:
+            raise SkerryError(
+                f"The arm {name} cannot share a total batch of {total} among {learners} learners. "
+                "Set train.total_batch_size in place of train.batch_size."
+            )
+        return [f"train.batch_size={total // learners}"]
+
     def _tuning_trials(self) -> list[Trial]:
         return [
             self._trial(BASELINE, 0, lr) for lr in self._sweep.rates or [self._sweep.recipe.peak_lr]
@@ -74,10 +82,10 @@ class Comparison:
 
     def _on_half(self, lr: float) -> Trial:
         """The baseline on half of the budget, which tells what a gap in loss costs in rows."""
-        train = self._sweep.recipe.train
-        halves = [f"train.max_tokens={-(-train.max_tokens // 2)}"] if train.max_tokens else []
-        if train.epochs or not halves:
-            halves.append(f"train.epochs={(train.epochs or 1) / 2}")
+        halves = [
+            f"train.{key}={total / 2 if key == 'epochs' else math.ceil(total / 2)}"
+            for key, total in self._sweep.recipe.train.budgets.items()
+        ]
         return self._trial(HALF, 0, lr, *halves)
 
     def _trials(self, lr: float) -> list[Trial]:
@@ -90,9 +98,10 @@ class Comparison:
         is_settled = len(tuning) in (1, len(done))
         lr = _best(done).lr if done else tuning[0].run.recipe.peak_lr
         for trial in [*tuning, self._on_half(lr), *self._trials(lr)[1:]]:
-            train, is_sure = trial.run.recipe.train, is_settled or trial in tuning
+            recipe, is_sure = trial.run.recipe, is_settled or trial in tuning
+            train, learners = recipe.train, trial.learners if trial.arm else 1
             state = "measured" if is_sure and trial.key in self._known else "to run"
-            shape = f"{trial.learners if trial.arm else 1} x batch {train.batch_size}"
+            shape = f"{learners} {'on' if recipe.has_total_batch else 'x'} batch {recipe.batch}"
             about = trial.arm.about if trial.arm else "Synchronous"
             rate = f"{train.lr:g}" if is_sure else "best"
             print(f"{trial.name:12} seed {train.seed}  lr {rate:7} {shape:14} {state:9} {about}")

@@ -43,14 +43,16 @@ class Quote:
 
     def _teraflops(self, it: Machines) -> float:
         """Counts no more ranks than a step has rows."""
-        ranks = min(it.nodes * it.count, self.recipe.train.batch_size)
+        ranks = min(it.nodes * it.count, self.recipe.batch)
         return ranks * (it.kind.teraflops if it.kind else 100)
 
     def _forecast(self, learners: Sequence[Machines]) -> Forecast:
         """Frozen weights take 4 operations a token, and those that train 6."""
-        tokens = self.recipe.train.batch_size * self.size.tokens_per_row
+        tokens = self.recipe.batch * self.size.tokens_per_row
         work = (4 * self.size.parameters + 2 * self.size.trainable) * tokens
-        speed = _USED_SHARE_OF_FLOPS * 1e12 * min(map(self._teraflops, learners))
+        each = [self._teraflops(it) for it in learners]
+        # A total batch is dealt by speed. With a batch for each, the slowest sets the pace.
+        speed = _USED_SHARE_OF_FLOPS * 1e12 * (sum if self.recipe.has_total_batch else min)(each)
         seconds = min(1e5, max(_SHORTEST_STEP_SECONDS, work / speed))
         price = self.egress_price or 0
         setting = Setting(
@@ -75,12 +77,14 @@ class Quote:
 
     def best_fleet(self, dollars: float, offers: Sequence[Offer], most: int) -> list[Machines]:
         """Rent, egress and the head together stay within `dollars` an hour."""
+        most = min(most, self.recipe.sync.max_learners)
+        # A learner's steps are shortest, and its egress is highest, in the largest fleet.
         candidates = [
             budget.Candidate(
                 it.machines,
                 self._teraflops(it.machines),
                 it.dollars_per_hour,
-                self._forecast([it.machines]).egress_dollars_per_hour,
+                self._forecast([it.machines] * most).egress_dollars_per_hour / most,
             )
             for it in without_regions(offers)
             if it.machines.kind and self.fits(it.machines)
@@ -90,7 +94,6 @@ class Quote:
                 "The model fits no machine on offer. Try tuning.method: qlora, "
                 "a lower data.max_length, or --gpu with several nodes."
             )
-        most = min(most, self.recipe.sync.max_learners)
         overhead = self._overhead([candidates[0].machines] * most)
         if not (chosen := budget.choose(candidates, dollars - overhead, most)):
             cheapest = min(candidates, key=lambda it: it.rent + it.egress)
@@ -107,11 +110,12 @@ class Quote:
             lines[f"learner-{index}"] = f"{it}{rent}"
             if not self.fits(it):
                 log.warning("The model may not fit %s. See `skerry plan`.", it)
-            if it.nodes * it.count > self.recipe.train.batch_size:
-                log.warning("%s has more GPUs than train.batch_size has rows.", it)
+            if it.nodes * it.count > self.recipe.batch:
+                log.warning("%s has more GPUs than the batch has rows.", it)
         memory, disk, _ = self.sizes(learners, merge=False)
         lines["head"] = f"{memory} GB of memory and {disk} GB of disk, or more"
         lines["interval"] = f"about {found.interval_steps} steps, in {found.codec}"
+        lines["batch"] = f"about {found.total_batch_size:,} rows in a step of the whole fleet"
         for warning in found.warnings:
             log.warning("%s", warning)
         if self.egress_price is not None:

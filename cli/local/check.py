@@ -2,28 +2,35 @@
 
 import itertools
 import json
+import math
 import shlex
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from skerry.common.config.recipe import Recipe
 from skerry.common.errors import listed, printable
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.shapes import IGNORED
+from skerry.learner.device.sizing import BUSY_TOKENS
 from skerry.learner.script import environment
 from skerry.learner.tasks.language.task import LanguageTask
 from skerry.learner.tasks.registry import task_for
+from skerry.syncer.core import batches, policy
 
 
-def check(inputs: RunInputs, examples: int, as_json: bool, every_row: bool = False) -> None:
+def check(
+    inputs: RunInputs, examples: int, as_json: bool, every_row: bool = False, learners: int = 1
+) -> None:
     if inputs.run.recipe.script:
         _check_script(inputs, as_json)
         return
     task = task_for(inputs)
     report = task.survey(examples, every_row)
+    steps = _steps(inputs.run.recipe, report, learners)
     if as_json:
-        print(json.dumps(report))
+        print(json.dumps(report | steps))
     elif isinstance(task, LanguageTask):
         _show(report, task.tokenizer)
     else:
@@ -32,8 +39,38 @@ def check(inputs: RunInputs, examples: int, as_json: bool, every_row: bool = Fal
         lines += [counts.format(**report)]
         lines += [f"{count:,} at {size}" for size, count in report.get("buckets", {}).items()]
         print(printable("\n".join(lines + report.get("notes", []))))
+    if not as_json:
+        count = "" if steps["total_steps"] is None else f", and {steps['total_steps']:,} steps"
+        fleet = "one learner" if learners == 1 else f"{learners} learners with GPUs"
+        print(f"On {fleet}: a total batch of {steps['total_batch_size']:,} rows{count}")
+        for warning in steps["warnings"]:
+            print(warning)
     if isinstance(task, LanguageTask):
         task.require_targets()
+
+
+def _steps(recipe: Recipe, report: dict[str, Any], learners: int) -> dict[str, Any]:
+    """The total batch, the number of steps, and what is wrong with those."""
+    tokens_per_row = report.get("tokens", 0) / max(1, report.get("usable", 0))
+    busy_rows = round(BUSY_TOKENS / tokens_per_row) if tokens_per_row else 1
+    batch = batches.expected(recipe, learners, busy_rows)
+    rows = recipe.total_rows(report["training_rows"]) or math.inf
+    if recipe.train.max_tokens and tokens_per_row:
+        rows = min(rows, recipe.train.max_tokens / tokens_per_row)
+    steps = rows / batch.rows
+    warnings = list(batches.advice(recipe, batch, learners, steps, interval=0))
+    if learners == 1 and not recipe.has_total_batch:
+        warnings.append(
+            "train.batch_size is for each learner, so a larger fleet takes fewer steps. "
+            "train.total_batch_size gives the same model on any fleet."
+        )
+    if remark := policy.remark(recipe):
+        warnings.append(remark)
+    return {
+        "total_batch_size": batch.rows,
+        "total_steps": math.ceil(steps) if math.isfinite(steps) else None,
+        "warnings": warnings,
+    }
 
 
 def _check_script(inputs: RunInputs, as_json: bool) -> None:

@@ -19,7 +19,8 @@ _RECIPE = {
     "model": {"name": "model", "init": "random"},
     "tuning": {"method": "full"},
     "data": {"path": "train.jsonl", "eval_path": "test.jsonl", "max_length": 128},
-    "train": {"max_tokens": 1_500_000, "lr": 3e-3},
+    "train": {"max_tokens": 1_500_000, "total_batch_size": 16, "lr": 3e-3},
+    "eval": {"patience": 3},
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -144,7 +145,8 @@ def score(target: Path, how: Scoring) -> "Score":
 
         with contextlib.redirect_stdout(sys.stderr):
             found, count = runner.score(inputs, None if how.before_training else what)
-        return held_out.Score(found.loss, count, count, found.figures)
+        loss = math.nan if found.loss is None else found.loss
+        return held_out.Score(loss, count, count, found.figures)
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
     if lost := next((it for it in run.files if not Path(it.path).is_absolute()), None):

@@ -8,8 +8,9 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.common.tensors.codec import encoded_size, finer, wire_size
 from skerry.common.tensors.layout import padded
-from skerry.learner.device.sizing import Footprint, ModelSize
-from skerry.syncer.core import pacing
+from skerry.learner.device.sizing import BUSY_TOKENS, Footprint, ModelSize
+from skerry.syncer.core import batches, pacing, policy
+from skerry.syncer.core.peers import Batch
 from skerry.syncer.storage import spill, store
 
 _PROCESS_BYTES = 300_000_000
@@ -17,8 +18,6 @@ _USABLE_SHARE = 0.7
 """Of a link: headers, acknowledgements and the gaps between transfers take the rest."""
 _MERGED_VALUES_PER_SECOND, _EQUALIZED_VALUES_PER_SECOND = 250e6, 100e6
 """How fast one core of a head validates, merges and logs pushes, and makes a delta isotropic."""
-_LEAST_STEPS_PER_DRIFT = 3
-"""Steps of a run, over learners times interval. docs/quality.md shows the loss below that."""
 
 
 def parse_rate(text: str, flag: str) -> float:
@@ -74,6 +73,8 @@ class Forecast:
     """Over all learners and both ways, with the first upload."""
     total_egress_dollars: float | None
     warnings: tuple[str, ...]
+    total_batch_size: int
+    """Rows in one step of the whole fleet."""
 
 
 def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bool = True) -> int:
@@ -88,19 +89,24 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     sync, count, learners = recipe.sync, recipe.fragments(size.trainable), setting.learners
     fragment = padded(math.ceil(size.trainable / count))
     values, step = fragment * count, setting.step_seconds
-    link, steps = _USABLE_SHARE * setting.link, _steps(recipe, size, rows, learners)
+    link = _USABLE_SHARE * setting.link
+    batch = _batch(recipe, size, setting, values)
+    if batch.is_for_link:
+        step *= batch.growth
+    steps = _run_rows(recipe, size, rows) / batch.rows
     merging = (learners + 2) * values / _MERGED_VALUES_PER_SECOND
     merging += (recipe.is_isotropic and learners > 1) * values / _EQUALIZED_VALUES_PER_SECOND
     timing = pacing.Timing(step, 1 / link, merging / setting.head_cores / step)
     interval, codec = pacing.choose(recipe, [fragment] * count, steps, timing)
     up, down = (wire_size(it, values) for it in (codec, sync.down_codec(codec)))
     last_up, last_down = (encoded_size(finer(it), values) for it in (codec, sync.down_codec(codec)))
+    pipeline = pacing.pipeline(sync, count, interval, timing)
     seconds = {
         # A fragment's next push waits for its broadcast, and both for a step boundary.
         "the learners' links": max(max(up, down) / link, (up + down) / count / link + step),
         "the head's link": learners * max(up, down) / (_USABLE_SHARE * setting.head_link),
         "the head's merging": merging / setting.head_cores,
-        "sync.pipeline": step * math.ceil(count / sync.pipeline),
+        "sync.pipeline": step * math.ceil(count / pipeline),
         "sync.min_round_interval": count * sync.min_round_interval,
     }
     limit = max(seconds, key=seconds.__getitem__)
@@ -113,7 +119,7 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         syncs = max(0.0, steps / interval - 1)
         total = int(4 * values + learners * (syncs * (up + down) + last_up + last_down))
 
-    in_flight = learners * min(count, sync.pipeline) * last_up // count
+    in_flight = learners * min(count, pipeline) * last_up // count
     # A round's sum, a joiner's copy, and the push that is being read; then broadcasts and pushes.
     working = 4 * fragment * 2 + last_up // count + 2 * last_down // count
     working += min(spill.MEMORY_BYTES, last_down) + min(spill.MEMORY_BYTES, in_flight)
@@ -125,6 +131,7 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     snapshots = recipe.snapshots.keep + recipe.snapshots.keep_older + 1
     snapshots += 2 * (recipe.task != "custom" and recipe.eval.every > 0)
     state, price = gpu_state_bytes(recipe, size, setting.ranks), setting.egress_price / 1e9
+    warnings = [*batches.advice(recipe, batch, learners, steps, interval), policy.remark(recipe)]
     return Forecast(
         trainable_params=size.trainable,
         head_memory_bytes=12 * values + working + _PROCESS_BYTES,
@@ -139,7 +146,8 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         interval_steps=interval,
         codec=codec,
         merge=recipe.merge,
-        warnings=_warnings(steps, learners, interval),
+        warnings=tuple(filter(None, warnings)),
+        total_batch_size=batch.rows,
         egress_dollars_per_hour=price * learners * (up + down) * 3600 / (interval * step),
         steps_per_learner=math.ceil(steps) if math.isfinite(steps) else None,
         total_bytes=total,
@@ -147,21 +155,17 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     )
 
 
-def _warnings(steps: float, learners: int, interval: int) -> tuple[str, ...]:
-    """Learners drift apart between merges, and a run needs steps in which to make up for that."""
-    if learners <= 4 or steps >= _LEAST_STEPS_PER_DRIFT * learners * interval:
-        return ()
-    fitting = max(4, math.isqrt(int(steps * learners / (_LEAST_STEPS_PER_DRIFT * interval))))
-    return (
-        f"{learners} learners are too many for a run of {math.ceil(steps):,} steps each at an "
-        f"interval of {interval}: much of their compute will be lost. Use about {fitting}, or more "
-        "rows, a smaller train.batch_size or a higher sync.auto_bytes_per_second.",
-    )
+def _batch(recipe: Recipe, size: ModelSize, setting: Setting, values: int) -> Batch:
+    """Rows are taken to be of the greatest length. With shorter ones the batch may grow more."""
+    by_tokens = round(BUSY_TOKENS / size.tokens_per_row) if recipe.is_language else 1
+    on_link = pacing.link_seconds(recipe, values, 1 / (_USABLE_SHARE * setting.link))
+    stretch = on_link / recipe.longest_interval / setting.step_seconds
+    return batches.expected(recipe, setting.learners, setting.ranks * max(1, by_tokens), stretch)
 
 
-def _steps(recipe: Recipe, size: ModelSize, rows: int | None, learners: int) -> float:
+def _run_rows(recipe: Recipe, size: ModelSize, rows: int | None) -> float:
     """A budget of tokens is counted in rows of the greatest length."""
     total = recipe.total_rows(rows or 0) or math.inf
     if recipe.train.max_tokens and recipe.task != "custom":
         total = min(total, recipe.train.max_tokens / size.tokens_per_row)
-    return total / (recipe.train.batch_size * learners)
+    return total

@@ -71,14 +71,15 @@ def describe(it: Forecast, setting: Setting) -> str:
         ),
         "egress": f"${it.egress_dollars_per_hour:,.2f} an hour",
     }
+    facts["batch"] = f"{it.total_batch_size:,} rows in a step of the whole fleet"
     if it.total_bytes is not None:
         facts["whole run"] = (
-            f"{it.steps_per_learner:,} steps of each learner, {decimal(it.total_bytes)}, "
+            f"{it.steps_per_learner:,} steps, {decimal(it.total_bytes)}, "
             f"${it.total_egress_dollars:,.2f} of egress"
         )
     facts["assuming"] = (
         f"{setting.learners} learners, steps of {setting.step_seconds:.3g} s, "
         f"{setting.link * 8e-6:,g} Mbit/s, ${setting.egress_price:g} a GB"
     )
-    facts |= {"warning": " ".join(it.warnings)} if it.warnings else {}
-    return "\n".join(f"{label:<10} {text}" for label, text in facts.items())
+    lines = [*facts.items(), *(("warning", text) for text in it.warnings)]
+    return "\n".join(f"{label:<10} {text}" for label, text in lines)

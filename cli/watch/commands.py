@@ -113,14 +113,15 @@ def extend(
     epochs: Annotated[float | None, typer.Option(help="The new total.")] = None,
     max_tokens: Annotated[float | None, typer.Option(help="The new total.")] = None,
     max_rounds: Annotated[float | None, typer.Option(help="The new total.")] = None,
+    max_steps: Annotated[float | None, typer.Option(help="The new total.")] = None,
 ) -> None:
     """Raise the budget, even of a finished run. The learning rate follows the new progress."""
-    if not all(0 < it < 2**62 for it in (epochs, max_tokens, max_rounds) if it is not None):
+    counts = max_tokens, max_rounds, max_steps
+    if not all(0 < it < 2**62 for it in (epochs, *counts) if it is not None):
         raise SkerryError("A budget must be a positive number.")
-    tokens, rounds = (None if it is None else int(it) for it in (max_tokens, max_rounds))
-    print(
-        f"Extended at global step {_give(run, Order(Action.EXTEND, '', epochs, tokens, rounds))}."
-    )
+    tokens, rounds, steps = (None if it is None else int(it) for it in counts)
+    order = Order(Action.EXTEND, "", epochs, tokens, rounds, steps)
+    print(f"Extended at global step {_give(run, order)}.")
 
 
 @app.command()

@@ -29,6 +29,9 @@ from .section import (
 
 ALL_LINEAR = "all-linear"
 MAX_PROMPTS, MAX_SOURCES = 16, 64
+DEFAULT_BATCH, DEFAULT_PIPELINE = 8, 2
+BUDGETS = "epochs", "max_tokens", "max_rounds", "max_steps"
+"""The keys of `train` that end a run, and that `skerry extend` raises."""
 
 
 class Model(Section):
@@ -207,7 +210,7 @@ class Data(Section):
 class Train(Section):
     """The budget, and each learner's optimizer. The first budget that is reached ends the run."""
 
-    SINCE_FORMAT_2 = ("optimizer",)
+    SINCE_FORMAT_2 = ("optimizer", "max_steps", "batch_size", "total_batch_size", "warmup_steps")
 
     epochs: Positive | None = None
     """Passes over the data, by the whole fleet together. With no budget set, it is 1."""
@@ -215,8 +218,14 @@ class Train(Section):
     """End once the fleet has trained on this many tokens."""
     max_rounds: Count | None = None
     """End at this global step. One round merges one fragment."""
-    batch_size: Count = 8
-    """Rows in one optimizer step of one learner, whatever its rank count."""
+    max_steps: Count | None = None
+    """End after the rows that one trainer takes in this many steps of `total_batch_size`."""
+    total_batch_size: Count | None = None
+    """Rows in one step of the whole fleet, which the syncer deals among the learners by their
+    speed. With neither this nor `batch_size`, it is 8, except under `task: custom`."""
+    batch_size: Count | None = None
+    """In place of a total: rows in one step of each learner, whatever its rank count. A larger
+    fleet then takes fewer steps. Under `task: custom` it is 8 unless a batch is named."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Rows in one forward pass of one rank. It changes memory use, never the gradient.
     `auto` fills each pass with as many tokens as fit. With `data.packing: true` it counts
@@ -233,12 +242,14 @@ class Train(Section):
     """`adamw_8bit` keeps a quarter of the state (needs bitsandbytes). `muon` is for the hidden
     matrices, with steps as long as AdamW's, which takes the rest."""
     lr: Number | None = None
-    """The peak learning rate of synchronous training at the fleet's total batch. Unset,
+    """The peak learning rate, as one trainer would take it at the total batch. Unset,
     it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch, and for DPO 2e-5 and 1e-6."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up, over the fleet's progress."""
     warmup: Fraction = 0.03
     """The share of the run over which the rate rises."""
+    warmup_steps: Annotated[Whole, Field(ge=0)] | None = None
+    """In place of `warmup`, that many steps of `total_batch_size`."""
     weight_decay: Number = 0.0
     """Decoupled weight decay, on matrices only."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -247,6 +258,11 @@ class Train(Section):
     """Gradients are clipped to this norm. `null` turns clipping off."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Seeds the initial weights and the order of the rows."""
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        """Those that limit the run, by their keys."""
+        return {key: getattr(self, key) for key in BUDGETS if getattr(self, key)} or {"epochs": 1}
 
 
 class Dpo(Section):
@@ -258,6 +274,8 @@ class Dpo(Section):
 
 class Sync(Section):
     """When and how learners trade deltas with the syncer."""
+
+    SINCE_FORMAT_2 = ("pipeline",)
 
     interval_steps: Count | Literal["auto"] = "auto"
     """Steps of the slowest learner between two merges of a fragment. `auto` is the fewest, from 2
@@ -283,8 +301,9 @@ class Sync(Section):
     ones; 0 overwrites. It loses work. Unset, a learner keeps exactly its unmerged work."""
     quorum: Count | Literal["all"] = 1
     """Pushes that a round needs. With fewer learners than this in the run, training waits."""
-    pipeline: Count = 2
-    """Rounds, on distinct fragments, that may be in flight together."""
+    pipeline: Count | None = None
+    """Rounds, on distinct fragments, that may be in flight together. Unset, it is 2, and as many
+    more as begin during the link's round trip."""
     min_round_interval: Number = 0.0
     """Seconds that must pass between the starts of two rounds."""
     lease_seconds: Positive = 60.0
@@ -307,13 +326,13 @@ class Sync(Section):
 
 
 class Outer(Section):
-    """The syncer's Nesterov step. Setting `lr` or `momentum` also turns off the scaling of the
-    inner rate, and fixes an `auto` interval at 24."""
+    """The syncer's Nesterov step. Setting `lr` or `momentum` selects the manual policy, which is
+    classic DiLoCo: the mean of the deltas, an interval of 24, and `train.lr` as it is."""
 
     lr: Positive | Literal["auto"] = "auto"
-    """The outer learning rate. `auto` is 1, and for an isotropic merge up to 1.5."""
+    """The outer learning rate. `auto` is 1, unless a loop has a schedule of its own."""
     momentum: Fraction | Literal["auto"] = "auto"
-    """The outer momentum. `auto` goes from 0.05 at an interval of 2 to 0.35 at 24."""
+    """The outer momentum. `auto` rises with the fleet and the interval, from 0 to 0.6."""
     merge: Literal["auto", "mean", "isotropic", "rda"] = "auto"
     """`isotropic` makes the singular values of the mean delta equal. `auto` is that, with AdamW
     and automatic rates, and else the `mean`.
@@ -331,7 +350,7 @@ class Outer(Section):
 class Eval(Section):
     """The held-out loss of the merged weights, measured by a learner during the run."""
 
-    SINCE_FORMAT_2 = ("prompts", "max_new_tokens")
+    SINCE_FORMAT_2 = ("prompts", "max_new_tokens", "patience")
 
     every: Annotated[Number, Field(le=1)] = 0.1
     """The share of the run between measurements, at least. 0 turns them off."""
@@ -341,6 +360,9 @@ class Eval(Section):
     """Questions that a language model answers at each measurement, 16 at most."""
     max_new_tokens: Annotated[Count, Field(le=2048)] = 64
     """The length of each such answer, at most."""
+    patience: Count | None = None
+    """End the run after this many measurements in a row that do not beat the best. The export of
+    a finished run is then its best snapshot."""
 
 
 class Snapshots(Section):
@@ -415,7 +437,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.task == "custom":
-            if not (self.train.max_tokens or self.train.max_rounds or self.train.epochs):
+            if not any(getattr(self.train, key) for key in BUDGETS):
                 raise ValueError("task: custom needs train.max_tokens, max_rounds or epochs")
             if self.task_class:
                 raise ValueError("task: custom is your own loop, and takes no task_class")
@@ -429,8 +451,10 @@ class Recipe(Section):
             raise ValueError("data.path is required")
         elif self.model.init == "random" and self.tuning.method != "full":
             raise ValueError("model.init: random needs tuning.method: full")
-        if problem := next(self._misplaced(), None):
+        if problem := next(self._misplaced(), None) or self.batch_problem():
             raise ValueError(problem)
+        if self.eval.patience and not self.eval.every:
+            raise ValueError("eval.patience needs measurements: set eval.every above 0")
         if self.tuning.method == "qlora" and self.train.shard == "fsdp":
             raise ValueError(
                 "tuning.method: qlora cannot be sharded: use lora, or train.shard: ddp"
@@ -470,6 +494,31 @@ class Recipe(Section):
             yield "task: dpo takes neither a task_class nor model.init: random"
         if self.task == "dpo" and self.data and self.data.train_on == "all":
             yield "task: dpo compares answers, and takes no data.train_on: all"
+
+    def batch_problem(self) -> str | None:
+        train = self.train
+        if train.batch_size and train.total_batch_size:
+            return "give train.total_batch_size or train.batch_size, not both"
+        if self.script and train.total_batch_size:
+            return "a script's trainer has its own batch, and takes no train.total_batch_size"
+        for key in ("max_steps", "warmup_steps"):
+            if getattr(train, key) is not None and not self.has_total_batch:
+                return (
+                    f"train.{key} counts steps of the whole fleet, so it needs "
+                    "train.total_batch_size, and no train.batch_size"
+                )
+        return None
+
+    @property
+    def has_total_batch(self) -> bool:
+        """Whether `batch` is for the whole fleet, and not for each learner."""
+        is_default = self.train.batch_size is None and self.task != "custom"
+        return is_default or self.train.total_batch_size is not None
+
+    @property
+    def batch(self) -> int:
+        """Rows in one step of a learner that trains alone."""
+        return self.train.total_batch_size or self.train.batch_size or DEFAULT_BATCH
 
     @property
     def is_language(self) -> bool:
@@ -522,9 +571,10 @@ class Recipe(Section):
     def total_rows(self, rows: int) -> int | None:
         """Rows over all epochs, or None if the data repeats until another budget is spent."""
         train = self.train
-        if not rows or (train.epochs is None and (train.max_tokens or train.max_rounds)):
-            return None
-        return max(1, round(rows * (train.epochs or 1)))
+        limits = [train.max_steps * self.batch] if train.max_steps else []
+        if epochs := train.budgets.get("epochs"):
+            limits.append(max(1, round(rows * epochs)))
+        return min(limits) if rows and limits else None
 
 
 def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

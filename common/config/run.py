@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from skerry.common.errors import SkerryError
 from skerry.common.tensors.layout import Layout
-from .recipe import Mirror, Recipe, keys
+from .recipe import BUDGETS, DEFAULT_BATCH, DEFAULT_PIPELINE, Mirror, Recipe, keys
 
 Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
 
@@ -106,7 +106,7 @@ class Run:
     @property
     def terms(self) -> str:
         """A digest of all that a learner reads only once, at its start."""
-        train = self.recipe.train.model_dump_json(exclude={"epochs", "max_tokens", "max_rounds"})
+        train = self.recipe.train.model_dump_json(exclude=set(BUDGETS))
         return hashlib.sha256(f"{self.id}{train}{self.recipe.sync.blend}".encode()).hexdigest()[:16]
 
     def require_fit(self, other: "Run") -> None:
@@ -125,6 +125,7 @@ class Run:
     def continued_as(self, other: "Run") -> "Run":
         """`other` under this run's identity, and with the defaults under which this run began."""
         recipe = as_in_format_1(other.recipe) if self.format == 1 else other.recipe
+        recipe = with_defaults_of(self.recipe, recipe)
         other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
         self.require_fit(other)
         return dataclasses.replace(other, head=self.head)
@@ -164,6 +165,20 @@ def as_in_format_1(recipe: Recipe, sections: Collection[str] = _FORMAT_1_DEFAULT
             old = _FORMAT_1_DEFAULTS[name]
             changes = {key: it for key, it in old.items() if getattr(section, key) == "auto"}
             recipe = recipe.model_copy(update={name: section.model_copy(update=changes)})
+    return recipe
+
+
+def with_defaults_of(begun: Recipe, recipe: Recipe) -> Recipe:
+    """Version 0.1 stored a batch for each learner and a fixed pipeline, also where the recipe
+    named neither. A run that has them keeps them."""
+    train, sync = recipe.train, recipe.sync
+    if begun.train.batch_size and not (train.batch_size or train.total_batch_size):
+        train = train.model_copy(update={"batch_size": DEFAULT_BATCH})
+    if begun.sync.pipeline and not sync.pipeline:
+        sync = sync.model_copy(update={"pipeline": DEFAULT_PIPELINE})
+    recipe = recipe.model_copy(update={"train": train, "sync": sync})
+    if problem := recipe.batch_problem():
+        raise _misfit(f"it began with a batch for each learner, and {problem}")
     return recipe
 
 

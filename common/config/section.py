@@ -84,7 +84,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     SINCE_FORMAT_2: ClassVar[tuple[str, ...]] = ()
-    """Keys that are stored only when they are set, since a learner of format 1 refuses them."""
+    """Keys that are stored only when they are set, since older learners would refuse them."""
 
     @model_serializer(mode="wrap")
     def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:

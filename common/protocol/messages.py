@@ -63,6 +63,10 @@ class Report:
     evaluated_figures: tuple[Figure, ...] = ()
     evaluated_answers: tuple[str, ...] = ()
     out_of_work: bool = False
+    rows_per_second: float = 0.0
+    busy_rows: int = 0
+    applies_lr_scale: bool = False
+    echo: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Clock:
     progress_per_step: float = 0.0
     at_step: int = 0
     lr_scale: float = 1.0
+    warmup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class Directive:
     keep_rows: int | None
     clock: Clock = field(compare=False)
     evaluate: tuple[int, ...] = ()
+    rows_per_step: int = 0
+    sent_at: float | None = field(default=None, compare=False)
 
 
 class Next(IntEnum):
@@ -140,6 +147,7 @@ class FetchRequest:
     version: int | None
     lane: int = 0
     lanes: int = 1
+    wait: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,6 +178,7 @@ class Order:
     epochs: float | None = None
     max_tokens: int | None = None
     max_rounds: int | None = None
+    max_steps: int | None = None
 
 
 SyncerMessage = Welcome | Directive | Dismissal

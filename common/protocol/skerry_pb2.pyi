@@ -51,7 +51,7 @@ class RollbackRequest(_message.Message):
     def __init__(self, global_step: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("action", "learner", "epochs", "max_tokens", "max_rounds")
+    __slots__ = ("action", "learner", "epochs", "max_tokens", "max_rounds", "max_steps")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNKNOWN: _ClassVar[Order.Action]
@@ -75,12 +75,14 @@ class Order(_message.Message):
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     action: Order.Action
     learner: str
     epochs: float
     max_tokens: int
     max_rounds: int
-    def __init__(self, action: _Optional[_Union[Order.Action, str]] = ..., learner: _Optional[str] = ..., epochs: _Optional[float] = ..., max_tokens: _Optional[int] = ..., max_rounds: _Optional[int] = ...) -> None: ...
+    max_steps: int
+    def __init__(self, action: _Optional[_Union[Order.Action, str]] = ..., learner: _Optional[str] = ..., epochs: _Optional[float] = ..., max_tokens: _Optional[int] = ..., max_rounds: _Optional[int] = ..., max_steps: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("global_step",)
@@ -137,7 +139,7 @@ class Welcome(_message.Message):
     def __init__(self, connection: _Optional[int] = ..., incarnation: _Optional[int] = ..., history_kept: bool = ..., timeline: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use", "dropped_rows", "evaluated_figures", "evaluated_answers", "out_of_work")
+    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use", "dropped_rows", "evaluated_figures", "evaluated_answers", "out_of_work", "rows_per_second", "busy_rows", "applies_lr_scale", "echo")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +160,10 @@ class Report(_message.Message):
     EVALUATED_FIGURES_FIELD_NUMBER: _ClassVar[int]
     EVALUATED_ANSWERS_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_WORK_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BUSY_ROWS_FIELD_NUMBER: _ClassVar[int]
+    APPLIES_LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tokens: int
     cursor: int
@@ -178,7 +184,11 @@ class Report(_message.Message):
     evaluated_figures: _containers.RepeatedCompositeFieldContainer[Figure]
     evaluated_answers: _containers.RepeatedScalarFieldContainer[str]
     out_of_work: bool
-    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ..., dropped_rows: _Optional[int] = ..., evaluated_figures: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ..., evaluated_answers: _Optional[_Iterable[str]] = ..., out_of_work: bool = ...) -> None: ...
+    rows_per_second: float
+    busy_rows: int
+    applies_lr_scale: bool
+    echo: float
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ..., dropped_rows: _Optional[int] = ..., evaluated_figures: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ..., evaluated_answers: _Optional[_Iterable[str]] = ..., out_of_work: bool = ..., rows_per_second: _Optional[float] = ..., busy_rows: _Optional[int] = ..., applies_lr_scale: bool = ..., echo: _Optional[float] = ...) -> None: ...
 
 class Figure(_message.Message):
     __slots__ = ("name", "value")
@@ -189,7 +199,7 @@ class Figure(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate")
+    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate", "rows_per_step", "sent_at")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -202,6 +212,8 @@ class Directive(_message.Message):
     KEEP_ROWS_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_STEP_FIELD_NUMBER: _ClassVar[int]
+    SENT_AT_FIELD_NUMBER: _ClassVar[int]
     revision: int
     train: bool
     draining: bool
@@ -214,7 +226,9 @@ class Directive(_message.Message):
     keep_rows: int
     clock: Clock
     evaluate: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ..., evaluate: _Optional[_Iterable[int]] = ...) -> None: ...
+    rows_per_step: int
+    sent_at: float
+    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ..., evaluate: _Optional[_Iterable[int]] = ..., rows_per_step: _Optional[int] = ..., sent_at: _Optional[float] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("position", "start", "count")
@@ -227,16 +241,18 @@ class Lease(_message.Message):
     def __init__(self, position: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Clock(_message.Message):
-    __slots__ = ("progress", "progress_per_step", "at_step", "lr_scale")
+    __slots__ = ("progress", "progress_per_step", "at_step", "lr_scale", "warmup")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_PER_STEP_FIELD_NUMBER: _ClassVar[int]
     AT_STEP_FIELD_NUMBER: _ClassVar[int]
     LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_FIELD_NUMBER: _ClassVar[int]
     progress: float
     progress_per_step: float
     at_step: int
     lr_scale: float
-    def __init__(self, progress: _Optional[float] = ..., progress_per_step: _Optional[float] = ..., at_step: _Optional[int] = ..., lr_scale: _Optional[float] = ...) -> None: ...
+    warmup: float
+    def __init__(self, progress: _Optional[float] = ..., progress_per_step: _Optional[float] = ..., at_step: _Optional[int] = ..., lr_scale: _Optional[float] = ..., warmup: _Optional[float] = ...) -> None: ...
 
 class Dismissal(_message.Message):
     __slots__ = ("next", "reason")
@@ -287,18 +303,20 @@ class Push(_message.Message):
     def __init__(self, fragment: _Optional[int] = ..., sequence: _Optional[int] = ..., version: _Optional[int] = ..., codec: _Optional[str] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., final: bool = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("connection", "fragment", "version", "lane", "lanes")
+    __slots__ = ("connection", "fragment", "version", "lane", "lanes", "wait")
     CONNECTION_FIELD_NUMBER: _ClassVar[int]
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
     connection: int
     fragment: int
     version: int
     lane: int
     lanes: int
-    def __init__(self, connection: _Optional[int] = ..., fragment: _Optional[int] = ..., version: _Optional[int] = ..., lane: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
+    wait: bool
+    def __init__(self, connection: _Optional[int] = ..., fragment: _Optional[int] = ..., version: _Optional[int] = ..., lane: _Optional[int] = ..., lanes: _Optional[int] = ..., wait: bool = ...) -> None: ...
 
 class FetchFrame(_message.Message):
     __slots__ = ("update", "slab")

@@ -109,7 +109,8 @@ class SyncerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """An Update, then one lane's slabs of its values. Fails with ABORTED if there is nothing newer.
+        """An Update, then one lane's slabs of its values. Fails with ABORTED if there is nothing newer,
+        unless the request waits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -5,6 +5,7 @@ They compress, send, receive and reconnect, and meet the training thread only in
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import random
@@ -13,7 +14,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import grpc
 
@@ -35,8 +35,7 @@ _REPORT_GAP_SECONDS = 0.01
 _BACKOFF_SECONDS = 0.1, 2.0
 _SILENT_SECONDS = 20.0
 _REMINDER_SECONDS = 30.0
-
-_Job = TypeVar("_Job")
+_TRANSFER_ERRORS = grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError
 
 
 class Link:
@@ -63,12 +62,17 @@ class Link:
         self._allocate: Callable[[int], Bytes] = on_disk
         self._channel = Channels(join, self._sync.channels)
         self._closed = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
-            for work in (self._keep_session, self._keep_uploading, self._keep_fetching, self._watch)
-        ]
-        for thread in self._threads:
+        self._failing_since: dict[str, float] = {}
+        """By the kind of transfer."""
+        self._threads: list[threading.Thread] = []
+        for work in (self._keep_session, self._keep_uploading, self._keep_fetching, self._watch):
+            self._start(work)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
+        with self._changed:
             thread.start()
+            self._threads = [it for it in (*self._threads, thread) if it.is_alive()]
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Replica]:
@@ -88,6 +92,15 @@ class Link:
             replica.loaded(holds)
             replica.steps_ahead, self._allocate = steps_ahead, allocate
             replica.rows_per_step = rows_per_step or replica.rows_per_step
+
+    def is_filled_by(self, ranks: int, tokens: int) -> None:
+        """A step needs a row for each rank and that many tokens, to keep this learner busy."""
+        with self._changed:
+            self._replica.ranks, self._replica.busy_tokens = ranks, tokens
+
+    def applies_lr_scale(self) -> None:
+        with self._changed:
+            self._replica.applies_lr_scale = True
 
     def stepped(
         self, tokens: int, seconds: float, loss: float | None, as_planned: bool, usage: Usage
@@ -245,7 +258,7 @@ class Link:
         replica, sent = self._replica, None
 
         def has_news() -> bool:
-            return over.is_set() or (replica.connection is not None and replica.report() != sent)
+            return over.is_set() or (replica.connection is not None and replica.report(0) != sent)
 
         with self._changed:
             hello = replica.hello()
@@ -255,46 +268,52 @@ class Link:
                 self._changed.wait_for(has_news, messages.HEARTBEAT_SECONDS)
                 if over.is_set():
                     return
-                sent = None if replica.connection is None else replica.report()
+                sent = None if replica.connection is None else replica.report(time.monotonic())
             if sent is None:
                 continue
             yield wire.wrap(pb.LearnerMessage, sent)
             time.sleep(_REPORT_GAP_SECONDS)
 
-    def _serve(
-        self, next_job: Callable[[], _Job | None], work: Callable[[Channels, _Job], None]
-    ) -> None:
-        failing_since: float | None = None
+    def _keep_uploading(self) -> None:
+        """Pushes leave in turn, and none waits for the answer to the one before."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed.is_set() or next_job())
-                job, channel = next_job(), self._channel
-            if self._closed.is_set() or job is None:
-                return
-            try:
-                work(channel, job)
-            except (grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError) as error:
-                if isinstance(error, ValueError) and not channel.is_closed:
-                    raise
-                failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since > _SILENT_SECONDS / 2:
-                    cause = channel.explain(error) if isinstance(error, grpc.RpcError) else error
-                    self._remind("transfer", f"A transfer keeps failing. {cause}")
-                self._closed.wait(_BACKOFF_SECONDS[0])
-            else:
-                failing_since = None
-
-    def _keep_uploading(self) -> None:
-        self._serve(self._replica.next_upload, self._upload)
+                self._changed.wait_for(lambda: self._closed.is_set() or self._replica.next_upload())
+                if self._closed.is_set() or (job := self._replica.next_upload()) is None:
+                    return
+                connection, push, payload = job
+                self._replica.upload_began(connection, push)
+                has_left = threading.Event()
+                self._start(functools.partial(self._upload, self._channel, *job, has_left))
+            del job, payload  # A large buffer is freed as soon as its round is applied.
+            has_left.wait()
 
     def _keep_fetching(self) -> None:
-        self._serve(self._replica.next_fetch, self._fetch)
-
-    def _upload(self, channels: Channels, job: tuple[int, messages.Push, Payload]) -> None:
-        connection, push, payload = job
-        transfers.upload(channels, connection, push, payload)
         with self._changed:
-            self._replica.uploaded(connection, push)
+            while not self._closed.is_set():
+                if request := self._replica.next_fetch():
+                    self._replica.fetch_began(request)
+                    self._start(functools.partial(self._fetch, self._channel, request))
+                else:
+                    self._changed.wait()
+
+    def _upload(
+        self,
+        channels: Channels,
+        connection: int,
+        push: messages.Push,
+        payload: Payload,
+        has_left: threading.Event,
+    ) -> None:
+        try:
+            transfers.upload(channels, connection, push, payload, has_left.set)
+            self._failing_since.pop("upload", None)
+        except _TRANSFER_ERRORS as error:
+            self._back_off("upload", channels, error)
+            with self._changing() as replica:
+                replica.upload_failed(connection, push)
+        finally:
+            has_left.set()
 
     def _fetch(self, channels: Channels, request: messages.FetchRequest) -> None:
         def allocate(update: messages.Update, size: int) -> Bytes:
@@ -302,6 +321,22 @@ class Link:
 
         size = self._sizes[request.fragment]
         usual = self._sync.down_codec(self._sync.codecs[-1])
-        update, values = transfers.fetch(channels, request, size, usual, allocate)
+        found = None
+        try:
+            found = transfers.fetch(channels, request, size, usual, allocate)
+            self._failing_since.pop("fetch", None)
+        except _TRANSFER_ERRORS as error:
+            self._back_off("fetch", channels, error)
         with self._changing() as replica:
-            replica.fetched(request, update, values)
+            if found:
+                replica.fetched(request, *found)
+            replica.fetch_ended(request)
+
+    def _back_off(self, kind: str, channels: Channels, error: Exception) -> None:
+        if isinstance(error, ValueError) and not channels.is_closed:
+            raise error
+        now = time.monotonic()
+        if now - self._failing_since.setdefault(kind, now) > _SILENT_SECONDS / 2:
+            cause = channels.explain(error) if isinstance(error, grpc.RpcError) else error
+            self._remind("transfer", f"A transfer keeps failing. {cause}")
+        self._closed.wait(_BACKOFF_SECONDS[0])

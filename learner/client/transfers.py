@@ -7,6 +7,7 @@ of its own, which only the smallest transfers share, so that no heartbeat queues
 import contextlib
 import dataclasses
 import errno
+import itertools
 import os
 import tempfile
 import threading
@@ -87,15 +88,25 @@ def _next(stream: Iterator[Any]) -> Any:
     return frame
 
 
-def upload(channels: Channels, connection: int, push: Push, payload: Payload) -> None:
+def upload(
+    channels: Channels,
+    connection: int,
+    push: Push,
+    payload: Payload,
+    has_left: Callable[[], None] = lambda: None,
+) -> None:
+    """Calls `has_left` once the last slab is on its way, and returns when the syncer has it."""
     count = slabs.count(payload.codec, payload.values)
     stubs = channels.lanes(count)
+    ended_lanes = itertools.count(1)
 
     def frames(lane: int) -> Iterator[pb.UploadFrame]:
         """gRPC runs each lane in a thread of its own, so slabs are packed while others travel."""
         yield wire.wrap(pb.UploadFrame, push, connection=connection)
         for index in range(lane, count, len(stubs)):
             yield pb.UploadFrame(slab=slabs.pack(payload, index))
+        if next(ended_lanes) == len(stubs):
+            has_left()
 
     with _calls(stub.Upload.future(frames(lane)) for lane, stub in enumerate(stubs)) as calls:
         for call in calls:

@@ -53,6 +53,10 @@ class Plan:
     progress: float = 0.0
     """The fleet's progress at the middle of that step."""
     lr_scale: float = 1.0
+    warmup: float | None = None
+    """The share of the run that `train.warmup_steps` take, if the recipe has those."""
+    rows_per_step: int = 0
+    """This learner's batch. A last step may have fewer."""
     is_late: bool = False
     """Rounds had been merged when this incarnation began."""
     finished: bool = False
@@ -62,6 +66,7 @@ class Plan:
 class Measurement:
     """What a learner finds when a plan asks it to score the anchor."""
 
-    loss: float
+    loss: float | None = None
+    """None if there was nothing to score. A model that has diverged gives NaN."""
     figures: dict[str, float] = field(default_factory=dict)
     answers: tuple[str, ...] = ()

@@ -17,11 +17,12 @@ from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer
 from .plan import Apply, Encode, Fetched, Measurement, Plan
 from .rows import RowQueue, spans
+from .speed import Speed
 
 # Downloads stop this far ahead of a training thread that is not applying them.
 _INBOX_UPDATES = 8
 _INBOX_UPDATES_WHILE_LOADING = 32
-_SMOOTHING = 0.3
+_MOST_FETCHES = 8
 _BAD_LOSS_STEPS = 10
 """For how long a loss that is not finite is reported."""
 
@@ -44,6 +45,14 @@ class _Fragment:
     inbox: list[tuple[messages.Update, Payload]] = field(default_factory=list)
     last_push: messages.Push | None = None
     open: _Open | None = None
+    fetch: messages.FetchRequest | None = None
+    """The request that is under way."""
+
+    @property
+    def awaits_merge(self) -> bool:
+        """Whether it has a push that no version which has arrived holds."""
+        resolved = self.inbox[-1][0].resolved if self.inbox else 0
+        return self.open is not None and self.open.push.sequence > resolved
 
     @property
     def newest(self) -> int | None:
@@ -60,18 +69,21 @@ class Replica:
         """
         self._identity = hello
         self._recipe = recipe
-        self.rows_per_step = recipe.train.batch_size if uses_rows else 0
+        self.rows_per_step = recipe.batch if uses_rows else 0
         self._fragments = [_Fragment(0 if held else None) for held in holds]
         self._seen = (0, 0)
         self._heard_at = 0.0
-        self._step_seconds = 0.0
-        self._timed_steps = 0
+        self._sent_at: float | None = None
+        self._speed, self._rows_in_step = Speed(), 0
         self._boundaries = 0
         self._leaving = self._is_out_of_work = False
         self.connection: int | None = None
         self.steps_ahead = 1
         """For how many steps after its own a plan names the likely rows."""
         self.usage: Usage = 0, None
+        self.ranks, self.busy_tokens = 1, 0
+        """A step fills this learner if it has a row for each rank, and that many tokens."""
+        self.applies_lr_scale = False
         self.has_news = False
         """Something has arrived since the last boundary."""
         self._begin(0)
@@ -85,7 +97,7 @@ class Replica:
         self._steps = self._tokens = self.dropped_rows = 0
         self._loss: float | None = None
         self._bad_loss_until = 0
-        self._measurement = Measurement(math.nan)
+        self._measurement = Measurement()
         self._rows = RowQueue()
         self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
         for fragment in self._fragments:
@@ -106,25 +118,28 @@ class Replica:
         self._seen = welcome.timeline, welcome.revision
 
     def disconnected(self) -> None:
-        self.connection = None
+        self.connection = self._sent_at = None
+        for fragment in self._fragments:
+            fragment.fetch = None
 
     def direct(self, directive: messages.Directive, now: float) -> None:
         self.has_news = self.has_news or directive != self._directive
-        self._directive, self._heard_at = directive, now
+        self._directive, self._heard_at, self._sent_at = directive, now, directive.sent_at
+        self.rows_per_step = directive.rows_per_step or self.rows_per_step
         self._join_at = self._join_at or directive.versions
         self._saw(directive.revision)
         self._rows.update(directive.leases, directive.keep_rows)
 
-    def report(self) -> messages.Report:
+    def report(self, now: float) -> messages.Report:
         asked = self._directive.evaluate if self._directive else ()
         is_asked = asked and sum(asked) == self._evaluated[0]
-        found = self._measurement if is_asked else Measurement(math.nan)
+        found = self._measurement if is_asked else Measurement()
         figures = [messages.Figure(*it) for it in found.figures.items() if math.isfinite(it[1])]
         return messages.Report(
             steps=self._steps,
             tokens=self._tokens,
             cursor=self._rows.cursor,
-            step_seconds=self._step_seconds,
+            step_seconds=self._speed.step_seconds,
             loss=math.inf if self._steps < self._bad_loss_until else self._loss,
             ready=self._ready,
             idle=not self._in_step,
@@ -141,6 +156,10 @@ class Replica:
             evaluated_figures=tuple(figures[: messages.MAX_FIGURES]),
             evaluated_answers=tuple(it[: messages.MAX_ANSWER_LENGTH] for it in found.answers),
             out_of_work=self._is_out_of_work,
+            rows_per_second=self._speed.rows_per_second,
+            busy_rows=max(self.ranks, round(self._speed.rows_holding(self.busy_tokens))),
+            applies_lr_scale=self.applies_lr_scale,
+            echo=None if self._sent_at is None else self._sent_at + now - self._heard_at,
         )
 
     @property
@@ -153,20 +172,39 @@ class Replica:
         return "the run is paused, or waits for more learners. `skerry status` tells which"
 
     def next_fetch(self) -> messages.FetchRequest | None:
-        """The request for the fragment that is furthest behind."""
+        """The request for the fragment that is furthest behind, or else for a push's broadcast.
+
+        Whole fragments come one at a time. Requests that wait leave room for one that need not.
+        """
         if self.connection is None or self._directive is None:
             return None
-        limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
-        behind = [
-            (-1 if it.newest is None else it.newest, index)
-            for index, it in enumerate(self._fragments)
-            if (it.newest is None or it.newest < self._directive.versions[index])
-            and len(it.inbox) < limit
-        ]
-        if not behind:
+        under_way = [it.fetch for it in self._fragments if it.fetch]
+        if len(under_way) >= _MOST_FETCHES or any(it.version is None for it in under_way):
             return None
-        index = min(behind)[1]
-        return messages.FetchRequest(self.connection, index, self._fragments[index].newest)
+        limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
+        may_wait = sum(it.wait for it in under_way) < _MOST_FETCHES - 1
+        requests = []
+        for index, fragment in enumerate(self._fragments):
+            held = fragment.newest
+            is_behind = held is None or held < self._directive.versions[index]
+            is_wanted = is_behind or (may_wait and fragment.awaits_merge)
+            if is_wanted and not fragment.fetch and len(fragment.inbox) < limit:
+                requests.append(
+                    messages.FetchRequest(self.connection, index, held, wait=not is_behind)
+                )
+        return min(
+            requests,
+            key=lambda it: (it.wait, -1 if it.version is None else it.version),
+            default=None,
+        )
+
+    def fetch_began(self, request: messages.FetchRequest) -> None:
+        self._fragments[request.fragment].fetch = request
+
+    def fetch_ended(self, request: messages.FetchRequest) -> None:
+        """After `fetched`, or after a failure."""
+        if self._fragments[request.fragment].fetch is request:
+            self._fragments[request.fragment].fetch = None
 
     def fetched(
         self, request: messages.FetchRequest, update: messages.Update, values: Payload
@@ -190,9 +228,14 @@ class Replica:
                 return self.connection, it.push, it.payload
         return None
 
-    def uploaded(self, connection: int, push: messages.Push) -> None:
+    def upload_began(self, connection: int, push: messages.Push) -> None:
         if (it := self._fragments[push.fragment].open) and it.push is push:
             it.sent_on = connection
+
+    def upload_failed(self, connection: int, push: messages.Push) -> None:
+        it = self._fragments[push.fragment].open
+        if it and it.push is push and it.sent_on == connection:
+            it.sent_on = None
 
     def _saw(self, revision: int) -> None:
         self._seen = self._seen[0], max(self._seen[1], revision)
@@ -211,10 +254,7 @@ class Replica:
     def stepped(
         self, tokens: int, seconds: float, loss: float | None, as_planned: bool = True
     ) -> None:
-        # A first step pays for warm-up and compilation, so the second replaces it.
-        self._timed_steps += 1
-        weight = 1.0 if self._timed_steps <= 2 else _SMOOTHING
-        self._step_seconds += weight * (max(seconds, 1e-6) - self._step_seconds)
+        self._speed.stepped(self._rows_in_step, tokens, seconds)
         if not self._in_step:
             return  # The step began in an incarnation that has ended.
         self._steps += 1
@@ -253,6 +293,7 @@ class Replica:
         may_train = directive.train and in_touch and not self._leaving
         rows = self._rows.take(self.rows_per_step) if may_train else ()
         self._in_step = may_train and (bool(rows) or not self.rows_per_step)
+        self._rows_in_step = sum(stop - start for start, stop in rows)
         clock = directive.clock
         ahead = clock.progress_per_step * (self._steps - clock.at_step + 0.5)
         return Plan(
@@ -265,6 +306,8 @@ class Replica:
             likely_next_rows=spans(self._rows.peek(self.steps_ahead * self.rows_per_step)),
             progress=1.0 if directive.finished else min(1.0, clock.progress + ahead),
             lr_scale=clock.lr_scale,
+            warmup=clock.warmup,
+            rows_per_step=self.rows_per_step,
             is_late=any(self._join_at or ()),
             finished=directive.finished and self._holds(directive.versions),
         )
@@ -275,7 +318,8 @@ class Replica:
 
     def evaluated(self, global_step: int, found: Measurement, seconds: float) -> None:
         if self._ready:
-            loss = None if math.isnan(found.loss) else found.loss
+            # NaN equals nothing, so a report that held it would always seem new.
+            loss = math.inf if math.isnan(found.loss or 0) else found.loss
             self._evaluated, self.has_news = (global_step, loss, seconds), True
             self._measurement = found
 

@@ -8,6 +8,9 @@ from skerry.common.config.optimizer import InnerOptimizer
 CAP = 0.8
 """The share of a device that a step may fill. The rest absorbs fragmentation."""
 
+BUSY_TOKENS = 1024
+"""A pass with fewer leaves a GPU partly idle."""
+
 STATE_CAP = 0.6
 """The share that weights and optimizer may fill, so that activations have room."""
 

@@ -51,8 +51,8 @@ def measure(trainer: Any) -> Measurement:
         if name.startswith("eval_") and isinstance(value, int | float)
         if not name.endswith(("runtime", "_per_second", "_time", "num_tokens"))
     }
-    losses = [it for name, it in figures.items() if name.endswith("loss")] or [math.nan]
-    loss = figures.pop("loss", sum(losses) / len(losses))
+    losses = [it for name, it in figures.items() if name.endswith("loss")]
+    loss = figures.pop("loss", sum(losses) / len(losses) if losses else None)
     return Measurement(-figures["reward"] if "reward" in figures else loss, figures)
 
 

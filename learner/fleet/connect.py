@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 import time
 from collections.abc import Iterable
@@ -24,6 +23,7 @@ from skerry.learner.client.link import Link
 from skerry.learner.core.plan import Fetched, Measurement, Plan
 from skerry.learner.device.memory import UsageMeter
 from skerry.learner.device.ranks import Ranks
+from skerry.learner.device.sizing import BUSY_TOKENS
 from skerry.learner.weights import fragments
 from .joining import JoinRequest, join_run
 from .preemption import FLUSH_SECONDS, PreemptionSignal
@@ -52,8 +52,13 @@ class Fleet:
         self._schedulers: list[FleetScheduler] = []
         self._sampler: LedgerSampler | None = None
         if request.wants_sampler:
-            seed, batch_size = recipe.train.seed, recipe.train.batch_size
-            self._sampler = LedgerSampler(request.rows, seed, batch_size, ranks)
+            self._sampler = LedgerSampler(request.rows, recipe.train.seed, ranks)
+        elif recipe.task == "custom" and recipe.has_total_batch:
+            raise SkerryError(
+                "This run deals train.total_batch_size among its learners, so a loop must take "
+                "its batches from fleet.sampler: call connect() with rows=len(dataset). For a "
+                "trainer or a loop with a batch of its own, leave that key out."
+            )
         self._leave_by: float | None = None
         if request.name:
             check_name(request.name)
@@ -66,6 +71,8 @@ class Fleet:
             self._link = self._link or Link(*where, holds)
             ahead = STEPS_AHEAD if self._sampler else 1
             self._link.loaded(holds, self._weights.copier.allocate, ahead, request.rows_per_step)
+            on_gpu = self._weights.device.type == "cuda"
+            self._link.is_filled_by(ranks.size, ranks.size * BUSY_TOKENS if on_gpu else 0)
         self._preemption = PreemptionSignal(request.signals)
         Fleet._latest = self if recipe.script else None
         try:
@@ -100,6 +107,8 @@ class Fleet:
 
         Its present rates are the peak. They are set now and by each `step`, from `progress`.
         """
+        if self._link:
+            self._link.applies_lr_scale()
         self._schedulers.append(FleetScheduler(optimizer, self._recipe, self._plan))
         return self._schedulers[-1]
 
@@ -204,7 +213,7 @@ class Fleet:
             self._evaluate(plan.evaluate)
 
     def _evaluate(self, global_step: int) -> None:
-        began, found = time.monotonic(), Measurement(math.nan)
+        began, found = time.monotonic(), Measurement()
         if self._measure:
             with self._weights.at_anchor():
                 found = self._measure(self._eval_rows)
@@ -269,8 +278,9 @@ def connect(
         raise SkerryError(f"rows must be the length of the data set, not {rows}.")
     train = request.description.run.recipe.train
     if not (rows or train.max_tokens or train.max_rounds):
+        budget = next(iter(train.budgets))
         raise SkerryError(
-            "This run's budget is train.epochs, so connect() needs rows=len(dataset)."
+            f"This run's budget is train.{budget}, so connect() needs rows=len(dataset)."
         )
     request = dataclasses.replace(request, rows=rows or 0, wants_sampler=bool(rows))
     return Fleet(model, optimizer, request, ranks)

@@ -21,8 +21,8 @@ class LedgerSampler:
     and not counted, and the planned rows come in a later step.
     """
 
-    def __init__(self, rows: int, seed: int, batch_size: int, ranks: Ranks) -> None:
-        self._order, self._batch_size, self._ranks = RowOrder(rows, seed), batch_size, ranks
+    def __init__(self, rows: int, seed: int, ranks: Ranks) -> None:
+        self._order, self._ranks = RowOrder(rows, seed), ranks
         self._handed: deque[list[int]] = deque()
         self.plan = Plan()
 
@@ -40,7 +40,8 @@ class LedgerSampler:
             return
         yield [row for span in self.plan.rows for row in range(*span)]
         ahead = (row for span in self.plan.likely_next_rows for row in range(*span))
-        while len(batch := list(itertools.islice(ahead, self._batch_size))) == self._batch_size:
+        size = self.plan.rows_per_step
+        while len(batch := list(itertools.islice(ahead, size))) == size:
             yield batch
 
     def _next_batch(self) -> list[int] | None:

@@ -12,13 +12,14 @@ from skerry.learner.core.plan import Plan
 _FIRST_STEP = 0.01
 
 
-def learning_rate(recipe: Recipe, progress: float) -> float:
-    """The learning rate of synchronous training at this progress."""
+def learning_rate(recipe: Recipe, progress: float, warmup: float | None = None) -> float:
+    """One trainer's learning rate at this progress. `warmup` replaces the recipe's share."""
     train = recipe.train
-    if progress < train.warmup:
+    warmup = train.warmup if warmup is None else warmup
+    if progress < warmup or warmup >= 1:
         # A budget of tokens gives no progress until a step has been counted.
-        return recipe.peak_lr * (progress / train.warmup or _FIRST_STEP)
-    rest = min(1.0, (progress - train.warmup) / (1 - train.warmup))
+        return recipe.peak_lr * (progress / warmup or _FIRST_STEP)
+    rest = min(1.0, (progress - warmup) / (1 - warmup))
     shapes = {"cosine": (1 + math.cos(math.pi * rest)) / 2, "linear": 1 - rest, "constant": 1.0}
     return recipe.peak_lr * shapes[train.schedule]
 
@@ -32,11 +33,12 @@ class Schedule:
         """The rate for a step. `is_cold` says that the optimizer has no state yet."""
         cold_steps = self._recipe.optimizer.cold_steps
         # A learner that starts with the run, or during its warm-up, needs no ramp of its own.
-        if is_cold and plan.is_late and plan.progress > self._recipe.train.warmup:
+        warmup = self._recipe.train.warmup if plan.warmup is None else plan.warmup
+        if is_cold and plan.is_late and plan.progress > warmup:
             self._ramp_steps_left = cold_steps
         self._ramp_steps_left = max(0, self._ramp_steps_left - 1)
         ramp = 1 - self._ramp_steps_left / cold_steps
-        return learning_rate(self._recipe, plan.progress) * plan.lr_scale * ramp
+        return learning_rate(self._recipe, plan.progress, warmup) * plan.lr_scale * ramp
 
 
 class FleetScheduler(LRScheduler):

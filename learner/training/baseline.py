@@ -19,7 +19,7 @@ class Baseline:
 
     def __init__(self, recipe: Recipe, rows: int, checkpoints: Checkpoints, ranks: Ranks) -> None:
         self._ranks, self.checkpoints = ranks, checkpoints
-        self._batch = recipe.train.batch_size
+        self._batch, self._warmup_steps = recipe.batch, recipe.train.warmup_steps
         self._max_rows = recipe.total_rows(rows) or math.inf
         self._max_tokens = recipe.train.max_tokens or math.inf
         steps_per_round = recipe.longest_interval / recipe.fragments(checkpoints.parameters)
@@ -38,7 +38,10 @@ class Baseline:
     def plan(self) -> Plan:
         rows = self._span(self.rows)
         progress = min(1.0, self._progress(0.5))
-        return Plan(rows=(rows,), likely_next_rows=(self._span(rows[1]),), progress=progress)
+        following = (self._span(rows[1]),)
+        return Plan(
+            rows=(rows,), likely_next_rows=following, progress=progress, warmup=self._warmup()
+        )
 
     def step(self, tokens: int, loss: float | None = None) -> None:
         self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]
@@ -51,6 +54,17 @@ class Baseline:
             self._saved_at = time.monotonic()
             if must_leave:
                 raise RetryableError(f"Stopped at step {self.steps}. The same command resumes.")
+
+    def _warmup(self) -> float | None:
+        """The share of the run that `train.warmup_steps` take."""
+        if self._warmup_steps is None:
+            return None
+        per_step = max(
+            self._batch / self._max_rows,
+            self.tokens / max(1, self.steps) / self._max_tokens,
+            1 / self._max_steps,
+        )
+        return self._warmup_steps * per_step if per_step else float(self._warmup_steps > 0)
 
     def _span(self, start: int) -> tuple[int, int]:
         return start, int(min(start + self._batch, self._max_rows))

@@ -66,7 +66,9 @@ class Checkpoints:
     def save(self, steps: int, rows: int, tokens: int) -> None:
         """Every rank calls it. The last checkpoint stays until all have written this one."""
         if self._writes:
-            tensors = {f"weight/{name}": it for name, it in self._named.items()}
+            tensors: dict[str, torch.Tensor] = {
+                f"weight/{name}": it for name, it in self._named.items()
+            }
             for name, stepped in self._stepped.items():
                 for key, value in self._optimizer.state.get(stepped, {}).items():
                     # 8-bit AdamW counts steps in an int, and all its weights share their code maps.

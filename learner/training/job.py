@@ -1,6 +1,7 @@
 """Loads what the recipe names and trains it, in a fleet or as the baseline."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -13,7 +14,7 @@ from skerry.common import documents
 from skerry.common.config import cache
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
-from skerry.common.config.run import Description, Run, Spec
+from skerry.common.config.run import Description, Run, Spec, with_defaults_of
 from skerry.common.config.run_dir import BaselineResult, RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import progress
@@ -47,8 +48,9 @@ class Job:
     def __init__(self, inputs: RunInputs, ranks: Ranks, memory: DeviceMemory) -> None:
         self.task, self.recipe, self.ranks = task_for(inputs), inputs.run.recipe, ranks
         self.dataset, self.held_out = self.task.training_rows(), self.task.held_out_rows()
-        if self.recipe.eval.prompts and self.held_out is None:
-            raise SkerryError("eval.prompts needs held-out rows: set data.holdout_rows.")
+        for key in ("prompts", "patience"):
+            if getattr(self.recipe.eval, key) and self.held_out is None:
+                raise SkerryError(f"eval.{key} needs held-out rows: set data.holdout_rows.")
         self._prepared = prepared = self.task.prepare(ranks, memory)
         self.objective, self.placed = prepared.objective, prepared.placed
         self.longest, self.notes = prepared.longest, tuple(self.task.notes())
@@ -89,7 +91,8 @@ class Job:
     def measure(self, rows: int) -> Measurement:
         assert self.held_out is not None
         found = held_out.score(self.passes, self.held_out, rows)
-        return Measurement(found.loss, found.figures, self.task.answers(self._prepared))
+        loss = found.loss if found.targets else None
+        return Measurement(loss, found.figures, self.task.answers(self._prepared))
 
 
 def join_fleet(
@@ -134,8 +137,10 @@ def train_alone(recipe: Recipe, directory: RunDir, trust: bool) -> None:
         def claim() -> Run:
             new = new_run("baseline", recipe)
             stack.enter_context(directory.locked())
-            if directory.run_file.exists() and directory.read().kind != "baseline":
-                directory.continuation(new)
+            if directory.run_file.exists():
+                if (old := directory.read()).kind != "baseline":
+                    directory.continuation(new)
+                new = dataclasses.replace(new, recipe=with_defaults_of(old.recipe, recipe))
             if directory.baseline_result() and directory.continuation(new) != directory.read():
                 raise SkerryError(f"{directory.path} holds the baseline of another recipe.")
             return new

@@ -14,8 +14,6 @@ from .passes import DOES_NOT_FIT, Passes
 
 _HOST_TOKENS, _HOST_BYTES = 4096, 5 << 28
 """A CPU gains nothing from a larger pass than either."""
-_BUSY_TOKENS = 1024
-"""Smaller passes leave a GPU more idle than checkpointing costs."""
 
 
 def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatch:
@@ -23,7 +21,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
     train, length = recipe.train, prepared.longest
     choices = [False, True] if passes.may_checkpoint else [train.gradient_checkpointing is True]
     choices = [it and passes.objective.can_checkpoint for it in choices]
-    most = math.ceil(train.batch_size / passes.ranks.size)
+    most = math.ceil(recipe.batch / passes.ranks.size)
     if train.micro_batch_size != "auto":
         # It counts sequences, of which each may hold several rows if the recipe asks for packing.
         counts_sequences = (
@@ -39,7 +37,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
         return MicroBatch(given.rows, given.tokens, choices[0])
     for checkpointed in choices:
         rows = _rows_that_fit(recipe, passes, prepared, most, checkpointed)
-        if rows == most or rows * length >= _BUSY_TOKENS:
+        if rows == most or rows * length >= sizing.BUSY_TOKENS:
             break
     tokens = max(1, rows) * length
     if not passes.memory.can_probe:

@@ -3,25 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 
-from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe import BUDGETS, Recipe
 from skerry.common.errors import SkerryError, listed
 from skerry.common.protocol.messages import Action, Clock, Order
+from .batches import speeds
 from .peers import Peer
 from .records import Steered
 from .state import RunState
-
-
-def step_rates(peers: Sequence[Peer]) -> dict[str, float]:
-    """Steps a second. A learner that has not finished a step is taken to be an average one."""
-    known = {p.name: 1 / p.report.step_seconds for p in peers if p.report.step_seconds}
-    usual = sum(known.values()) / len(known) if known else 1.0
-    return {peer.name: known.get(peer.name, usual) for peer in peers}
-
-
-def effective_size(peers: Sequence[Peer]) -> float:
-    """1 / the sum of the squared weights."""
-    rates = step_rates(peers).values()
-    return sum(rates) ** 2 / sum(rate**2 for rate in rates) if peers else 1.0
 
 
 class Budget:
@@ -57,28 +45,25 @@ class Budget:
             return False
         return not any(peer.rows_ahead for peer in peers)
 
-    def steps_per_learner(self, peers: Sequence[Peer]) -> float:
-        """The length of the whole run, if these learners share it equally."""
-        per_step = max(self._row_progress(), self._token_progress(peers))
-        return 1 / (per_step * len(peers)) if per_step and peers else math.inf
+    def run_rows(self, peers: Collection[Peer]) -> float:
+        """The rows of the whole run, as far as they can be told."""
+        per_row = max(self._row_progress(), self._token_progress(peers))
+        return 1 / per_row if per_row else math.inf
 
     def clocks(
-        self, peers: Collection[Peer], working: Sequence[Peer], lr_scale: float
+        self, peers: Collection[Peer], working: Sequence[Peer], lr_scale: float, interval: int
     ) -> dict[str, Clock]:
-        progress, per_step = self._leading(peers, working)
-        if not per_step and self._train.max_rounds:
+        progress, per_row = self._leading(peers, working)
+        if not per_row and self._train.max_rounds:
             progress += 0.5 / self._train.max_rounds  # The middle of the round to come.
-        rates = step_rates(working)
-        fleet_rate = sum(rates.values())
-        return {
-            peer.name: Clock(
-                min(progress, 1.0),
-                per_step * fleet_rate / rates[peer.name] if peer.name in rates else 0.0,
-                peer.steps,
-                lr_scale,
-            )
-            for peer in peers
-        }
+        progress, warmup = min(progress, 1.0), self._warmup(working, interval)
+        each = speeds(working)
+        fleet_speed, clocks = sum(each.values()), {}
+        for peer in peers:
+            own = min(1 - progress, per_row * peer.rows_per_step)  # The last step may be short.
+            per_step = own * fleet_speed / each[peer.name] if peer.name in each else 0.0
+            clocks[peer.name] = Clock(progress, per_step, peer.steps, lr_scale, warmup)
+        return clocks
 
     def progress(self, peers: Collection[Peer]) -> float:
         is_whole = self._state.finished and not self._state.stopping
@@ -86,21 +71,31 @@ class Budget:
 
     def seconds_left(self, peers: Collection[Peer], seconds_per_round: float) -> float | None:
         """The time left, at the speed of the learners that are training now."""
-        training = [peer for peer in peers if peer.report.step_seconds and not peer.report.idle]
-        progress, per_step = self._leading(peers, training)
-        speed = per_step * sum(step_rates(training).values())
+        training = [peer for peer in peers if peer.rows_per_second and not peer.report.idle]
+        progress, per_row = self._leading(peers, training)
+        speed = per_row * sum(speeds(training).values())
         by_work = max(0.0, 1 - progress) / speed if speed else math.inf
         seconds = min(by_work, self.rounds_left() * seconds_per_round)
         return seconds if training and math.isfinite(seconds) else None
 
+    def steps_in_rounds(self, interval: int) -> float:
+        """The steps of the fleet that `train.max_rounds` allows."""
+        return (self._train.max_rounds or math.inf) * interval / len(self._state.versions)
+
+    def _warmup(self, peers: Collection[Peer], interval: int) -> float | None:
+        """The share of the run that `train.warmup_steps` take. All of it, while that is unknown."""
+        if not self._train.warmup_steps:
+            return self._train.warmup_steps
+        steps = min(self.run_rows(peers) / self._recipe.batch, self.steps_in_rounds(interval))
+        return self._train.warmup_steps / steps if math.isfinite(steps) else 1.0
+
     def _leading(self, peers: Collection[Peer], working: Sequence[Peer]) -> tuple[float, float]:
-        """The progress, and what one step of one learner adds to it."""
+        """The progress, and what one row adds to it."""
         state, train = self._state, self._train
         candidates = [(state.global_step / (train.max_rounds or math.inf), 0.0)]
         if self.total_rows:
             rows = state.ledger.merged + sum(p.member.rows_between(0, p.cursor) for p in peers)
-            left = max(0.0, 1 - rows / self.total_rows)  # The last step may be a short one.
-            candidates.append((rows / self.total_rows, min(left, self._row_progress())))
+            candidates.append((rows / self.total_rows, self._row_progress()))
         if train.max_tokens:
             tokens = self._tokens(peers)
             candidates.append((tokens / train.max_tokens, self._token_progress(working)))
@@ -111,11 +106,15 @@ class Budget:
         return self._state.merged_tokens + unmerged
 
     def _row_progress(self) -> float:
-        return min(1.0, self._train.batch_size / (self.total_rows or math.inf))
+        return 1 / (self.total_rows or math.inf)
 
-    def _token_progress(self, peers: Sequence[Peer]) -> float:
-        tokens_per_step = sum(p.tokens for p in peers) / max(1, sum(p.steps for p in peers))
-        return tokens_per_step / (self._train.max_tokens or math.inf)
+    def _token_progress(self, peers: Collection[Peer]) -> float:
+        if not self._train.max_tokens:
+            return 0.0
+        tokens, rows = sum(p.tokens for p in peers), sum(p.rows_trained for p in peers)
+        if not rows and self._state.ledger.merged:
+            tokens, rows = self._state.merged_tokens, self._state.ledger.merged
+        return tokens / max(1, rows) / self._train.max_tokens
 
 
 def record_for(order: Order, recipe: Recipe, state: RunState) -> Steered:
@@ -140,16 +139,14 @@ def record_for(order: Order, recipe: Recipe, state: RunState) -> Steered:
 
 
 def _extension(order: Order, recipe: Recipe) -> Steered:
-    train = recipe.train
-    epochs = train.epochs or (None if train.max_tokens or train.max_rounds else 1)
-    budgets = {"epochs": epochs, "max_tokens": train.max_tokens, "max_rounds": train.max_rounds}
-    wanted = {key: value for key in budgets if (value := getattr(order, key)) is not None}
-    present = ", ".join(f"train.{key} {value:,}" for key, value in budgets.items() if value)
+    budgets = recipe.train.budgets
+    wanted = {key: value for key in BUDGETS if (value := getattr(order, key)) is not None}
+    present = ", ".join(f"train.{key} {value:,}" for key, value in budgets.items())
     if not wanted:
         raise SkerryError(f"give a new total. The budget is {present}.")
     for key, value in wanted.items():
-        if not (current := budgets[key]):
+        if not (current := budgets.get(key)):
             raise SkerryError(f"train.{key} does not limit this run. Its budget is {present}.")
         if not current < value < (1e6 if key == "epochs" else 2**62):
             raise SkerryError(f"give the new total, which must be above train.{key} {current:,}.")
-    return Steered("extend", order.epochs, order.max_tokens, order.max_rounds)
+    return Steered("extend", **wanted)

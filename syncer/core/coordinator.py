@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from skerry.common.config.run import Run, Spec
 from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer, wire_size
-from . import learning_rates, leasing, pacing, screening
-from .budget import Budget, effective_size
-from .evaluation import Evaluation
+from . import batches, leasing, pacing, policy, screening
+from .budget import Budget
+from .evaluation import NOT_FINITE, Evaluation
 from .membership import Membership
-from .peers import SILENT_SECONDS, FleetView, HeldPush, Peer
+from .peers import SILENT_SECONDS, Batch, FleetView, HeldPush, Peer
 from .records import Ended, Entry, Finished, Joined, Merged, Record, Started, Steered
 from .rounds import Rounds
 from .state import RunState
@@ -47,7 +47,9 @@ class Coordinator:
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
         self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
-        self.view = FleetView(now, run.recipe.longest_interval, run.recipe.sync.codecs[0])
+        interval, batch = run.recipe.longest_interval, Batch(state.batch_rows or run.recipe.batch)
+        rates = state.policy or policy.resolve(run.recipe, policy.Conditions(interval=interval))
+        self.view = FleetView(now, interval, run.recipe.sync.codecs[0], 1, rates, batch)
         self.order: Steered | None = None
         """Accepted, and not yet committed."""
         self._timeline, self._sizes = timeline, spec.layout.sizes
@@ -71,6 +73,8 @@ class Coordinator:
             peer.away_at = now if report.idle else peer.away_at
             peer.has_bad_loss = report.loss is not None and peer.report.loss is None
             peer.saw(report, now)
+            if report.echo is not None and 0 <= now - report.echo < math.inf:
+                peer.echoed(now - report.echo)
 
     def lacks(self, connection: int, push: messages.Push) -> bool:
         peer = self.members.connected.get(connection)
@@ -89,7 +93,7 @@ class Coordinator:
         peer.saw(push, now)
         if (asked_at := peer.asked_at.pop(push.fragment, now)) < peer.away_at:
             return
-        seconds = now - asked_at
+        seconds = max(0.0, now - asked_at)
         weight = 0.3 if peer.answer_seconds else 1
         peer.answer_seconds += weight * (seconds - peer.answer_seconds)
         peer.answer_bytes += weight * (wire_size(push.codec, payload.values) - peer.answer_bytes)
@@ -202,22 +206,34 @@ class Coordinator:
             hold = "learners to reconnect"
         elif len(staying) < needed and not spent and not any(p.report.leaving for p in peers):
             hold = f"learners: {len(staying)} of the {needed} needed are ready"
+        batch = self._deal(peers, working)
         self._lease_targets = None
         if train and self.budget.rows_per_epoch:
             self._lease_targets = leasing.LeaseTargets(
                 self.recipe, self.budget, self.state.ledger, working
             )
-        run_steps = self.budget.steps_per_learner(staying)
+        run_steps = self.budget.run_rows(staying) / batch.rows if staying else math.inf
         setter = pacing.pace_setter(active)
-        timing = pacing.Timing.of(setter) if setter else None
+        timing = pacing.Timing.of(setter, active) if setter else None
         interval, codec = pacing.choose(self.recipe, self._sizes, run_steps, timing)
-        size, progress = effective_size(working), self.budget.progress(peers)
-        lr_scale = learning_rates.inner_scale(self.recipe, size, interval, progress)
+        progress = self.budget.progress(peers)
+        conditions = policy.Conditions(
+            learners=batches.effective_size(working),
+            interval=interval,
+            delay_steps=timing.round_trip_steps / 2 if timing else 0.0,
+            progress=progress,
+            batch_factor=batches.rate_factor(self.recipe, batch),
+            applies_factor=self.recipe.task != "custom"
+            or all(peer.report.applies_lr_scale for peer in active if peer.steps),
+        )
+        rates = policy.resolve(self.recipe, conditions)
         return FleetView(
             now=now,
             interval=interval,
             codec=codec,
-            fleet_size=size,
+            pipeline=pacing.pipeline(self.recipe.sync, len(self._sizes), interval, timing),
+            policy=rates,
+            batch=batch,
             peers=peers,
             active=active,
             pace_setter=setter,
@@ -226,8 +242,20 @@ class Coordinator:
             spent=spent,
             draining=spent and bool(active) and all(peer.report.idle for peer in active),
             progress=progress,
-            clocks=self.budget.clocks(peers, working, lr_scale),
+            round_trip_seconds=timing.round_trip_seconds if timing else 0.0,
+            clocks=self.budget.clocks(peers, working, rates.inner_factor, interval),
         )
+
+    def _deal(self, peers: list[Peer], working: list[Peer]) -> Batch:
+        recipe = self.recipe
+        for peer in peers:
+            peer.is_dealt = recipe.has_total_batch and peer.report.busy_rows > 0
+            if not peer.is_dealt and (peer.has_reported or not recipe.has_total_batch):
+                peer.rows_per_step = recipe.batch
+        if not working:
+            return self.view.batch
+        on_link = pacing.sync_seconds(recipe, self._sizes, working)
+        return batches.deal(recipe, working, on_link / recipe.longest_interval)
 
     def _is_done(self) -> bool:
         if self.budget.rounds_left() <= 0:
@@ -250,6 +278,7 @@ class Coordinator:
         if peer is None or not peer.has_reported:
             return None
         codec, shares = view.codec, peer.member.shares
+        asked = [fragment for fragment, time in peer.asked_at.items() if time <= view.now]
         return messages.Directive(
             revision=state.revision,
             train=view.train and not state.finished,
@@ -257,12 +286,14 @@ class Coordinator:
             finished=state.finished,
             codec=finer(codec) if view.draining or peer.report.leaving else codec,
             versions=tuple(state.versions),
-            wanted=tuple(s.sequence + 1 if f in peer.asked_at else 0 for f, s in enumerate(shares)),
+            wanted=tuple(s.sequence + 1 if f in asked else 0 for f, s in enumerate(shares)),
             received=tuple(_received(peer, fragment) for fragment in range(len(shares))),
             leases=tuple(lease for lease in peer.member.leases if lease.end > peer.cursor),
             keep_rows=self._lease_targets.keep_rows(peer.name) if self._lease_targets else None,
             clock=view.clocks.get(peer.name, messages.Clock()),
             evaluate=self.evaluation.versions_for(peer),
+            rows_per_step=peer.rows_per_step if peer.is_dealt else 0,
+            sent_at=view.now,
         )
 
     def update_for(
@@ -278,7 +309,8 @@ class Coordinator:
 
     def next_deadline(self) -> float:
         """When `advance` should next be called, if no event comes sooner."""
-        return min((t for t in self.rounds.deadlines() if t > self.view.now), default=math.inf)
+        times = self.rounds.deadlines(self.view)
+        return min((time for time in times if time > self.view.now), default=math.inf)
 
 
 def _received(peer: Peer, fragment: int) -> int:
@@ -289,10 +321,12 @@ def _sanitized(report: messages.Report) -> messages.Report:
     """Drops the numbers that would corrupt an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)
-    if not 0 <= report.evaluated_seconds < 1e7 or math.isnan(report.evaluated_loss or 0):
+    if not 0 <= report.evaluated_seconds < 1e7:
         report = dataclasses.replace(report, evaluated_loss=None)
-    elif abs(report.evaluated_loss or 0) > 1e30:
-        report = dataclasses.replace(report, evaluated_loss=1e30)
+    elif not abs(report.evaluated_loss or 0) < NOT_FINITE:
+        report = dataclasses.replace(report, evaluated_loss=NOT_FINITE)
+    if report.rows_per_second and not 1e-7 < report.rows_per_second < 1e12:
+        report = dataclasses.replace(report, rows_per_second=0.0)
     if report.gpu_use is not None and not 0 <= report.gpu_use <= 1:
         report = dataclasses.replace(report, gpu_use=None)
     if report.step_seconds and not 1e-7 < report.step_seconds < 1e7:

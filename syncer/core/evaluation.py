@@ -4,7 +4,6 @@ A measurement is of the published weights of one snapshot, so the best can be ex
 One learner holds its anchor at those versions, and scores it.
 """
 
-import math
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Eval
@@ -15,6 +14,9 @@ from .state import RunState
 
 TIME_SHARE = 0.05
 """The most of one learner's time that scoring takes, besides the first and last measurement."""
+
+NOT_FINITE = 1e30
+"""Stands for a loss that is NaN or infinite, which the log's JSON cannot hold."""
 
 _BLOW_UP_MARGIN = 0.5
 """Added to twice the best loss, since a small loss doubles by mere overfitting."""
@@ -86,16 +88,28 @@ class Evaluation:
             return None
         self._next_progress = view.progress + self._policy.every
         self._next_time = view.now + report.evaluated_seconds / TIME_SHARE
-        # After a resume, it must blow up again.
-        earlier = self._state.blow_up or self._state.best_held_out
-        limit = 2 * abs(earlier.loss) + _BLOW_UP_MARGIN if earlier else math.inf
-        has_blown_up = report.evaluated_loss > limit and not view.spent
         given = report.evaluated_figures[:MAX_FIGURES]
         figures = {it.name[:MAX_NAME_LENGTH]: it.value for it in given if abs(it.value) < 1e30}
         answers = (it[:MAX_ANSWER_LENGTH] for it in report.evaluated_answers)
         samples = tuple(zip(self._policy.prompts, answers, strict=False))
         loss = report.evaluated_loss
-        return Evaluated(step, request.revision, loss, has_blown_up, figures, samples)
+        has_blown_up = self._has_blown_up(loss) and not view.spent
+        ends_run = self._is_out_of_patience(loss) and not (view.spent or has_blown_up)
+        return Evaluated(step, request.revision, loss, has_blown_up, figures, samples, ends_run)
+
+    def _has_blown_up(self, loss: float) -> bool:
+        """After a resume the loss must blow up anew, from the lowest that it has been since."""
+        best, lowest = self._state.best_held_out, self._state.lowest_since_pause
+        if best is None or best.loss >= NOT_FINITE:
+            return False
+        limit = 2 * abs(best.loss if lowest is None else lowest) + _BLOW_UP_MARGIN
+        return loss > limit or loss >= NOT_FINITE
+
+    def _is_out_of_patience(self, loss: float) -> bool:
+        best, patience = self._state.best_held_out, self._policy.patience
+        if best is None or patience is None or loss < best.loss:
+            return False
+        return self._state.measurements_since_best + 1 >= patience
 
 
 def _able(view: FleetView) -> list[Peer]:

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from skerry.common.config.recipe import Recipe
-from .budget import Budget, step_rates
+from .batches import speeds
+from .budget import Budget
 from .peers import Peer
 from .records import Leased
 from .state import Ledger
@@ -33,24 +34,25 @@ class LeaseTargets:
     def __init__(
         self, recipe: Recipe, budget: Budget, ledger: Ledger, working: Sequence[Peer]
     ) -> None:
-        self._batch = recipe.train.batch_size
+        self._batches = {peer.name: peer.rows_per_step for peer in working}
         self._epoch = budget.rows_per_epoch
         self._free = ledger.free(budget.total_rows or _ENDLESS)
         self._held = {peer.name: peer.rows_ahead for peer in working}
         remaining = sum(stop - start for start, stop in self._free) + sum(self._held.values())
-        rates = step_rates(working)
-        fleet_rate = sum(rates.values())
+        each = speeds(working)
+        fleet_speed = sum(each.values())
         # Rows leased far past a token budget would scatter the run over many epochs.
-        run_steps = budget.steps_per_learner(working) * len(working)
+        run_rows = budget.run_rows(working)
         self._due: dict[str, int] = {}
         for peer in working:
-            rate, timed = rates[peer.name], peer.report.step_seconds > 0
+            batch, part = peer.rows_per_step, each[peer.name] / fleet_speed
+            outage_steps = recipe.sync.outage_seconds * peer.rows_per_second / batch
             steps = min(
-                max(4, 2 * recipe.sync.outage_seconds * rate) if timed else _FIRST_STEPS,
-                max(run_steps * rate / fleet_rate - peer.steps, 0) * 2 + _FIRST_STEPS,
-                remaining / self._batch * rate / fleet_rate,
+                max(4, 2 * outage_steps) if outage_steps else _FIRST_STEPS,
+                max(run_rows * part - peer.rows_trained, 0) / batch * 2 + _FIRST_STEPS,
+                remaining * part / batch,
             )
-            self._due[peer.name] = max(1, math.ceil(steps)) * self._batch
+            self._due[peer.name] = max(1, math.ceil(steps)) * batch
         self._short = [name for name, held in self._held.items() if held <= self._due[name] / 2]
 
     def keep_rows(self, name: str) -> int | None:
@@ -72,7 +74,8 @@ class LeaseTargets:
         grants = []
         while needs and free:
             (name, need), (start, stop) = needs.popleft(), free.popleft()
-            end = min(stop, start + math.ceil(min(need, stripe) / self._batch) * self._batch)
+            batch = self._batches[name]
+            end = min(stop, start + math.ceil(min(need, stripe) / batch) * batch)
             grants.append((name, start, end))
             if end < stop:
                 free.appendleft((end, stop))

@@ -1,122 +1,147 @@
-"""Judges each push against its peers, clips an outlier, and names a learner that stays one.
+"""Clips a push that is much longer than its peers', and names a learner that stays faulty.
 
-Healthy learners train on like rows at one rate, so their pushes are alike. A spike, a warm-up or a
-decay moves them all, and is nobody's fault. Clipping to the median is as in Templar.
-A restart of the syncer forgets what is kept here.
+Healthy learners differ. After a restart AdamW has forgotten the large gradients of the run's
+start, so it takes longer steps than its peers' do. With data of its own, a learner may push further
+than the others, or against them. Preemption is the normal case, so a false verdict is worse than a
+missed one, and a push counts against its learner only if none of that can explain it.
+
+Clipping to the median is as in Templar. A restart of the syncer forgets what is kept here.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from statistics import median_high, median_low
 
 from .records import Contribution, Merged
+from .state import RunState
 
-LONG, LONG_BESIDE_ONE, SHORT = 2.5, 8.0, 0.02
-"""A push is an outlier beyond these multiples of its peers' median, or of its only peer's."""
+CLIPPED, FAULTY = 2.5, 5.0
+"""Multiples of the usual push, and of the longest that the fleet's usual push has ever been."""
 
-_FRESH_ROUNDS = 3
-_HISTORY_ROUNDS = 16
-_LEAST_AGREEMENT = 0.02
+_QUIET = 0.25
+"""A fleet whose pushes have shrunk to this share of their longest has little left to learn. Its
+deltas are then mostly noise, or the echo of a learner that has restarted, and are no yardstick."""
+_LEAST_AGREEMENT = 0.03
 """The cosine among the others, below which a direction cannot be judged."""
-_PATIENCE = 12
-"""Pushes in a row for a verdict on a fault that does little harm."""
-_FORGIVEN_AFTER = 400
+_FRESH_ROUNDS = 3
+_PATIENCE_SYNCS, _PATIENCE_STEPS = 3, 16
+"""A verdict takes suspect pushes of each fragment, so many and over so many steps."""
+_FORGIVEN_AFTER_SYNCS = 100
 
-Size = tuple[float, int]
-"""A push's root mean square, and its steps."""
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    evidence: str
+    is_repeated: bool
 
 
 @dataclass
 class _Case:
-    long: int = 0
-    """Clipped pushes, less the ordinary ones since."""
-    runs: Counter[str] = field(default_factory=Counter)
-    """Pushes in a row that were short, opposed or unrelated."""
-    verdicts: int = 0
-    pushes_since_verdict: int = 0
-
-    def run(self, kind: str, goes_on: bool) -> int:
-        self.runs[kind] = goes_on * (self.runs[kind] + 1)
-        return self.runs[kind]
+    suspicion: float = 0.0
+    """A verdict falls at 1. An ordinary push takes away twice what a suspect one adds."""
+    pushes_since_verdict: int | None = None
 
 
 class Outliers:
-    def __init__(self, fragments: int, has_ledger: bool) -> None:
-        """Without a ledger each learner may have data of its own, and need not agree."""
-        self._has_ledger = has_ledger
-        self._enough = max(6, fragments + 2)
-        """One spike reaches every fragment once, so a verdict takes more pushes than that."""
-        self._recent = [deque[dict[str, Size]](maxlen=_FRESH_ROUNDS) for _ in range(fragments)]
-        self._history = [deque[Size](maxlen=_HISTORY_ROUNDS) for _ in range(fragments)]
+    def __init__(self, state: RunState, has_like_rows: bool) -> None:
+        """`has_like_rows` says that the ledger deals all learners rows of one data set."""
+        self._state, self._has_like_rows = state, has_like_rows
+        self._recent = [
+            deque[tuple[Contribution, ...]](maxlen=_FRESH_ROUNDS) for _ in state.versions
+        ]
         self._cases: defaultdict[str, _Case] = defaultdict(_Case)
 
-    def judge(self, fragment: int, sizes: dict[str, Size]) -> dict[str, tuple[float | None, bool]]:
-        """For each push of a round, its length over its peers', and whether to clip it."""
-        known = {name: it for each in (*self._recent[fragment], sizes) for name, it in each.items()}
-        known = {name: it for name, it in known.items() if all(it)}
-        typical = sorted(known, key=lambda name: known[name][0] / known[name][1])
-        # The median of a large fleet is among those in its middle.
-        middle = typical[max(0, len(typical) // 2 - 8) :][:16]
-        history, found = self._history[fragment], dict[str, tuple[float | None, bool]]()
-        for name, (rms, steps) in sizes.items():
-            peers = [known[it] for it in middle if it != name]
-            if len(peers) >= 2:
-                # A delta grows with its steps at most, and keeps a residue however few they are.
-                most = median_high(its * max(1.0, steps / count) for its, count in peers)
-                least = median_low(its * min(1.0, steps / count) for its, count in peers)
-                size = rms / most if rms >= least else rms / least
-                found[name] = size, size > LONG
-            elif peers and history:
-                most = max(its * max(1.0, steps / n) for its, n in (*peers, median_low(history)))
-                found[name] = (rms / most, True) if rms > LONG_BESIDE_ONE * most else (None, False)
+    def clipped(self, fragment: int, pushes: tuple[Contribution, ...]) -> Iterator[Contribution]:
+        """A round's pushes, with the weight of one that is too long lowered to the usual length."""
+        peers = self._typical_pushes(fragment, pushes)
+        for push in pushes:
+            if not (usual := _usual_rms(push, peers)):
+                yield push
+                continue
+            # A learner with data of its own may still have much to learn when the others have not.
+            longest = self._state.largest_delta(fragment, push.new_steps)
+            size = push.rms / max(usual, _QUIET * longest if self._has_like_rows else longest)
+            if size > CLIPPED:
+                yield replace(push, size=size, is_clipped=True, weight=push.weight / size)
             else:
-                found[name] = None, False
-        return found
+                yield replace(push, size=size)
 
-    def merged(self, record: Merged, punctual: Container[str]) -> Iterator[tuple[str, str, bool]]:
-        """Yields each learner that has stayed an outlier, the evidence, and if it has before."""
-        sizes = {it.name: (it.rms, it.new_steps) for it in record.pushes}
-        self._recent[record.fragment].append(sizes)
-        if moved := [it for it in sizes.values() if all(it)]:
-            self._history[record.fragment].append(median_low(moved))
-        cosines = record.agreement.with_others if record.agreement else ()
-        count, total = len(cosines), sum(cosines)
-        usual_steps = median_low(it.new_steps for it in record.pushes)
-        for index, push in enumerate(record.pushes):
+    def verdicts(self, record: Merged, punctual: Container[str]) -> Iterator[Verdict]:
+        """Call it for each round that is committed."""
+        peers = self._typical_pushes(record.fragment, record.pushes)
+        self._recent[record.fragment].append(record.pushes)
+        fragments = len(self._state.versions)
+        weight = 1 / (fragments * max(_PATIENCE_SYNCS, _PATIENCE_STEPS / record.target_steps))
+        for push in record.pushes:
             case = self._cases[push.name]
-            case.pushes_since_verdict += 1
-            case.verdicts *= case.pushes_since_verdict < _FORGIVEN_AFTER
-            evidence = self._by_size(case, push)
-            # A stale or a very brief push points elsewhere by nature.
-            is_alike = push.name in punctual and 4 * push.new_steps >= usual_steps > 0
-            if count >= 3 and is_alike and push.rms:
-                among_others = (total - 2 * cosines[index]) / (count - 2)
-                evidence = evidence or self._by_direction(case, cosines[index], among_others)
-            if evidence:
-                self._cases[push.name] = _Case(verdicts=case.verdicts + 1)
-                yield push.name, evidence, case.verdicts > 0
+            if case.pushes_since_verdict is not None:
+                case.pushes_since_verdict += 1
+            evidence = self._evidence(record, push, peers, push.name in punctual)
+            case.suspicion = max(0.0, case.suspicion + (weight if evidence else -2 * weight))
+            if evidence and case.suspicion >= 1:
+                since = case.pushes_since_verdict
+                is_repeated = since is not None and since < _FORGIVEN_AFTER_SYNCS * fragments
+                self._cases[push.name] = _Case(pushes_since_verdict=0)
+                yield Verdict(push.name, evidence, is_repeated)
 
-    def _by_size(self, case: _Case, push: Contribution) -> str | None:
-        case.long = case.long + 1 if push.is_clipped else max(0, case.long - 1)
-        short = case.run("short", push.size is not None and push.size < SHORT)
-        if case.long >= self._enough or short >= max(_PATIENCE, self._enough):
-            count, kind = (short, "short") if short else (case.long, "long")
-            return (
-                f"{count} of its pushes were too {kind}, the last {push.size:.3g} times its peers'"
-            )
-        return None
-
-    def _by_direction(self, case: _Case, own: float, among_others: float) -> str | None:
-        do_agree = among_others > _LEAST_AGREEMENT
-        opposed = case.run("opposed", do_agree and own < -among_others / 4)
-        unrelated = case.run("unrelated", do_agree and own < among_others / 5 and self._has_ledger)
-        if opposed >= self._enough or unrelated >= max(_PATIENCE, self._enough):
-            return (
-                f"{max(opposed, unrelated)} of its pushes disagreed with its peers', the last at a "
-                f"cosine of {own:.2f}, where theirs was {among_others:.2f}"
-            )
-        return None
+    def clipped_share(self, name: str) -> float:
+        """Of the last few rounds, those in which this learner's push was clipped."""
+        rounds = [pushes for recent in self._recent for pushes in recent]
+        clipped = sum(it.is_clipped for pushes in rounds for it in pushes if it.name == name)
+        return clipped / (_FRESH_ROUNDS * len(self._recent))
 
     def forget(self, name: str) -> None:
         self._cases.pop(name, None)
+
+    def _evidence(
+        self, record: Merged, push: Contribution, peers: list[Contribution], is_punctual: bool
+    ) -> str | None:
+        usual = _usual_rms(push, peers)
+        longest = max(usual, self._state.largest_delta(record.fragment, push.new_steps))
+        if not usual or usual < _QUIET * longest:
+            return None
+        if push.rms > FAULTY * longest:
+            return f"its pushes were too long, the last {push.rms / usual:.3g} times its peers'"
+        cosines = record.agreement.with_others if record.agreement else ()
+        if not (self._has_like_rows and is_punctual and len(cosines) >= 3):
+            return None
+        if self._is_explained_by_age(push, peers, usual):
+            return None
+        own = cosines[record.pushes.index(push)]
+        among_others = (sum(cosines) - 2 * own) / (len(cosines) - 2)
+        if among_others > _LEAST_AGREEMENT and own < among_others / 5:
+            return (
+                f"its pushes disagreed with its peers', the last at a cosine of {own:.2f}, where "
+                f"theirs was {among_others:.2f}"
+            )
+        return None
+
+    def _is_explained_by_age(
+        self, push: Contribution, peers: list[Contribution], usual: float
+    ) -> bool:
+        """Optimizers that began at other times take steps of other lengths, and pull each other."""
+        members = self._state.members
+        others = (members[it.name] for it in peers if it.name != push.name and it.name in members)
+        theirs = median_low([it.joined_at for it in others] or [0])
+        own = members[push.name].joined_at
+        return (own < theirs and push.rms < usual) or (own > theirs and push.is_clipped)
+
+    def _typical_pushes(
+        self, fragment: int, pushes: tuple[Contribution, ...]
+    ) -> list[Contribution]:
+        """Each learner's latest. Of a large fleet, only those around the median."""
+        latest: Mapping[str, Contribution] = {
+            push.name: push for each in (*self._recent[fragment], pushes) for push in each
+        }
+        moved = [push for push in latest.values() if push.rms and push.new_steps]
+        moved.sort(key=lambda push: push.rms / push.new_steps)
+        return moved[max(0, len(moved) // 2 - 8) :][:16]
+
+
+def _usual_rms(push: Contribution, peers: list[Contribution]) -> float:
+    """The others' median, or 0. A delta grows with its steps at most, and never shrinks to none."""
+    others = (peer for peer in peers if peer.name != push.name)
+    lengths = [peer.rms * max(1.0, push.new_steps / peer.new_steps) for peer in others]
+    return median_high(lengths) if lengths else 0.0

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skerry.common.config.recipe import Recipe, Sync
+from skerry.common.config.recipe import DEFAULT_PIPELINE, Recipe, Sync
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import wire_size
-from .peers import Peer
+from .peers import FleetView, Peer
 
 MIN_MERGES = 12
 """A short run shortens its interval until each fragment merges this many times."""
@@ -17,6 +17,7 @@ _SHORTEST_ROUND_SECONDS = 0.1
 """The floor under an `auto` interval, since each round is a write to the syncer's disk."""
 
 _USUAL_RATE = 1e6
+_LONGEST_WAIT_STEPS = 8
 
 OUTLIER = 5.0
 """A learner this many times slower than the median does not set the pace."""
@@ -24,19 +25,56 @@ OUTLIER = 5.0
 
 @dataclass(frozen=True)
 class Timing:
-    """Of the learner that sets the pace."""
+    """A push takes `round_trip_seconds` from its request, and `seconds_per_byte` for its size."""
 
     step_seconds: float
     seconds_per_byte: float = 0.0
-    """What a push takes on its link."""
     realized_steps: float = 0.0
     """Between two merges, which a slow head makes more than the interval."""
+    round_trip_seconds: float = 0.0
 
     @classmethod
-    def of(cls, peer: Peer) -> "Timing":
-        step = peer.report.step_seconds
-        on_link = max(0.0, peer.answer_seconds - step)  # An answer waits up to a step.
-        return cls(step, on_link / max(1.0, peer.answer_bytes), peer.member.interval or 0.0)
+    def of(cls, setter: Peer, peers: Sequence[Peer]) -> "Timing":
+        """Rounds wait for the furthest learner, unless it is much further than the others."""
+        step = setter.report.step_seconds
+        trips = [peer.round_trip_seconds for peer in peers]
+        usual = statistics.median_low(trips)
+        furthest = max(trip for trip in trips if trip <= usual + _LONGEST_WAIT_STEPS * step)
+        return cls(step, _seconds_per_byte(setter), setter.member.interval or 0.0, furthest)
+
+    @property
+    def round_trip_steps(self) -> float:
+        return self.round_trip_seconds / self.step_seconds
+
+
+def _seconds_per_byte(peer: Peer) -> float:
+    """An answer also waits for a step boundary, up to a step."""
+    on_link = peer.answer_seconds - peer.round_trip_seconds - peer.report.step_seconds
+    return max(0.0, on_link) / max(1.0, peer.answer_bytes)
+
+
+def link_seconds(recipe: Recipe, values: int, seconds_per_byte: float) -> float:
+    """The time in which a sync in the coarsest codec fills half of a link."""
+    return 2 * wire_size(recipe.sync.codecs[-1], values) * seconds_per_byte
+
+
+def sync_seconds(recipe: Recipe, sizes: Sequence[int], peers: Sequence[Peer]) -> float:
+    """What the usual learner's link needs for a sync, by its bandwidth or by its delay.
+
+    It is 0 where the head's disk is the tighter limit, since a larger batch is no cure for that.
+    """
+    each = [
+        max(it.round_trip_seconds, link_seconds(recipe, sum(sizes), _seconds_per_byte(it)))
+        for it in peers
+    ]
+    seconds = statistics.median_low(each or [0.0])
+    return seconds if seconds > len(sizes) * _SHORTEST_ROUND_SECONDS else 0.0
+
+
+def pipeline(sync: Sync, fragments: int, interval: int, timing: Timing | None) -> int:
+    """The rounds that may be in flight. Those that only wait for the link's delay load nothing."""
+    in_transit = round(timing.round_trip_steps * fragments / interval) if timing else 0
+    return sync.pipeline or DEFAULT_PIPELINE + in_transit
 
 
 def choose(
@@ -62,9 +100,12 @@ def choose(
     wanted = run_steps / MIN_MERGES
     if sync.interval_steps == "auto" and recipe.outer.is_automatic and timing:
         on_disk = len(sizes) * _SHORTEST_ROUND_SECONDS / timing.step_seconds
-        wanted = min(wanted, math.ceil(max(2, on_disk, steps_for(sync.codecs[-1]))))
+        # A fragment's next push waits for its broadcast, and then for a step boundary.
+        by_delay = round(timing.round_trip_steps + 1)
+        wanted = min(wanted, math.ceil(max(2, on_disk, by_delay, steps_for(sync.codecs[-1]))))
     # A learner answers `pipeline` rounds at one step boundary, and no more.
-    interval = int(min(recipe.longest_interval, max(math.ceil(len(sizes) / sync.pipeline), wanted)))
+    shortest = math.ceil(len(sizes) / (sync.pipeline or DEFAULT_PIPELINE))
+    interval = int(min(recipe.longest_interval, max(shortest, wanted)))
     room = max(interval, timing.realized_steps if timing else 0)
     return interval, next((it for it in sync.codecs if steps_for(it) <= room), sync.codecs[-1])
 
@@ -112,17 +153,18 @@ class Pacer:
         self._last_start, self._mark = now, (setter, setter.steps)
 
     def grace(
-        self, setter: Peer, interval: int, awaited: Sequence[Peer], elapsed: float, quickest: float
+        self, view: FleetView, setter: Peer, awaited: Sequence[Peer], elapsed: float
     ) -> float:
         """How long to wait for `awaited`, once a round has its quorum after `elapsed` seconds.
 
         Always more than one step, since each learner answers at its next step boundary. Longer
         for a slow link, but only within the time that the pipeline has to spare, or twice that of
-        the `quickest` answers. Where every link is too slow for the interval, rounds of one push
+        the quickest answers. Where every link is too slow for the interval, rounds of one push
         each would multiply the broadcasts that those links must carry.
         """
         step = setter.report.step_seconds
-        gap = max(self._sync.min_round_interval, interval / self._fragments * step)
+        quickest = min((p.answer_seconds for p in view.active if p.answer_seconds), default=0)
+        gap = max(self._sync.min_round_interval, view.interval / self._fragments * step)
         needed = 1.5 * max(peer.answer_seconds for peer in awaited) + 0.1 - elapsed
-        spare = max(0.8 * (self._sync.pipeline * gap - elapsed), 2 * quickest - step - elapsed)
+        spare = max(0.8 * (view.pipeline * gap - elapsed), 2 * quickest - step - elapsed)
         return max(1.25 * step, min(needed, spare))

@@ -1,16 +1,20 @@
 """The syncer's live view of each learner, and of the fleet. A restart forgets all of it."""
 
 import dataclasses
+import statistics
+from collections import deque
 from dataclasses import dataclass, field
 
 from skerry.common.protocol.messages import Clock, Push, Report
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
-from .records import Cause, Usage
+from .records import Cause, Policy, Usage
 from .state import Member
 
 SILENT_SECONDS = 3.0
 """After this long with no message, rounds stop waiting for a learner. It keeps its lease."""
+
+_ROUND_TRIPS_KEPT = 15
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class Peer:
         self.bytes_up, self.bytes_down = member.usage.bytes_up, member.usage.bytes_down
         self.held: dict[int, HeldPush] = {}
         self.asked_at: dict[int, float] = {}
-        """The fragments for which a push is wanted. A request stands until it is answered."""
+        """The fragments for which a push is wanted, from that time on. A request stands until it
+        is answered."""
         self.away_at = now
         """When it was last idle or reconnected. A request from before says nothing of its link."""
         self.answer_seconds = 0.0
@@ -50,6 +55,12 @@ class Peer:
         """For each fragment, the version after which its unmerged work began."""
         self.end_reason: tuple[Cause, str] | None = None
         """Set when this incarnation must end."""
+        self.rows_per_step = 1
+        self.is_dealt = False
+        """Whether those are its share of a total batch, and not a batch of its own."""
+        self.round_trip_seconds = 0.0
+        """Of a message. It stays 0 for a learner that does not echo, as those of 0.1 do not."""
+        self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
 
     @property
     def name(self) -> str:
@@ -64,6 +75,22 @@ class Peer:
         seconds = float(f"{report.step_seconds:.4g}")
         sent = self.bytes_up, self.bytes_down
         return Usage(seconds, *sent, report.peak_memory, use, report.dropped_rows)
+
+    @property
+    def rows_per_second(self) -> float:
+        """0 until it has been timed."""
+        if self.is_dealt:
+            return self.report.rows_per_second
+        return self.rows_per_step / self.report.step_seconds if self.report.step_seconds else 0.0
+
+    @property
+    def rows_trained(self) -> int:
+        return self.cursor if self.is_dealt else self.steps * self.rows_per_step
+
+    def echoed(self, seconds: float) -> None:
+        """Takes the median, which a pause of either side does not move."""
+        self._round_trips.append(seconds)
+        self.round_trip_seconds = statistics.median_low(self._round_trips)
 
     def is_live(self, now: float) -> bool:
         fresh = now - self.heard_at < SILENT_SECONDS
@@ -97,10 +124,26 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """One step of the whole fleet."""
+
+    rows: int
+    growth: float = 1.0
+    """The steps of one trainer on this recipe, over the fleet's."""
+    is_for_link: bool = False
+    """Whether the link has made it grow."""
+    spare_learners: int = 0
+    """Without so many, the others would take larger shares in the same time."""
+
+
+@dataclass(frozen=True)
 class FleetView:
     now: float
     interval: int
     codec: Codec
+    pipeline: int
+    policy: Policy
+    batch: Batch
     peers: list[Peer] = field(default_factory=list)
     active: list[Peer] = field(default_factory=list)
     """Those that are live and hold the weights."""
@@ -114,6 +157,5 @@ class FleetView:
     draining: bool = False
     """They have also all stopped, so only final rounds remain."""
     progress: float = 0.0
-    fleet_size: float = 1.0
-    """How many equal learners would average their noise as far as these do."""
+    round_trip_seconds: float = 0.0
     clocks: dict[str, Clock] = field(default_factory=dict)

@@ -81,7 +81,7 @@ class Contribution:
     loss: float | None
     usage: Usage = Usage()
     size: float | None = None
-    """Its length over that of its peers' pushes, step for step."""
+    """Its length over that of the usual push, step for step."""
     is_clipped: bool = False
     """Whether `weight` has been divided by that."""
 
@@ -99,6 +99,18 @@ class Agreement:
     """Between their weighted mean and the momentum."""
     with_others: tuple[float, ...] = ()
     """Each push's mean cosine with the others."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The rates in force at one moment, as `policy.py` resolves them."""
+
+    rule: Literal["automatic", "outer only", "manual"]
+    merge: str
+    outer_lr: float
+    momentum: float
+    inner_factor: float
+    """On the learners' rate."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,11 @@ class Merged:
     isotropic: bool = False
     agreement: Agreement | None = None
     """Added by the store, which sees the tensors."""
+    loss: float | None = None
+    """The fleet's training loss."""
+    policy: Policy | None = None
+    batch_rows: int = 0
+    """In one step of the whole fleet. This and the policy are for display."""
     event: Literal["round"] = "round"
 
 
@@ -135,6 +152,8 @@ class Evaluated:
     figures: dict[str, float] = field(default_factory=dict)
     samples: tuple[tuple[str, str], ...] = ()
     """Prompts, and their answers."""
+    is_out_of_patience: bool = False
+    """If so, the run ends."""
     event: Literal["eval"] = "eval"
 
 
@@ -152,6 +171,7 @@ class Steered:
     max_tokens: int | None = None
     max_rounds: int | None = None
     learner: str = ""
+    max_steps: int | None = None
     event: Literal["steer"] = "steer"
 
 

@@ -1,16 +1,16 @@
 """Opens rounds, waits for their quorum and grace, and decides their merges."""
 
-from dataclasses import dataclass, replace
+import statistics
+from dataclasses import dataclass
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.tensors.codec import finer
-from . import learning_rates
 from .budget import Budget
 from .merge_weights import merge_weights
 from .outliers import Outliers
-from .pacing import Pacer
+from .pacing import OUTLIER, Pacer
 from .peers import FleetView, Peer
-from .records import Contribution, Merged
+from .records import Cause, Contribution, Merged
 from .state import RunState
 
 
@@ -28,7 +28,7 @@ class Rounds:
         self._recipe, self._state, self._budget = recipe, state, budget
         self._fragments = len(state.versions)
         self._pacer = Pacer(recipe.sync, self._fragments)
-        self.outliers = Outliers(self._fragments, budget.rows_per_epoch > 0)
+        self.outliers = Outliers(state, budget.rows_per_epoch > 0)
         self._turn = state.versions.index(min(state.versions))
         self._next_start: float | None = None
         self.open: dict[int, Round] = {}
@@ -49,7 +49,7 @@ class Rounds:
         self._next_start = None
         if view.hold is None and not self._state.finished:
             for fragment in unsettled if view.draining else self._owed_by_leavers(view):
-                if fragment not in self.open and self._has_room():
+                if fragment not in self.open and self._has_room(view):
                     self._start(view, fragment, out_of_turn=True)
             if view.pace_setter and not view.draining and not self.closing:
                 self._start_in_turn(view, view.pace_setter, bool(unsettled))
@@ -64,11 +64,11 @@ class Rounds:
             )
         ]
 
-    def _has_room(self) -> bool:
-        return len(self.open) < min(self._recipe.sync.pipeline, self._budget.rounds_left())
+    def _has_room(self, view: FleetView) -> bool:
+        return len(self.open) < min(view.pipeline, self._budget.rounds_left())
 
     def _start_in_turn(self, view: FleetView, pace_setter: Peer, has_work: bool) -> None:
-        while self._has_room():
+        while self._has_room(view):
             due = self._pacer.next_start(pace_setter, view.interval, view.now)
             if view.now < due:
                 self._next_start = due
@@ -85,10 +85,14 @@ class Rounds:
             self._turn = fragment + 1
 
     def _start(self, view: FleetView, fragment: int, out_of_turn: bool) -> None:
+        """A near learner is asked later, so that its push is fresh when the furthest arrives."""
         self.open[fragment] = Round(view.now, out_of_turn)
         for peer in view.peers:
             if fragment not in peer.held and peer.report.ready:
-                peer.asked_at.setdefault(fragment, view.now)
+                is_timed = peer.round_trip_seconds and not out_of_turn
+                lead = view.round_trip_seconds - peer.round_trip_seconds if is_timed else 0.0
+                wait = lead if lead > peer.report.step_seconds / 2 else 0.0
+                peer.asked_at.setdefault(fragment, view.now + wait)
 
     def next_merge(self, view: FleetView) -> Merged | None:
         """The oldest round that has nothing more to wait for."""
@@ -111,8 +115,7 @@ class Rounds:
             return []
         if round_.closes_at is None:
             elapsed = view.now - round_.opened_at
-            quickest = min((p.answer_seconds for p in view.active if p.answer_seconds), default=0)
-            grace = self._pacer.grace(view.pace_setter, view.interval, punctual, elapsed, quickest)
+            grace = self._pacer.grace(view, view.pace_setter, punctual, elapsed)
             round_.closes_at = view.now + grace
         return punctual if view.now < round_.closes_at else []
 
@@ -120,24 +123,25 @@ class Rounds:
         holders = _holders(view, fragment)
         weights = merge_weights(view, fragment, self._recipe.outer)
         pushes = tuple(_contribution(peer, fragment, weights[peer.name]) for peer in holders)
-        judged = self.outliers.judge(fragment, {it.name: (it.rms, it.new_steps) for it in pushes})
-        pushes = tuple(_clipped(it, *judged[it.name]) for it in pushes)
-        codec, outer = self._recipe.sync.down_codec(view.codec), self._recipe.outer
-        lr, momentum = learning_rates.outer_rates(self._recipe, view.fleet_size, view.interval)
+        pushes = tuple(self.outliers.clipped(fragment, pushes))
+        codec, policy = self._recipe.sync.down_codec(view.codec), view.policy
         return Merged(
             fragment=fragment,
             global_step=self._state.global_step + 1,
             pushes=pushes,
-            lr=lr,
+            lr=policy.outer_lr,
             # A last round may carry only residues. With no new work, momentum would coast.
-            momentum=momentum if any(push.new_steps for push in pushes) else 0.0,
+            momentum=policy.momentum if any(push.new_steps for push in pushes) else 0.0,
             codec=finer(codec) if view.draining else codec,
             target_steps=view.interval,
             realized_steps=self._realized(view, fragment),
             progress=view.progress,
-            rda=outer.merge == "rda",
-            heloco=outer.correction == "heloco",
-            isotropic=learning_rates.is_isotropic(self._recipe, view.fleet_size),
+            rda=policy.merge == "rda",
+            heloco=self._recipe.outer.correction == "heloco",
+            isotropic=policy.merge == "isotropic",
+            loss=_training_loss(view),
+            policy=policy,
+            batch_rows=view.batch.rows,
         )
 
     def _realized(self, view: FleetView, fragment: int) -> float | None:
@@ -153,17 +157,19 @@ class Rounds:
         del self.open[fragment]
         pushed = {push.name for push in record.pushes}
         punctual = {name for name in pushed if peers[name].merges_spanned(fragment) == 1}
-        for name, evidence, is_again in self.outliers.merged(record, punctual):
+        for verdict in self.outliers.verdicts(record, punctual):
             # A reset heals a learner whose optimizer has diverged, and not its hardware.
-            peers[name].end_reason = "evicted" if is_again else "reset", evidence
+            cause: Cause = "evicted" if verdict.is_repeated else "reset"
+            peers[verdict.name].end_reason = cause, verdict.evidence
         for peer in peers.values():
             if peer.name in pushed:
                 peer.since[fragment] = peer.held.pop(fragment).push.version
             elif not peer.new_steps(fragment) and (peer.is_live(now) or not peer.report.ready):
                 peer.since[fragment] = self._state.versions[fragment] - 1
 
-    def deadlines(self) -> list[float]:
+    def deadlines(self, view: FleetView) -> list[float]:
         times = [self._next_start, *(round_.closes_at for round_ in self.open.values())]
+        times += (time for peer in view.peers for time in peer.asked_at.values())
         return [time for time in times if time is not None]
 
     def waiting_for(self, view: FleetView) -> str | None:
@@ -212,6 +218,11 @@ def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
     )
 
 
-def _clipped(push: Contribution, size: float | None, is_outlier: bool) -> Contribution:
-    weight = push.weight / size if size and is_outlier else push.weight
-    return replace(push, weight=weight, size=size, is_clipped=is_outlier)
+def _training_loss(view: FleetView) -> float | None:
+    """A learner smooths its loss over its own steps, so that of a very slow one is out of date."""
+    reports = [peer.report for peer in view.active if peer.report.step_seconds]
+    timed = [(it.step_seconds, it.loss) for it in reports if it.loss is not None]
+    if not timed:
+        return None
+    limit = OUTLIER * min(seconds for seconds, _ in timed)
+    return statistics.fmean(loss for seconds, loss in timed if seconds <= limit)

@@ -1,4 +1,4 @@
-"""Refuses pushes that are out of sequence, not finite or too large."""
+"""Refuses pushes that are out of sequence, not finite, or larger than any training makes."""
 
 import math
 
@@ -7,10 +7,13 @@ from skerry.common.protocol.messages import Push
 from .state import Member, RunState
 
 GROWTH = 30.0
-"""A push may be this many times the largest median push of its fragment, step for step."""
+"""A push may be this many times what the recipe's rate can do, or what earlier rounds have held."""
 
-HARMLESS_RMS = 1e-3
+_ROUNDING_RMS = 1e-3
+"""Always passes, even at a rate of zero."""
+
 UNKNOWN_OPTIMIZER_RMS = 100.0
+"""What a loop of the user's own may always push. Its earlier rounds may be from a warm-up."""
 
 
 def refusal_reason(
@@ -30,19 +33,14 @@ def refusal_reason(
     if not math.isfinite(rms):
         return "it holds NaN or infinity"
     limit = _size_limit(recipe, state, push.fragment, max(1, steps))
-    if rms > max(limit, HARMLESS_RMS):
+    if rms > limit:
         return f"its root mean square is {rms:.3g}, over the limit of {limit:.3g}"
     return None
 
 
 def _size_limit(recipe: Recipe, state: RunState, fragment: int, steps: int) -> float:
-    """Past rounds may be from a warm-up, and a refused push never raises the limit that they set.
-
-    So a fragment's first round sets none, and what the recipe's own rate can do always passes.
-    """
-    is_known = recipe.task != "custom"
-    at_peak_rate = recipe.peak_lr * recipe.optimizer.step_size * steps if is_known else 0.0
-    largest, its_steps = state.largest_deltas[fragment]
-    if largest and state.versions[fragment] > 1:
-        return max(at_peak_rate, GROWTH * largest * max(1.0, steps / max(1, its_steps)))
-    return GROWTH * at_peak_rate if is_known else UNKNOWN_OPTIMIZER_RMS
+    """AdamW moves a weight by about its rate in a step, at most."""
+    seen = state.largest_delta(fragment, steps)
+    if recipe.task == "custom":
+        return max(GROWTH * seen, UNKNOWN_OPTIMIZER_RMS)
+    return max(GROWTH * max(seen, recipe.peak_lr * steps), _ROUNDING_RMS)

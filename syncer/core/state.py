@@ -6,7 +6,7 @@ The field names are the stored format of a snapshot's manifest.
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe import BUDGETS, Recipe
 from skerry.common.protocol.messages import Lease
 from . import records
 
@@ -83,6 +83,8 @@ class Member:
     """Its steps between two merges of a fragment, smoothed."""
     target: float = 0.0
     """The interval that was in force at those merges, smoothed alike."""
+    joined_at: int = 0
+    """The global step."""
 
     @property
     def merged_steps(self) -> int:
@@ -156,10 +158,14 @@ class RunState:
     """By incarnations that have ended."""
     evicted: dict[str, str] = field(default_factory=dict)
     """The names that are refused, each with the reason."""
-    blow_up: records.Evaluated | None = None
-    """The last held-out loss that paused the run."""
     base: records.Evaluated | None = None
     """The measurement before any round."""
+    lowest_since_pause: float | None = None
+    """The lowest held-out loss since, and with, the last one that paused the run."""
+    measurements_since_best: int = 0
+    policy: records.Policy | None = None
+    batch_rows: int = 0
+    """This and the policy are those of the last round with new work."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -170,6 +176,11 @@ class RunState:
         if timeline == self.timeline:
             return revision <= self.revision
         return timeline == 0 or revision <= dict(self.past_timelines).get(timeline, -1)
+
+    def largest_delta(self, fragment: int, steps: int) -> float:
+        """The longest that the fragment's median push has been, scaled up if `steps` are more."""
+        rms, own_steps = self.largest_deltas[fragment]
+        return rms * max(1.0, steps / max(1, own_steps))
 
     def budgeted(self, recipe: Recipe) -> Recipe:
         """The recipe with the larger of each budget and its extension."""
@@ -186,6 +197,7 @@ class RunState:
                 self.incarnations += 1
                 shares = [LastPush() for _ in self.versions]
                 member = Member(record.name, record.instance, self.incarnations, shares)
+                member.joined_at = self.global_step
                 self.members[record.name] = member
             case records.Ended():
                 self.end(record)
@@ -214,8 +226,10 @@ class RunState:
             self.paused, self.stopping = False, True
         else:
             self.paused = self.paused and record.action == "extend"
+            if self.finished or self.stopping:
+                self.measurements_since_best = 0
             self.stopping = self.finished = False
-            for key in ("epochs", "max_tokens", "max_rounds"):
+            for key in BUDGETS:
                 if total := getattr(record, key):
                     self.extensions[key] = total
 
@@ -254,34 +268,16 @@ class RunState:
     def _evaluate(self, record: records.Evaluated) -> None:
         self.held_out = record
         if record.has_blown_up:
-            self.paused, self.blow_up = True, record
+            self.paused, self.lowest_since_pause = True, record.loss
+        elif self.lowest_since_pause is not None:
+            self.lowest_since_pause = min(self.lowest_since_pause, record.loss)
+        if record.is_out_of_patience:
+            self.stopping = True
+        self.measurements_since_best += 1
         if record.global_step == 0:
             self.base, self.base_loss = record, record.loss
         if self.best_held_out is None or record.loss < self.best_held_out.loss:
-            self.best_held_out = record
-
-    @property
-    def regression(self) -> str | None:
-        """A warning, if the merged model is worse than the one that the run began with."""
-        if self.held_out is None or self.base_loss is None or self.held_out.loss <= self.base_loss:
-            return None
-        return (
-            f"WARNING: at step {self.held_out.global_step} the model is WORSE THAN THE BASE MODEL: "
-            f"its held-out loss is {self.held_out.loss:.4f}, against {self.base_loss:.4f}. "
-            "Try a lower train.lr or fewer epochs."
-        )
-
-    @property
-    def alarm(self) -> str | None:
-        """Why the run has paused by itself, if it has."""
-        best, last = self.best_held_out, self.held_out
-        if not (self.paused and best and last and last.has_blown_up):
-            return None
-        return (
-            f"The run is paused, since its held-out loss has blown up to {last.loss:.4g}. It was "
-            f"{best.loss:.4g} at step {best.global_step}, to which `skerry rollback DIR --to "
-            f"{best.global_step}` returns. Lower train.lr or evict the cause, then `skerry resume`."
-        )
+            self.best_held_out, self.measurements_since_best = record, 0
 
     def _lease(self, record: records.Leased) -> None:
         for name, low, high in record.releases:
@@ -325,8 +321,12 @@ class RunState:
             (it.rms, it.new_steps) for it in record.pushes if it.rms and not it.is_clipped
         ]:
             self.largest_deltas[fragment] = max(self.largest_deltas[fragment], median_low(sizes))
-        if losses := [push.loss for push in record.pushes if push.loss is not None]:
+        if record.loss is not None:
+            self.loss = record.loss
+        elif losses := [push.loss for push in record.pushes if push.loss is not None]:
             self.loss = sum(losses) / len(losses)
+        if not all(push.final for push in record.pushes) or not self.batch_rows:
+            self.policy, self.batch_rows = record.policy, record.batch_rows
         if record.realized_steps is not None:
             self.realized_sum += record.realized_steps
             self.target_sum += record.target_steps

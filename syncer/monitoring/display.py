@@ -5,7 +5,7 @@ from typing import Any
 from rich.filesize import decimal
 
 HEADINGS = (
-    *("learner", "state", "starts", "s/step", "tokens/s", "interval", "merged", "wasted"),
+    *("learner", "state", "starts", "batch", "s/step", "tokens/s", "interval", "merged", "wasted"),
     *("loss", "sent", "received", "memory", "GPU"),
 )
 _DEPARTED_SHOWN = 16
@@ -52,12 +52,14 @@ def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
         found["rows merged"] = f"{rows['merged']:,}", remark
     remark = f"{status['trainable_params']:,} trainable parameters"
     found["tokens"] = f"{status['tokens']:,}", remark
+    if batch := status.get("total_batch_size"):
+        found["total batch"] = f"{batch:,} rows", f"{_number(status['total_steps'], ',')} steps"
+    if it := status.get("policy"):
+        rates = "outer rate {outer_lr:.2f}, momentum {momentum:.2f}, train.lr x {inner_factor:.2f}"
+        found["policy"] = it["rule"], f"{it['merge']} merge, {rates.format(**it)}"
     if status["kind"] == "fleet":
         mean, up, down = _number(interval["mean"], ".1f"), sent["up"], sent["down"]
-        found["interval"] = (
-            f"{mean} steps",
-            f"target {interval['target']}, {status.get('merge', 'mean')} merge",
-        )
+        found["interval"] = f"{mean} steps", f"target {interval['target']}"
         found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
     if (it := status.get("mirror")) and it["age_seconds"] is not None:
         found["mirror"] = f"{duration(it['age_seconds'])} old", f"global step {it['global_step']:,}"
@@ -92,6 +94,7 @@ def cells(learner: dict[str, Any]) -> tuple[str, ...]:
         learner["name"],
         learner["state"],
         str(learner["incarnations"]),
+        _number(learner.get("batch_size"), ","),
         _number(learner["step_seconds"], ".3g"),
         _number(learner["tokens_per_second"], ",.0f"),
         _number(learner["interval_steps"], ".1f"),

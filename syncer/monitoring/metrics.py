@@ -10,6 +10,8 @@ from .status import Status
 
 _OF_A_LEARNER = {
     "step_seconds": "Smoothed time of one step",
+    "batch_size": "Rows in one of its steps",
+    "round_trip_seconds": "Of a message to the syncer and back",
     "tokens_per_second": "Speed",
     "interval_steps": "Its steps between two merges of a fragment",
     "loss": "Smoothed training loss",
@@ -41,6 +43,7 @@ def of_run(status: Status) -> dict[str, tuple[float, str]]:
         "rows_merged": (status["rows"]["merged"], "Over all epochs"),
         "rows_repeated": (status["rows"]["repeated"], "After kills"),
         "interval_steps": (status["interval_steps"]["mean"], "Realized, in the mean"),
+        "total_batch_size": (status["total_batch_size"], "Rows in one step of the whole fleet"),
         "paused": (status["paused"], "1 while it is paused"),
         "mirror_age_seconds": ((status.get("mirror") or {}).get("age_seconds"), "How far it lags"),
         "dollars_spent": ((status.get("dollars") or {}).get("spent"), "An estimate"),

@@ -1,17 +1,18 @@
-"""Builds the document that `skerry status --json` prints, with its warnings."""
+"""Builds the document that `skerry status --json` prints."""
 
+import math
 from collections.abc import Iterator
-from statistics import median_low
 from typing import Any
 
 from skerry.common.config.run import Run, Spec
-from skerry.common.errors import listed
+from skerry.syncer.core import batches, policy
 from skerry.syncer.core.coordinator import Coordinator
 from skerry.syncer.core.membership import OUT_OF_WORK
-from skerry.syncer.core.pacing import OUTLIER
 from skerry.syncer.core.peers import Peer
 from skerry.syncer.core.records import Traffic, Usage
 from skerry.syncer.core.state import PastTotals, RunState
+from . import held_out
+from .learner_warnings import NAMES_SHOWN, learner_warnings
 
 Status = dict[str, Any]
 
@@ -38,6 +39,9 @@ def before_creation(run: Run, live: bool) -> Status:
         "fragments": run.recipe.fragments(0),
         "codec": run.recipe.sync.codecs[0],
         "merge": run.recipe.merge,
+        "policy": None,
+        "total_batch_size": run.recipe.batch if run.recipe.has_total_batch else None,
+        "total_steps": None,
         "interval_steps": {"target": run.recipe.longest_interval, "mean": None},
         "bytes": vars(Traffic()),
         "rows": {"total": 0, "merged": 0, "repeated": 0},
@@ -62,8 +66,8 @@ def of_fleet(
     measured = state.realized_count
     is_in_force = (running and not view.spent) or not measured
     learners = [_learner(name, core, live) for name in sorted({*state.members, *state.careers})]
-    warnings = [it for it in (state.alarm, state.regression) if it]
-    evicted = list(state.evicted.items())[-_NAMES_SHOWN:]
+    warnings = held_out.warnings(state, has_patience=run.recipe.eval.patience is not None)
+    evicted = list(state.evicted.items())[-NAMES_SHOWN:]
     warnings += (f"{name} is evicted: {reason}." for name, reason in evicted)
     present = (peer.usage for peer in core.members.peers.values())
     if dropped := state.dropped_rows + sum(it.dropped_rows for it in present):
@@ -75,6 +79,7 @@ def of_fleet(
         targets = [view.interval, *(it.target for it in state.members.values())]
         shortest = len(state.versions) * run.recipe.sync.min_round_interval
         warnings += learner_warnings(learners, max(targets), shortest)
+        warnings += _recipe_warnings(run, spec, core)
     progress = core.budget.progress(core.members.peers.values())
     is_stranded = not (state.finished or state.members) and any(
         it.reason == OUT_OF_WORK for it in state.careers.values()
@@ -92,7 +97,7 @@ def of_fleet(
         "waiting_for": None if state.finished else waiting_for,
         "global_step": state.global_step,
         "progress": progress,
-        "blown_up": state.alarm is not None,
+        "blown_up": held_out.alarm(state) is not None,
         "stranded": is_stranded,
         "ended_early": state.finished and progress < 1,
         "loss": state.loss,
@@ -100,6 +105,8 @@ def of_fleet(
         "trainable_params": spec.layout.parameters,
         "fragments": len(state.versions),
         "codec": view.codec if is_in_force and view.pace_setter else state.codec or view.codec,
+        "policy": vars(view.policy if is_in_force else state.policy or view.policy),
+        **(_batch(core, is_in_force) if spec.rows else {}),
         "interval_steps": {
             "target": view.interval if is_in_force else _tidy(state.target_sum / measured),
             "mean": state.realized_sum / measured if measured else None,
@@ -112,10 +119,36 @@ def of_fleet(
         },
         "dropped_rows": dropped,
         "held_out": _held_out(state),
-        "notes": list(spec.notes),
+        "notes": [*spec.notes, *filter(None, [policy.remark(run.recipe)])],
         "warnings": warnings,
         "learners": learners,
     }
+
+
+def _batch(core: Coordinator, is_in_force: bool) -> Status:
+    """The steps are those of the whole run, if it all had this batch."""
+    rows = core.view.batch.rows if is_in_force else core.state.batch_rows
+    if not rows or not (core.view.active or core.state.batch_rows or core.recipe.has_total_batch):
+        return {}
+    steps = _run_steps(core, rows)
+    return {
+        "total_batch_size": rows,
+        "total_steps": math.ceil(steps) if math.isfinite(steps) else None,
+    }
+
+
+def _run_steps(core: Coordinator, batch_rows: int) -> float:
+    by_rows = core.budget.run_rows(core.view.peers) / batch_rows
+    return min(by_rows, core.budget.steps_in_rounds(core.view.interval))
+
+
+def _recipe_warnings(run: Run, spec: Spec, core: Coordinator) -> Iterator[str]:
+    view = core.view
+    if run.recipe.eval.patience and not spec.eval_rows:
+        yield "eval.patience has no effect, since the run measures no held-out loss."
+    if spec.rows and view.active and not view.spent:
+        steps = _run_steps(core, view.batch.rows)
+        yield from batches.advice(run.recipe, view.batch, len(view.active), steps, view.interval)
 
 
 def _seconds_left(core: Coordinator) -> float | None:
@@ -186,6 +219,9 @@ def _learner(name: str, core: Coordinator, live: bool) -> Status:
         "tokens_per_second": (
             tokens_per_step / own.step_seconds if tokens_per_step and own.step_seconds else None
         ),
+        "batch_size": peer.rows_per_step if peer and peer.cursor and live else None,
+        "round_trip_seconds": (peer.round_trip_seconds or None) if peer else None,
+        "clipped_share": core.rounds.outliers.clipped_share(name),
         "interval_steps": peer.member.interval if peer else career.last_interval,
         "bytes_up": career.bytes_up + own.bytes_up,
         "bytes_down": career.bytes_down + own.bytes_down,
@@ -204,48 +240,3 @@ def _activity(peer: Peer, core: Coordinator, live: bool) -> str:
     if not peer.report.ready:
         return "joining"
     return "leaving" if peer.report.leaving else "idle" if peer.report.idle else "training"
-
-
-_WASTED_SHARE = 0.2
-_LATE_FACTOR = 2.0
-_IDLE_GPU = 0.4
-_NAMES_SHOWN = 3
-# With fewer, one kill or one slow round would raise a warning.
-_ENOUGH_STEPS = 100
-
-
-def _named(learners: list[dict[str, Any]]) -> str:
-    return listed([it["name"] for it in learners], _NAMES_SHOWN)
-
-
-def learner_warnings(
-    learners: list[dict[str, Any]], target_interval: float, shortest_seconds: float = 0.0
-) -> Iterator[str]:
-    """The recipe keeps a fragment's merges at least `shortest_seconds` apart."""
-    training = [it for it in learners if it["state"] == "training" and it["step_seconds"]]
-    usual = median_low([it["step_seconds"] for it in training] or [0])
-    if found := [it for it in learners if it["state"] == "silent"]:
-        yield f"No heartbeat from {_named(found)}. Unless it returns, its last steps are lost."
-    if found := [it for it in training if it["has_bad_loss"]]:
-        yield (
-            f"{_named(found)}: the training loss is NaN or infinite. If that stays, lower "
-            "train.lr, or look for a bad row or GPU."
-        )
-    if found := [it for it in training if it["step_seconds"] > OUTLIER * usual]:
-        yield f"{_named(found)}: over {OUTLIER:g} times slower than the rest, with stale deltas."
-    if found := [it for it in training if it["gpu_use"] is not None and it["gpu_use"] < _IDLE_GPU]:
-        yield f"{_named(found)}: the GPU is mostly idle. A larger train.batch_size may fill it."
-    # A fast learner takes more steps between two merges by design, so seconds are compared.
-    slowest = max((it["step_seconds"] for it in training), default=0)
-    late = _LATE_FACTOR * max((target_interval + 2) * slowest, shortest_seconds)
-    if found := [it for it in training if (it["interval_steps"] or 0) * it["step_seconds"] > late]:
-        yield (
-            f"{_named(found)}: merges are much further apart than the interval. The link or the "
-            "head is too slow: try a smaller sync.codec, or a longer interval."
-        )
-    merged, wasted = (sum(it[key] for it in learners) for key in ("merged_steps", "wasted_steps"))
-    if wasted > _WASTED_SHARE * max(_ENOUGH_STEPS, merged + wasted):
-        yield (
-            f"{wasted / (merged + wasted):.0%} of all steps were lost with their learners. A "
-            "shorter sync.interval_steps loses less with each."
-        )

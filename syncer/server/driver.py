@@ -22,7 +22,7 @@ from skerry.common.tensors.codec import Payload
 from skerry.syncer.core import budget
 from skerry.syncer.core.coordinator import Coordinator, Proposal
 from skerry.syncer.core.records import Entry, Evaluated, Leased, Merged, Steered
-from skerry.syncer.monitoring import status
+from skerry.syncer.monitoring import held_out, status
 from skerry.syncer.monitoring.events import EventLog
 from skerry.syncer.storage import spill
 from skerry.syncer.storage.store import Store
@@ -43,7 +43,7 @@ class Driver:
         self.traffic = copy.copy(store.state.traffic)
         self._events = EventLog(directory.events_file, store.replayed)
         self._outboxes: dict[int, Outbox] = {}
-        self._woken = asyncio.Event()
+        self._woken, self._round_logged = asyncio.Event(), asyncio.Event()
         self._stopping = False
         self._stall: str | None = None
         self._asked_snapshots: list[asyncio.Future[tuple[int, int]]] = []
@@ -63,6 +63,7 @@ class Driver:
     def stop(self) -> None:
         """`run` returns once the writes under way have ended."""
         self._stopping = True
+        self._round_logged.set()
         self.wake()
 
     def connect(self) -> tuple[int, Outbox]:
@@ -174,6 +175,8 @@ class Driver:
             ):
                 del self._newest[next(iter(self._newest))]
             self._newest[record.fragment] = packed
+        self._round_logged.set()
+        self._round_logged.clear()
 
     async def _log(self, entry: Entry, payloads: tuple[Payload, ...]) -> None:
         while not self._stopping:
@@ -196,7 +199,8 @@ class Driver:
             self.core.committed(entry, time.monotonic())
             self._events.write(entry)
             if isinstance(entry.record, Evaluated):
-                for warning in filter(None, (self.core.state.regression, self.core.state.alarm)):
+                has_patience = self._run.recipe.eval.patience is not None
+                for warning in held_out.warnings(self.core.state, has_patience):
                     log.warning("%s", warning)
             return
 
@@ -205,6 +209,8 @@ class Driver:
     ) -> tuple[messages.Update, Outgoing] | None:
         """The next version that a learner needs of a fragment, if there is one."""
         fragment, held = request.fragment, request.version
+        while request.wait and held == self.core.state.versions[fragment] and not self._stopping:
+            await self._round_logged.wait()
         async with self._merging[fragment]:
             newest, packed = self.core.state.versions[fragment], self._newest.get(fragment)
         if self._stopping or (held is not None and held >= newest):

@@ -7,6 +7,8 @@ import numpy as np
 
 from skerry.common.tensors import codec
 
+_ABSENCES = "sync.max_staleness", "has not moved", "the run no longer has", "an operator"
+
 
 def bits(state):
     return state.master.tobytes(), state.momentum.tobytes(), state.published.tobytes()
@@ -33,6 +35,16 @@ class Audit:
         self.trained = Counter()
         self.order = []
         """The fragment of each round."""
+        self.faulty = set()
+        """The names of the learners that may be put out."""
+        self.checks_work = True
+        """Off, nobody follows each push and row, which takes a long run too much time."""
+
+    def check_ending(self, record):
+        """A learner that has been away for too long must also start again."""
+        was_away = any(it in record.reason for it in _ABSENCES)
+        is_put_out = record.cause in ("reset", "evicted") and not was_away
+        assert not is_put_out or record.name in self.faulty, f"a healthy learner is out: {record}"
 
     def round_computed(self, record, members, fragment):
         ids = [(members[p.name].incarnation, record.fragment, p.sequence) for p in record.pushes]
@@ -53,7 +65,12 @@ class Audit:
     def told(self, versions):
         self.seen = [max(pair) for pair in zip(self.seen, versions, strict=True)]
 
+    def sent(self, update):
+        self.seen[update.fragment] = max(self.seen[update.fragment], update.version)
+
     def pushed(self, learner, push, payload):
+        if not self.checks_work:
+            return
         values = codec.decode(payload)
         assert learner.lr or learner.is_poisoned or not values.any(), "promise 6: delta is not zero"
         key = learner.replica.incarnation, push.fragment, push.sequence
@@ -65,6 +82,8 @@ class Audit:
 
     def check_work(self, learner, fragment, version):
         """All that it has trained is either in a version that it holds, or still in its weights."""
+        if not self.checks_work:
+            return
         found = (learner.weights[fragment] - learner.anchor[fragment]).astype(np.float64)
         for ids in self.merged[fragment][: version + 1]:
             for key in ids:
@@ -79,6 +98,8 @@ class Audit:
         assert record.loss == stand_in_loss(published), "a held-out loss is of other weights"
 
     def check_rows(self, state, total):
+        if not self.checks_work:
+            return
         spans = list(state.ledger.free(total))
         spans += [
             (it.start, it.start + it.count) for m in state.members.values() for it in m.leases

@@ -1,13 +1,12 @@
 """Seeded runs under every fault. For a long sweep: `python -m testbed.sim.chaos 0 20000`."""
 
-import logging
 import random
-import sys
 from collections import Counter
 
 import numpy as np
 
 from skerry.syncer.core.records import Ended
+from .sweep import sweep
 from .world import World
 
 
@@ -23,7 +22,7 @@ def _world(seed):
         rows=pick.randint(10, 40) * batch + pick.randint(0, 2),
         latency=pick.choice([0.002, 0.02, 0.08]),
         eval_rows=pick.choice([0, 1]),
-        train={"batch_size": batch, **budget},
+        train={pick.choice(["batch_size", "total_batch_size"]): batch, **budget},
         sync={
             "fragments": pick.randint(1, 4),
             "interval_steps": pick.choice(["auto", 2, 3, 4, 6]),
@@ -31,7 +30,7 @@ def _world(seed):
                 ["auto", "ternary", "int4", "int2", "sparse", "int8", "bf16", "fp32"]
             ),
             "quorum": pick.choice([1, 1, 1, 2, "all"]),
-            "pipeline": pick.randint(1, 3),
+            "pipeline": pick.choice([1, 2, 3, None]),
             "lease_seconds": pick.choice([1.5, 4]),
             "outage_seconds": pick.choice([1, 30]),
             "max_staleness": pick.choice([3, "auto"]),
@@ -46,6 +45,8 @@ def _start(world, name):
     pick = world.random
     lr = 0.0 if pick.random() < 0.15 else 0.01
     world.add(name, pick.choice([0.1, 0.15, 0.3]), lr=lr, slowness=pick.choice([1, 1, 1, 5]))
+    if not lr:
+        world.audit.faulty.add(name)
 
 
 def _fault(world, tally):
@@ -80,6 +81,7 @@ def _fault(world, tally):
             world.later(pick.uniform(0, 2), world.go_back, world.mirrored())
         case "run wild":
             learner.lr *= 20
+            world.audit.faulty.add(learner.name)
         case "kill" | "vanish":
             learner.exit(silently=kind == "vanish")
         case "freeze":
@@ -94,6 +96,7 @@ def _fault(world, tally):
             learner.leave_by = now + pick.choice([0.2, 20])
         case "poison" if learner.incarnation:
             learner.is_poisoned = True
+            world.audit.faulty.add(learner.name)
             pick.choice(learner.weights)[3] = pick.choice([np.nan, np.inf, 1e9])
 
 
@@ -121,14 +124,4 @@ def run(seed):
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    total, failures = Counter(), 0
-    seeds = range(int(sys.argv[1]), int(sys.argv[2]))
-    for seed in seeds:
-        try:
-            total += run(seed)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {error!r:.200}", flush=True)
-    print(f"{len(seeds)} seeds, {failures} violations: {dict(total)}")
-    sys.exit(failures > 0)
+    sweep(run)

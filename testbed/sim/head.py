@@ -18,6 +18,8 @@ class Head:
             world.run, world.spec, self.store.state, timeline, world.now, world.wait_for
         )
         self.wires = {}
+        self.waiting = []
+        """Fetches that wait for a round, each with the function that takes its answer."""
         self.committing = None
         self._next_pass = None
         self.wake()
@@ -76,6 +78,10 @@ class Head:
         entry, self.committing = self.committing, None
         self.core.committed(entry, self.world.now)
         self.world.committed(entry)
+        if isinstance(entry.record, Merged):
+            waiting, self.waiting = self.waiting, []
+            for request, reply in waiting:
+                self.fetch(request, reply)
         self.wake()
 
     def hello(self, wire, hello):
@@ -85,7 +91,7 @@ class Head:
 
     def report(self, wire, report):
         self.core.report(wire.id, report, self.world.now)
-        self.wake(0.02)
+        self.wake(self.world.report_seconds)
 
     def disconnect(self, wire):
         if self.wires.pop(wire.id, None):
@@ -94,16 +100,24 @@ class Head:
 
     def upload(self, connection, push, payload):
         self.core.push(connection, push, payload, codec.root_mean_square(payload), self.world.now)
-        self.wake()
+        self.wake(self.world.report_seconds / 10)
 
-    def fetch(self, request):
+    def fetch(self, request, reply):
         fragment, newest = request.fragment, self.core.state.versions[request.fragment]
         record = self.committing and self.committing.record
         is_merging = isinstance(record, Merged) and record.fragment == fragment
-        if is_merging or (request.version is not None and request.version >= newest):
+        if is_merging or (request.wait and request.version == newest):
+            self.waiting.append((request, reply))
+        else:
+            reply(self._answer(request, fragment, newest))
+
+    def _answer(self, request, fragment, newest):
+        if request.version is not None and request.version >= newest:
             return None
         values = self.store.broadcast_after(fragment, request.version)
         version, whole = (request.version + 1, False) if values else (newest, True)
         values = values or Payload.exact(self.store.fragments[fragment].published.copy())
         update = self.core.update_for(request.connection, fragment, version, whole, values.codec)
+        if update:
+            self.world.audit.sent(update)
         return update and (update, values)

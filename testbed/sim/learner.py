@@ -1,4 +1,6 @@
-"""Stands in for `Fleet` and `Link` around the real replica. A step adds noise to the weights."""
+"""Stands in for `Fleet` and `Link` around the real replica. It trains a small classifier."""
+
+import math
 
 import numpy as np
 
@@ -7,7 +9,9 @@ from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.learner.core.plan import Measurement
 from skerry.learner.core.replica import Replica
+from skerry.learner.fleet.schedule import Schedule
 from .audit import NoAudit, stand_in_loss
+from .classifier import Classifier, Rows
 
 
 class Wire:
@@ -34,20 +38,34 @@ class Wire:
 class Learner:
     relays = False
     """Whether a download reaches its other ranks only a step after it has arrived."""
+    bytes_per_second = math.inf
 
-    def __init__(self, world, name, step_seconds, lr=0.01, slowness=1.0):
+    def __init__(
+        self,
+        world,
+        name,
+        step_seconds,
+        lr=0.01,
+        slowness=1.0,
+        rows=None,
+        optimizer="adamw",
+        follows_schedule=False,
+    ):
+        """With `follows_schedule`, its rate is `lr` times the fleet's schedule and factor."""
         self.world, self.name, self.step_seconds = world, name, step_seconds
         self.lr, self.slowness = lr, slowness
-        holds = self.load()
+        self.schedule, self.loss = Schedule(world.run.recipe), 1.0
+        holds = self.load(rows or Rows(), optimizer)
         hello = Hello(name, f"{world.random.getrandbits(32)}", world.run.terms)
         self.replica = Replica(hello, world.run.recipe, holds, world.spec.rows > 0)
+        self.replica.applies_lr_scale = follows_schedule
         self.incarnation, self.work, self.rows_trained = None, [], []
         self.wire = self.plan = self._reported = None
         self.is_alive, self.is_poisoned, self.leave_by = True, False, None
         self.frozen_until = self.cut_until = 0.0
         self.waits = []
         """The fleet's progress at each boundary where it could not go on training."""
-        self._transfers, self._relayed = set(), set()
+        self._link_free_at, self._relayed = {"up": 0.0, "down": 0.0}, set()
         self._in_step = False
         self.connect()
         self.later(0.5, self._heartbeat)
@@ -110,17 +128,24 @@ class Learner:
             self._boundary()
         if not self.is_alive or self.replica.connection is None:
             return
-        if (report := self.replica.report()) != self._reported:
+        if (report := self.replica.report(self.world.now)) != self._reported:
             self._reported = report
             self.wire.to_head(self.wire.head.report, report)
-        if "up" not in self._transfers and (job := self.replica.next_upload()):
-            self._transfer("up", self._upload, job)
-        if "down" not in self._transfers and (request := self.replica.next_fetch()):
-            self._transfer("down", self._fetch, request)
+        while job := self.replica.next_upload():
+            self.replica.upload_began(*job[:2])
+            self._transfer(self._upload, job, self._sending("up", job[2]))
+        while request := self.replica.next_fetch():
+            self.replica.fetch_began(request)
+            self._transfer(self._fetch, request)
 
-    def _transfer(self, direction, arrive, job):
-        self._transfers.add(direction)
-        delay = max(0.0, self.cut_until - self.world.now) + self.latency()
+    def _sending(self, direction, payload):
+        """The seconds until a payload has left, behind those before it."""
+        start = max(self.world.now, self._link_free_at[direction])
+        self._link_free_at[direction] = start + len(payload.data) / self.bytes_per_second
+        return self._link_free_at[direction] - self.world.now
+
+    def _transfer(self, arrive, job, seconds=0.0):
+        delay = max(0.0, self.cut_until - self.world.now) + seconds + self.latency()
         self.world.later(delay, arrive, self.wire.head, job)
 
     def _upload(self, head, job):
@@ -128,25 +153,23 @@ class Learner:
             head.upload(*job)
             if self.world.is_unlucky():
                 head.later(self.world.random.uniform(0, 2), head.upload, *job)
-        is_answered = head is self.world.head and not self.world.is_unlucky()
-        self.later(self.latency(), self._uploaded, job if is_answered else None)
-
-    def _uploaded(self, job):
-        self._transfers.discard("up")
-        if job:
-            self.replica.uploaded(*job[:2])
+        if head is not self.world.head or self.world.is_unlucky():
+            self.later(self.latency(), self.replica.upload_failed, *job[:2])
 
     def _fetch(self, head, request):
-        answer = head.fetch(request) if head is self.world.head else None
-        if answer and self.world.is_unlucky():
-            self.later(self.world.random.uniform(0, 2), self.replica.fetched, request, *answer)
-            answer = answer if self.world.random.random() < 0.5 else None
-        self.later(self.latency() if answer else 0.1, self._fetched, request, answer)
+        def reply(answer):
+            if answer and self.world.is_unlucky():
+                self.later(self.world.random.uniform(0, 2), self.replica.fetched, request, *answer)
+                answer = answer if self.world.random.random() < 0.5 else None
+            delay = self._sending("down", answer[1]) + self.latency() if answer else 0.1
+            self.later(delay, self._fetched, request, answer)
+
+        head.fetch(request, reply) if head is self.world.head else reply(None)
 
     def _fetched(self, request, answer):
-        self._transfers.discard("down")
         if answer:
             self.replica.fetched(request, *answer)
+        self.replica.fetch_ended(request)
 
     # The training thread
 
@@ -164,21 +187,26 @@ class Learner:
         if plan.finished or (self.leave_by is not None and self.world.now > self.leave_by):
             self.exit()
         elif plan.train:
-            seconds = self.step_seconds * self.world.random.uniform(0.9, 1.1)
+            seconds = self.seconds_for(plan) * self.world.random.uniform(0.9, 1.1)
             self.later(seconds, self._step, seconds)
         elif was_training:
             self.waits.append(plan.progress)
+
+    def seconds_for(self, plan):
+        """`step_seconds` are for the recipe's whole batch, and a share of that takes its part."""
+        recipe = self.world.run.recipe
+        return self.step_seconds * (plan.rows_per_step or recipe.batch) / recipe.batch
 
     def _is_delivered(self, values):
         return not self.relays or values in self._relayed
 
     def _step(self, seconds):
-        self.replica.stepped(self.train(self.plan), seconds, 1.0)
+        self.replica.stepped(self.train(self.plan), seconds, self.loss)
         self._boundary()
 
     # The model, for which a subclass may put a real one
 
-    def load(self):
+    def load(self, rows, optimizer):
         """Returns which fragments are the run's initial weights."""
         self.noise = np.random.default_rng(self.world.random.getrandbits(32))
         holds = [self.world.random.random() < 0.5 for _ in self.world.initial]
@@ -187,6 +215,7 @@ class Learner:
             for values, held in zip(self.world.initial, holds, strict=True)
         ]
         self.anchor = [values.copy() for values in self.weights]
+        self.classifier = Classifier(self.weights, rows, optimizer, self.noise)
         return holds
 
     def carry_out(self, plan):
@@ -198,7 +227,9 @@ class Learner:
             target = weights if it.rebase else weights.copy()
             codec.rebase(target, anchor, it.values, it.merged, whole=it.whole)
         if plan.restart:
-            self.weights = [anchor.copy() for anchor in self.anchor]
+            for weights, anchor in zip(self.weights, self.anchor, strict=True):
+                weights[:] = anchor
+            self.classifier.optimizer.state.clear()
             self.work = [np.zeros(len(anchor)) for anchor in self.anchor]
             self.incarnation, self.rows_trained, self.is_poisoned = replica.incarnation, [], False
         for fragment in {it.fragment for it in plan.applies}:
@@ -214,11 +245,14 @@ class Learner:
 
     def train(self, plan):
         """Returns the step's tokens."""
-        for weights, work in zip(self.weights, self.work, strict=True):
-            change = self.lr * self.noise.standard_normal(len(weights), np.float32)
-            weights += change
-            work += change
-        rows = [row for start, stop in plan.rows for row in range(start, stop)]
+        rows, rate = [row for start, stop in plan.rows for row in range(start, stop)], self.lr
+        if self.replica.applies_lr_scale:
+            is_cold = not self.classifier.optimizer.state
+            rate *= self.schedule.next(plan, is_cold) / self.world.run.recipe.peak_lr
+        before = [weights.copy() for weights in self.weights]
+        self.loss = self.classifier.step(len(rows) or self.world.run.recipe.batch, rate)
+        for weights, old, work in zip(self.weights, before, self.work, strict=True):
+            work += weights - old
         self.rows_trained += rows
         self.world.audit.trained.update(rows)
         return 10 * max(1, len(rows))

@@ -10,10 +10,12 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Run, Spec
 from skerry.common.tensors import layout
 from skerry.common.tensors.codec import FragmentState
-from skerry.syncer.core.records import Evaluated, Merged
+from skerry.syncer.core.records import Ended, Evaluated, Merged
 from skerry.syncer.mirror.writer import needed_files
+from skerry.syncer.monitoring import status
 from skerry.syncer.storage import recovery, store
 from .audit import Audit, NoAudit
+from .classifier import CLASSES
 from .disk import Crash, MemoryDisk
 from .head import Head
 from .learner import Learner
@@ -21,19 +23,32 @@ from .learner import Learner
 
 class World:
     def __init__(
-        self, seed=0, rows=0, wait_for=1, latency=0.01, eval_rows=0, start=None, **sections
+        self,
+        seed=0,
+        rows=0,
+        wait_for=1,
+        latency=0.01,
+        eval_rows=0,
+        features=8,
+        start=None,
+        **sections,
     ):
-        """`start` is a real model's spec and weights. Such a run is not audited."""
+        """`features` are the classifier's, in each fragment.
+
+        `start` is a real model's spec and weights, in its place. Such a run is not audited.
+        """
         self.random = random.Random(seed)
         if start is None:
             sections["sync"] = {"interval_steps": 24} | sections.get("sync", {})
+            if "total_batch_size" not in sections.get("train", {}):
+                sections["train"] = {"batch_size": 8} | sections.get("train", {})
         recipe = Recipe(**{"model": {"name": "m"}, "data": {"path": "d"}} | sections)
         recipe = recipe if start else recipe.model_copy(update={"task": "custom"})
         self.run = Run("fleet", "simulated", recipe, ())
-        tensors = [layout.TensorSpec("w", (8 * recipe.fragments(0), 8))]
+        tensors = [layout.TensorSpec("w", (features * recipe.fragments(0), CLASSES))]
         self.spec = Spec(layout.split(tensors, recipe.fragments(0)), (), rows, eval_rows=eval_rows)
         noise = np.random.default_rng(seed)
-        self.initial = [noise.standard_normal(size, np.float32) for size in self.spec.layout.sizes]
+        self.initial = [noise.standard_normal(n, np.float32) / 16 for n in self.spec.layout.sizes]
         self.audit = Audit([FragmentState.starting_at(values) for values in self.initial])
         if start:
             (self.spec, self.initial), self.audit = start, NoAudit()
@@ -43,6 +58,8 @@ class World:
         self._events, self._order = [], itertools.count()
         self.learners, self.entries, self.crashes = [], [], 0
         self.head = self._abandoned = None
+        self.report_seconds = 0.02
+        """The head takes in reports at most this often, and pushes ten times as often."""
         self.start_head()
 
     @property
@@ -52,6 +69,9 @@ class World:
     @property
     def state(self):
         return self.head.core.state
+
+    def status(self):
+        return status.of_fleet(self.run, self.spec, self.head.core, self.state.traffic, live=True)
 
     def latency(self):
         return self._latency * self.random.uniform(0.5, 1.5) * (20 if self.is_unlucky() else 1)
@@ -111,6 +131,8 @@ class World:
         self.entries.append(entry)
         if isinstance(entry.record, Evaluated):
             self.audit.check_evaluation(entry.record)
+        if isinstance(entry.record, Ended):
+            self.audit.check_ending(entry.record)
         if total := self.head.core.budget.total_rows:
             self.audit.check_rows(self.state, total)
 

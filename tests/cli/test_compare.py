@@ -44,7 +44,9 @@ def test_a_sweep_is_interrupted_resumed_reported_and_reused(cluster, model, tmp_
 def test_a_dry_run_lists_every_arm_at_one_total_batch_and_writes_nothing(cluster, model, tmp_path):
     cluster.write_recipe(**tiny.sections(tmp_path, model))
     command = [*SKERRY, "compare", cluster.recipe, "--out", tmp_path / "out", "--dry-run"]
-    lines = call(*command, "--arms=all", "--seeds=2").splitlines()
+    dealt = call(*command, "--arms=unequal", "--set=train.total_batch_size=6").splitlines()
+    assert "1 on batch 6" in dealt[0] and "4 on batch 6" in dealt[-1]
+    lines = call(*command, "--arms=all", "--seeds=2", "--set=train.batch_size=8").splitlines()
     assert [line.split()[0] for line in lines] == [
         "baseline",
         "half-rows",

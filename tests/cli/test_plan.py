@@ -53,9 +53,8 @@ def test_a_large_model_is_planned_from_its_config(cluster, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "large", ignore=shutil.ignore_patterns("*.safe*"))
     transformers.LlamaConfig().save_pretrained(folder)
     cluster.write_recipe(**tiny.sections(tmp_path, folder, rows=640, tuning={"method": "full"}))
-    planned = json.loads(
-        call(*SKERRY, "plan", cluster.recipe, "--nproc=8", "--head-cores=16", "--json")
-    )
+    flags = "--nproc=8", "--head-cores=16", "--set=train.batch_size=8", "--json"
+    planned = json.loads(call(*SKERRY, "plan", cluster.recipe, *flags))
     assert planned["trainable_params"] == 6_738_415_616
     assert planned["gpu_state_bytes"] == 20 * 6_738_415_616 // 8
     assert (planned["steps_per_learner"], planned["limited_by"]) == (40, "the learners' links")
@@ -109,11 +108,13 @@ def test_a_large_fleet_is_limited_by_the_head():
 
 
 def test_plan_names_what_is_chosen_and_warns_of_a_fleet_that_is_too_large():
-    recipe, size = Recipe(model={"name": "m"}, data={"path": "d"}), ModelSize(40 * 10**6)
+    recipe = Recipe(model={"name": "m"}, data={"path": "d"}, train={"total_batch_size": 64})
+    size = ModelSize(40 * 10**6, tokens_per_row=1024)
     fitting, large = (Setting(count, step_seconds=0.8, head_cores=16) for count in (8, 64))
     found = forecast(recipe, size, 25_600, fitting)
     assert (found.interval_steps, found.codec, found.merge) == (8, "ternary", "isotropic")
     assert not found.warnings and "in ternary" in summary.describe(found, fitting)
+    assert (found.total_batch_size, found.steps_per_learner) == (64, 400)
     assert "64 learners are too many" in summary.describe(
         forecast(recipe, size, 25_600, large), large
     )

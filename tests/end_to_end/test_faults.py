@@ -13,7 +13,6 @@ import torch
 
 from skerry.common.protocol import wire
 from skerry.learner.client import transfers
-from skerry.learner.client.link import Link
 from skerry.syncer import offline
 from skerry.syncer.storage import store
 from skerry.syncer.storage.disk import Disk
@@ -144,16 +143,15 @@ def test_bad_deltas_change_nothing_and_end_in_eviction(cluster, toy, monkeypatch
     first.leave()
     before, step = master(cluster), cluster.status()["global_step"]
 
-    def tampered(_link, channel, job):
-        connection, push, payload = job
+    def tampered(channels, connection, push, payload, *rest, upload=transfers.upload):
         payload = payload.select(slice(-1 if fault == "length" else None))
         if fault == "scale":
             payload.planes[0][3] = 0x80, 0x7F
-        transfers.upload(channel, connection, push, payload)
+        upload(channels, connection, push, payload, *rest)
 
     model = Toy()
     if isinstance(fault, str):
-        monkeypatch.setattr(Link, "_upload", tampered)
+        monkeypatch.setattr(transfers, "upload", tampered)
     else:
         model.train_step = lambda _: model.weight.data[5:6].add_(fault)
     bad = toy("bad", model=model)

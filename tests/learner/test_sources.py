@@ -260,6 +260,9 @@ def test_check_shows_targets_and_drops_without_weights(inputs, tmp_path, model):
         and "⟦[b]<|im_end|>⟧" in shown
         and "a.jsonl, line 3" in shown
     )
+    assert "On one learner: a total batch of 8 rows" in shown
+    fleet = call(*command, "--learners=8", "--set=train.batch_size=1", "--set=train.epochs=80")
+    assert "8 learners leave too few steps" in fleet
     report = json.loads(call(*command, "--json", "--examples=5"))
     assert (report["rows"], report["usable"], len(report["examples"])) == (3, 1, 1)
     assert report["dropped"] == {"no target within data.max_length": 1, "no answer": 1}

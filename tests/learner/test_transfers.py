@@ -124,3 +124,18 @@ def test_a_transfer_that_meets_a_closed_channel_is_tried_again(cluster, toy):
     monkeypatch.setattr(transfers, "upload", once)
     toy("a").finish()
     assert transfers.upload is not once and len(cluster.events("join")) == 1
+
+
+def test_on_a_long_link_a_round_takes_two_trips_and_all_fragments_are_in_flight(
+    cluster, toy, proxy
+):
+    """Five trips, one after another for each fragment, would take over 20 steps."""
+    cluster.start(sync={"interval_steps": "auto"})
+    relay = proxy()
+    learner = toy("far", syncer=relay.address, step_seconds=0.25)
+    relay.delay = 0.25
+    cluster.await_rounds(16)
+    fragments = learner.fleet._link._replica._fragments
+    wait_for(lambda: sum(bool(it.fetch and it.fetch.wait) for it in fragments) >= 3)
+    assert cluster.state_of("far")["round_trip_seconds"] >= 0.5
+    assert min(it["pushes"][0]["new_steps"] for it in cluster.events("round")[12:]) <= 4

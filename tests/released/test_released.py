@@ -81,6 +81,7 @@ def resume(folder, start_learner):
         assert cluster.directory.read().terms == expected(folder)["terms"]
         start_learner(cluster, join)
         new = cluster.status()
+    assert not cluster.directory.read().recipe.has_total_batch
     assert new["state"] == "finished" and new["global_step"] > old["global_step"]
     assert new["rows"]["merged"] == new["rows"]["total"] == old["rows"]["total"]
     return new

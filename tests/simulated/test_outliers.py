@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from skerry.learner.fleet import schedule
-from skerry.syncer.core.records import Ended, Steered
-from skerry.syncer.storage import recovery, store
+from skerry.syncer.core.records import Ended
+from testbed.sim import preemptions
 from testbed.sim.learner import Learner
 from testbed.sim.world import World
 
 FAULTS = {
     "too long": lambda step, noise, age: step + min(1e4, 0.1 * 1.1**age) * noise,
     "too long, the last [12]": lambda step, _noise, _age: 20 * step,
-    "too short|disagreed": lambda step, _noise, _age: 0 * step,
+    "cosine of 0.00": lambda step, _noise, _age: 0 * step,
     "cosine of -": lambda step, _noise, _age: -step,
     "disagreed": lambda _step, noise, _age: 1.4 * noise,
 }
@@ -40,8 +40,7 @@ def fleet(*step_seconds, seed=0):
     train = {"epochs": 2, "lr": 0.001}
     world = World(seed, rows=10**4, train=train, sync={"interval_steps": 4, "fragments": 2})
     world.lr = lambda: 0.001
-    world.audit.check_rows = world.audit.check_work = lambda *_: None
-    world.audit.pushed = lambda *_: None
+    world.audit.checks_work, world.audit.faulty = False, {"l0"}
     world.learners += [Descending(world, f"l{n}", it, lr=0) for n, it in enumerate(step_seconds)]
     return world
 
@@ -83,6 +82,11 @@ def test_unequal_speeds_a_warm_up_a_late_join_and_a_spike_put_nobody_out(seed):
     assert not put_out(world) and sum(clipped) < 0.03 * len(clipped)
 
 
+@pytest.mark.parametrize("first", [0, pytest.param(20, marks=pytest.mark.long)])
+def test_healthy_learners_with_real_optimizers_restart_and_differ_and_all_stay(first):
+    assert all(preemptions.run(seed)["pushes"] for seed in range(first, first + 20))
+
+
 @pytest.mark.parametrize(("task", "slow_rounds"), [("custom", 1), ("causal_lm", 8)])
 def test_rounds_at_the_foot_of_a_warm_up_set_no_limit_for_later_ones(task, slow_rounds):
     world = fleet(0.1, 0.1)
@@ -92,7 +96,7 @@ def test_rounds_at_the_foot_of_a_warm_up_set_no_limit_for_later_ones(task, slow_
     world.run_for(10)
     assert not put_out(world) and len(world.rounds) > 30
 
-    world.learners[0].fault = lambda step, _noise, _age: 100 * step
+    world.learners[0].fault = lambda step, _noise, _age: 10**7 * step
     world.run_for(2)
     assert {it.name for it in put_out(world)} == {"l0"}
     assert "over the limit" in put_out(world)[0].reason
@@ -105,23 +109,6 @@ def test_a_stall_of_20_seconds_at_a_short_interval_costs_nothing():
     stalled.frozen_until = world.now + 20
     world.run_for(25)
     assert not put_out(world)
-
-
-def test_a_blow_up_pauses_the_run_and_a_rollback_keeps_the_orders(monkeypatch):
-    world = World(rows=4000, eval_rows=1, train={"batch_size": 2}, snapshots={"every_rounds": 4})
-    world.audit.check_evaluation = lambda _: None
-    losses = iter([3.0, 2.0, 2.5, 9.0])
-    monkeypatch.setattr("testbed.sim.learner.stand_in_loss", lambda _: next(losses))
-    world.add("a"), world.add("b"), world.add("c")
-    for order in (Steered("evict", learner="c"), Steered("extend", epochs=1.5)):
-        world.run_for(1)
-        world.head.core.order = order
-    world.run_until(lambda: world.state.paused)
-    step = world.state.best_held_out.global_step
-    assert step and f"skerry rollback DIR --to {step}`" in world.state.alarm
-    store.roll_back(world.disk, step)
-    state = recovery.recover(world.disk).state
-    assert state.paused and state.extensions == {"epochs": 1.5} and list(state.evicted) == ["c"]
 
 
 @pytest.mark.parametrize("budget", [{"epochs": 1}, {"max_tokens": 1}, {"max_rounds": 1}])

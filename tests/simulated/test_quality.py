@@ -28,11 +28,11 @@ def test_at_the_same_bytes_the_default_is_nearer_to_synchronous_training(start, 
     task = Task(argparse.__file__, method, start, steps=144)
     baseline = task.held_out_loss(tiny_fleet.baseline(task, lr, seed=0))
     mean = {"sync": {"codec": "int4", "interval_steps": 12}, "outer": {"merge": "mean"}}
-    (ours, _, sent), (theirs, _, allowed) = (
+    (ours, used), (theirs, allowed) = (
         tiny_fleet.fleet(task, lr, 0, Arm((1,) * 8, **it)) for it in ({"budget": 2}, mean)
     )
     gap, gap_of_the_mean = (task.held_out_loss(it) / baseline - 1 for it in (ours, theirs))
-    assert gap < most and gap < 0.5 * gap_of_the_mean and sent < 1.12 * allowed
+    assert gap < most and gap < 0.5 * gap_of_the_mean and used.sent < 1.12 * allowed.sent
 
 
 @pytest.mark.parametrize(("method", "lr"), [("full", 0.0005), ("lora", 0.001)])

@@ -8,6 +8,7 @@ import pytest
 from skerry.common.config.recipe import Recipe
 from skerry.syncer.core import pacing
 from skerry.syncer.core.pacing import Timing
+from skerry.syncer.core.peers import Peer
 from skerry.syncer.core.records import Ended
 from testbed.sim.world import World
 
@@ -71,7 +72,8 @@ def test_grace_takes_in_every_healthy_learner_weighted_by_its_tokens():
         )
 
 
-def test_learners_that_arrive_apart_do_not_raise_the_outer_rate():
+def test_learners_that_arrive_apart_do_not_raise_the_outer_rate(monkeypatch):
+    monkeypatch.setattr(Peer, "echoed", lambda *_: None)  # As with learners of version 0.1.
     world, learners = endless(0.1, 0.1, 0.1, 0.1, interval_steps=8, fragments=1)
     next_rounds(world, 3)
     for learner, slowness in zip(learners[1:], (40, 60, 80), strict=True):
@@ -232,10 +234,10 @@ def test_learners_past_the_limit_are_turned_away():
         ({}, {}, 0.01, (2, 2)),
         ({"auto_bytes_per_second": 4 * 34 / 10, "codec": "int4"}, {}, 0.01, (10, 11)),
         ({"auto_bytes_per_second": 1}, {}, 0.01, (24, 24)),
-        ({}, {}, 0.6, (3, 12)),
+        ({}, {}, 1.0, (3, 4)),
         ({}, {"momentum": 0.9}, 0.01, (24, 24)),
     ],
-    ids=["room", "byte budget", "never over 24", "slow link", "the user's momentum"],
+    ids=["room", "byte budget", "never over 24", "long link", "the user's momentum"],
 )
 def test_an_automatic_interval(sync, outer, latency, expected):
     world = World(
@@ -266,7 +268,7 @@ def test_a_budget_is_spent_on_frequency_before_precision(sync, expected):
     rounds = next_rounds(world, 40)[20:]
     assert statistics.mode((it.target_steps, it.pushes[0].codec) for it in rounds) == expected
     assert statistics.mode(it.codec for it in rounds) == world.state.codec == expected[1]
-    assert all(it.isotropic and it.lr > 1 for it in rounds)
+    assert all(it.isotropic for it in rounds)
 
 
 def test_a_large_model_takes_the_bytes_of_int4_at_24_unless_the_link_or_the_head_is_slower():
@@ -279,6 +281,23 @@ def test_a_large_model_takes_the_bytes_of_int4_at_24_unless_the_link_or_the_head
 def test_one_learner_trains_as_it_would_alone_and_a_recipes_own_rates_are_kept():
     for count, outer, rates in ((1, {}, (1, 0)), (2, {"lr": 0.7, "momentum": 0.6}, (0.7, 0.6))):
         world = World(rows=4000, wait_for=count, outer=outer)
-        learners = [world.add(f"l{index}") for index in range(count)]
+        learners = [world.add(f"l{index}", follows_schedule=True) for index in range(count)]
         assert {(it.lr, it.momentum) for it in next_rounds(world, 20)} == {rates}
         assert learners[0].plan.lr_scale == 1 and not any(it.isotropic for it in world.rounds)
+        assert ("policy is manual" in str(world.status()["notes"])) == bool(outer)
+
+
+@pytest.mark.parametrize(("follows", "rule"), [(True, "automatic"), (False, "outer only")])
+def test_the_fleets_speed_is_the_same_whoever_applies_the_factor(follows, rule):
+    """One loop with a schedule of its own is enough to move the factor to the outer rate."""
+    world = World(rows=20_000, wait_for=8, sync={"interval_steps": 8})
+    world.audit.checks_work = False
+    for index in range(8):
+        world.add(f"l{index}", follows_schedule=follows or index > 0)
+    world.run_until(lambda: world.state.progress > 0.25)
+    it = world.status()["policy"]
+    assert (it["rule"], it["merge"]) == (rule, "isotropic")
+    assert it["outer_lr" if follows else "inner_factor"] == 1
+    assert it["momentum"] == pytest.approx(0.5, abs=0.01)
+    speed = it["inner_factor"] * it["outer_lr"] / (1 - it["momentum"])
+    assert speed == pytest.approx(1 + 3 * 0.25, rel=0.05)

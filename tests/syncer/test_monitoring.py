@@ -17,7 +17,7 @@ from skerry.common.protocol.join import load_join
 from skerry.common.protocol.messages import Action, Order
 from skerry.syncer.monitoring import display
 from skerry.syncer.monitoring.history import History
-from skerry.syncer.monitoring.status import learner_warnings
+from skerry.syncer.monitoring.learner_warnings import learner_warnings
 from testbed.harness import SKERRY, call, wait_for
 from tests.support.servers import free_port, required
 
@@ -145,12 +145,14 @@ def test_prometheus_scrapes_a_paused_run_whose_interval_then_stays(cluster, toy,
         ({"gpu_use": 0.0}, "mostly idle"),
         ({"gpu_use": None}, None),
         ({"has_bad_loss": True}, "NaN"),
+        ({"clipped_share": 0.9}, "are clipped"),
         ({"wasted_steps": 1000}, "25% of all steps were lost"),
     ],
 )
 def test_warnings(trouble, words):
     healthy = {"name": "a", "state": "training", "step_seconds": 1, "interval_steps": 24}
     healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0, "has_bad_loss": False}
+    healthy |= {"clipped_share": 0.1}
     found = list(learner_warnings([healthy, healthy, healthy | trouble], 24))
     assert [words in it for it in found] == [True] if words else not found
 

@@ -82,7 +82,7 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Pla
         head_loss.align(root.get_output_embeddings())
     units = [*models.layers(model), root]
     placed = placement.distribute(recipe, model, units, sizes, shards, ranks, device)
-    if recipe.model.kernels:
+    if recipe.uses_hub_kernels:
         hub_kernels.turn_on(root)
     elif torch.cuda.is_available():
         _warn_of_slow_layers(root)

@@ -1,0 +1,72 @@
+"""Resolves the merge and all rates of a run, by one rule. docs/quality.md has the evidence.
+
+`train.lr` is one trainer's rate at the total batch, and the fleet's step is made to match:
+
+- Each learner's AdamW takes a step of full length on a noisier gradient, and the mean of those is
+  shorter. So the fleet's **speed** rises over the run, from 1 to `learners ** (2/3)`.
+- Learners drift apart less if the outer momentum supplies a part of that speed. That part, the
+  **gain**, is the cube root of the learners or of the interval, whichever is less. Momentum
+  overshoots where rounds are close together or land late, so the delay is taken off the interval.
+- The rest, `speed / gain`, is a factor on the learners' rate. If some learner does not apply that
+  factor, the outer rate takes it.
+"""
+
+import math
+from dataclasses import dataclass
+
+from skerry.common.config.recipe import Recipe
+from .records import Policy
+
+_NOISE_EXPONENT = 2 / 3
+_GAIN_EXPONENT = 1 / 3
+_LARGEST_FLEET_MEASURED = 16
+_HIGHEST_OUTER_LR = 1.4
+"""Above it, with momentum, a direction in which the learners have converged would oscillate."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    learners: float = 1.0
+    """As `batches.effective_size` counts them."""
+    interval: int = 24
+    delay_steps: float = 0.0
+    """Each way."""
+    progress: float = 0.0
+    batch_factor: float = 1.0
+    """Makes up for a batch that has grown."""
+    applies_factor: bool = True
+    """Whether every learner does."""
+
+
+def resolve(recipe: Recipe, conditions: Conditions) -> Policy:
+    learners, outer = min(conditions.learners, _LARGEST_FLEET_MEASURED), recipe.outer
+    gain = max(1.0, min(learners, conditions.interval - conditions.delay_steps)) ** _GAIN_EXPONENT
+    momentum = 1 - 1 / gain if outer.momentum == "auto" else outer.momentum
+    is_alone = conditions.learners < 1.2
+    merge = "mean" if is_alone and outer.merge == "auto" else recipe.merge
+    if not outer.is_automatic:
+        lr = 1.0 if outer.lr == "auto" else outer.lr
+        return Policy("manual", merge, lr, momentum, conditions.batch_factor)
+    factor = _speed(recipe, learners, conditions.progress) * conditions.batch_factor / gain
+    if conditions.applies_factor:
+        return Policy("automatic", merge, 1.0, momentum, factor)
+    return Policy("outer only", merge, min(factor, _HIGHEST_OUTER_LR), momentum, 1.0)
+
+
+def _speed(recipe: Recipe, learners: float, progress: float) -> float:
+    last: float = learners**_NOISE_EXPONENT
+    if recipe.train.schedule == "constant":
+        # With no decay, a rise would take the rate far over its peak. This is about its mean.
+        return math.sqrt(last)
+    return 1 + (last - 1) * progress
+
+
+def remark(recipe: Recipe) -> str | None:
+    """What else follows from a rate that the recipe sets."""
+    if recipe.outer.is_automatic:
+        return None
+    return (
+        f"The recipe sets an outer rate, so the policy is manual: the {recipe.merge} merge, an "
+        f"interval of {recipe.longest_interval}, and train.lr with no factor for the fleet's size. "
+        "Leave outer.lr and outer.momentum out for the automatic one."
+    )
