@@ -23,9 +23,8 @@ BUDGETS = {"No limit": None, "Of int4 at 24": 1}
 TIGHT = replace(EQUAL, budget=1)
 ABLATIONS = {
     "The default": TIGHT,
-    "No momentum": replace(TIGHT, policy={"_GAIN_EXPONENT": 0}),
-    "No rise of the inner factor": replace(TIGHT, policy={"_NOISE_EXPONENT": 0}),
-    "A rise by the square root": replace(TIGHT, policy={"_NOISE_EXPONENT": 0.5}),
+    "No gain": replace(TIGHT, policy={"_GAIN_EXPONENT": 0}),
+    "No rise of the speed": replace(TIGHT, policy={"_SPEED_EXPONENT": 0}),
     "A loop with its own schedule": replace(TIGHT, applies_factor=False),
     "Classic DiLoCo": replace(EQUAL, sync={"codec": "int4"}, outer={"lr": 0.7, "momentum": 0.9}),
 }
@@ -76,10 +75,9 @@ class Tables:
     def limits(self):
         text, results = self._texts[0], self._results
         recipes = self._recipes(text)
-        for count in (2, 4, 16):
+        for count in (2, 16):
             print_row(f"{count} learners", *self._gaps(recipes, Arm((1,) * count, budget=1)))
         print_row("Two steps away", *self._gaps(recipes, replace(TIGHT, delays=(2,))))
-        print_row("A third of the bytes", *self._gaps(recipes, replace(EQUAL, budget=1 / 3)))
         print_row("A GPU's floor of 8 rows", *self._gaps(recipes, replace(TIGHT, busy_rows=8)))
         print_row("A constant rate", *self._gaps(self._recipes(text, schedule="constant"), TIGHT))
         steep = Task(text, "full", results.pretrained(100), steps=300, batch=32)

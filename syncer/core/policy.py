@@ -2,13 +2,13 @@
 
 `train.lr` is one trainer's rate at the total batch, and the fleet's step is made to match:
 
-- Each learner's AdamW takes a step of full length on a noisier gradient, and the mean of those is
-  shorter. So the fleet's **speed** rises over the run, from 1 to `learners ** (2/3)`.
-- Learners drift apart less if the outer momentum supplies a part of that speed. That part, the
-  **gain**, is the cube root of the learners or of the interval, whichever is less. Momentum
+- Learners drift apart less if they take shorter steps, and the outer momentum multiplies those. Its
+  **gain** is the cube root of the learners or of the interval, whichever is less. Momentum
   overshoots where rounds are close together or land late, so the delay is taken off the interval.
-- The rest, `speed / gain`, is a factor on the learners' rate. If some learner does not apply that
-  factor, the outer rate takes it.
+- As gradients turn into noise, each learner's AdamW still takes steps of full length, but their
+  mean gets shorter. So the fleet's **speed** rises over the run, from 1 to `sqrt(learners * gain)`.
+- `speed / gain` is a factor on the learners' rate. If some learner does not apply that factor, the
+  outer rate takes it.
 """
 
 import math
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from skerry.common.config.recipe import Recipe
 from .records import Policy
 
-_NOISE_EXPONENT = 2 / 3
+_SPEED_EXPONENT = 1 / 2
 _GAIN_EXPONENT = 1 / 3
 _LARGEST_FLEET_MEASURED = 16
 _HIGHEST_OUTER_LR = 1.4
@@ -47,14 +47,14 @@ def resolve(recipe: Recipe, conditions: Conditions) -> Policy:
     if not outer.is_automatic:
         lr = 1.0 if outer.lr == "auto" else outer.lr
         return Policy("manual", merge, lr, momentum, conditions.batch_factor)
-    factor = _speed(recipe, learners, conditions.progress) * conditions.batch_factor / gain
+    speed = _speed(recipe, (learners * gain) ** _SPEED_EXPONENT, conditions.progress)
+    factor = speed * conditions.batch_factor / gain
     if conditions.applies_factor:
         return Policy("automatic", merge, 1.0, momentum, factor)
     return Policy("outer only", merge, min(factor, _HIGHEST_OUTER_LR), momentum, 1.0)
 
 
-def _speed(recipe: Recipe, learners: float, progress: float) -> float:
-    last: float = learners**_NOISE_EXPONENT
+def _speed(recipe: Recipe, last: float, progress: float) -> float:
     if recipe.train.schedule == "constant":
         # With no decay, a rise would take the rate far over its peak. This is about its mean.
         return math.sqrt(last)
