@@ -19,6 +19,7 @@ FLEETS = {
     "All a step away": replace(EQUAL, delays=(1,)),
     "Two a step away": replace(EQUAL, delays=(1, NEAR, NEAR, NEAR)),
 }
+FLEETS_FOR_OTHER_TEXTS = "Equal and near", "Speeds 1:1:2:4, kills", "All a step away"
 BUDGETS = {"No limit": None, "Of int4 at 24": 1}
 TIGHT = replace(EQUAL, budget=1)
 ABLATIONS = {
@@ -52,9 +53,10 @@ class Tables:
         for text in self._texts:
             recipes = self._recipes(text)
             print(text, [rate for _, rate in recipes])
-            for name, fleet in FLEETS.items():
+            for name in FLEETS if text == self._texts[0] else FLEETS_FOR_OTHER_TEXTS:
                 for limit, budget in BUDGETS.items():
-                    self._against_the_mean(name, limit, recipes, replace(fleet, budget=budget))
+                    arm = replace(FLEETS[name], budget=budget)
+                    self._against_the_mean(name, limit, recipes, arm)
 
     def _against_the_mean(self, name, limit, recipes, arm):
         ours = [self._results.cell(*it, arm) for it in recipes]

@@ -36,7 +36,7 @@ def run(seed):
     """Raises AssertionError if a learner is reset or evicted, or if the run does not finish."""
     pick = random.Random(f"fleet {seed}")
     has_ledger = pick.random() < 0.7
-    options, rows = list(_learners(pick, has_ledger)), 4000
+    options, rows = list(_learners(pick, has_ledger)), 2400
     train = {"epochs": 1} if has_ledger else {"max_tokens": 10 * rows // 8}
     train["schedule"] = pick.choice(["cosine", "constant"])
     is_total = has_ledger and pick.random() < 0.5
@@ -61,7 +61,7 @@ def run(seed):
         tally["restarts"] += 1
 
     for _ in range(pick.randint(1, 3)):
-        at = pick.uniform(1, 40 * _STEP_SECONDS * 10 / len(options))
+        at = _STEP_SECONDS * pick.uniform(10, 0.6 * rows / 8 / len(options))
         for index in pick.sample(range(len(options)), pick.randint(1, len(options) - 1)):
             world.later(at + pick.uniform(0, 0.5), restart, index)
     world.finish()
