@@ -223,6 +223,23 @@ def test_a_run_that_ends_worse_than_it_began_says_so_and_keeps_its_best(cluster,
         results.export_run(cluster.directory, tmp_path / "out", moment=10**6)
 
 
+def test_patience_ends_a_run_that_overfits_and_its_export_is_the_best(cluster, model, tmp_path):
+    sections = tiny.sections(tmp_path, model, rows=4, tuning={"method": "full"})
+    sections["train"] |= {"max_steps": 3000, "warmup_steps": 5}
+    cluster.start(**sections, eval={"every": 0.005, "patience": 2, "max_rows": 32})
+    cluster.learner("a").succeeds()
+    status = cluster.status()
+    held_out = status["held_out"]
+    assert status["ended_early"] and (status["total_batch_size"], status["total_steps"]) == (
+        8,
+        3000,
+    )
+    assert held_out["best_loss"] < min(held_out["loss"], held_out["base_loss"])
+    results.export_run(cluster.directory, tmp_path / "out")
+    exported = results.score(tmp_path / "out", results.Scoring()).loss
+    assert exported == pytest.approx(held_out["best_loss"], rel=1e-4)
+
+
 @pytest.mark.long
 def test_run_goes_on_without_an_evicted_learner_and_takes_it_back(cluster, model, tmp_path):
     cluster.write_recipe(**tiny.sections(tmp_path, model, train={"epochs": 10**4}))

@@ -1,6 +1,7 @@
 """The public API for a user's own code, and the examples that show it."""
 
 import difflib
+import itertools
 import json
 import runpy
 import sys
@@ -63,7 +64,7 @@ def test_a_script_joins_with_five_lines_survives_a_kill_and_exports(cluster, tmp
 
 
 def test_the_example_with_a_sampler(cluster, tmp_path):
-    cluster.start(train={"epochs": 10, "batch_size": 48})
+    cluster.start(train={"epochs": 10, "total_batch_size": 48})
     example(cluster, "a", "with_sampler.py").succeeds()
     assert cluster.status()["rows"] == {"total": 20_000, "merged": 20_000, "repeated": 0}
     assert accuracy(cluster, tmp_path / "out") > 0.75
@@ -103,6 +104,29 @@ def test_the_sampler_covers_every_row_through_a_reset_and_the_rate_follows(clust
     assert rows["merged"] == 602 and rows["repeated"] > 0
     assert min(seen[row] for row in range(301)) >= 2 and seen.total() < 602 + rows["repeated"] + 60
     assert all(found == pytest.approx(wanted) for found, wanted in rates)
+
+
+def test_a_total_batch_is_dealt_to_loops_by_their_speed_and_needs_the_sampler(cluster):
+    cluster.start("--wait-for=2", train={"max_tokens": 10**9, "total_batch_size": 16})
+    sizes, is_over = {"slow": [], "fast": []}, threading.Event()
+
+    def learn(name, row_seconds):
+        with connect(model := Toy(), cluster.join, name=name, rows=10**5) as fleet:
+            while not is_over.is_set():
+                for batch in itertools.takewhile(lambda _: not is_over.is_set(), fleet.sampler):
+                    model.train_step(0.01)
+                    sizes[name].append(len(batch))
+                    is_over.wait(row_seconds * len(batch))
+                    fleet.step(tokens=len(batch))
+
+    for it in (("slow", 0.03), ("fast", 0.01)):
+        threading.Thread(target=learn, args=it, daemon=True).start()
+    wait_for(lambda: sizes["slow"][-3:] == [4] * 3 and sizes["fast"][-3:] == [12] * 3)
+    assert cluster.status()["total_batch_size"] == 16
+    is_over.set()
+    wait_for(lambda: len(cluster.events("leave")) == 2)
+    with pytest.raises(SkerryError, match=r"must take its batches from fleet\.sampler"):
+        connect(Toy(), cluster.join)
 
 
 def test_a_ledger_needs_its_sampler(cluster):
