@@ -11,7 +11,7 @@ Clipping to the median is as in Templar. A restart of the syncer forgets what is
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
-from statistics import median_high, median_low
+from statistics import fmean, median_high, median_low
 
 from .records import Contribution, Merged
 from .state import RunState
@@ -25,8 +25,10 @@ deltas are then mostly noise, or the echo of a learner that has restarted, and a
 _LEAST_AGREEMENT = 0.03
 """The cosine among the others, below which a direction cannot be judged."""
 _FRESH_ROUNDS = 3
-_PATIENCE_SYNCS, _PATIENCE_STEPS = 3, 16
-"""A verdict takes suspect pushes of each fragment, so many and over so many steps."""
+_SMALL_SHARE = 0.25
+"""Of the mean weight in a round. So few rows give a direction that is mostly noise."""
+_PATIENCE_PUSHES, _PATIENCE_SYNCS, _PATIENCE_STEPS = 12, 3, 16
+"""A verdict takes at least so many suspect pushes, over so many syncs and so many steps."""
 _FORGIVEN_AFTER_SYNCS = 100
 
 
@@ -73,7 +75,8 @@ class Outliers:
         peers = self._typical_pushes(record.fragment, record.pushes)
         self._recent[record.fragment].append(record.pushes)
         fragments = len(self._state.versions)
-        weight = 1 / (fragments * max(_PATIENCE_SYNCS, _PATIENCE_STEPS / record.target_steps))
+        syncs = max(_PATIENCE_SYNCS, _PATIENCE_STEPS / record.target_steps)
+        weight = 1 / max(_PATIENCE_PUSHES, fragments * syncs)
         for push in record.pushes:
             case = self._cases[push.name]
             if case.pushes_since_verdict is not None:
@@ -107,7 +110,8 @@ class Outliers:
         cosines = record.agreement.with_others if record.agreement else ()
         if not (self._has_like_rows and is_punctual and len(cosines) >= 3):
             return None
-        if self._is_explained_by_age(push, peers, usual):
+        has_few_rows = push.weight < _SMALL_SHARE * fmean(it.weight for it in record.pushes)
+        if has_few_rows or self._is_explained_by_age(push, peers, usual):
             return None
         own = cosines[record.pushes.index(push)]
         among_others = (sum(cosines) - 2 * own) / (len(cosines) - 2)
