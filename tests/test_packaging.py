@@ -26,7 +26,7 @@ def test_a_launchs_wheel_holds_every_module_and_no_bytecode(tmp_path):
 
 
 def test_the_docs_name_modules_that_exist():
-    modules = [*source_files("*.py"), *ROOT.glob("tests/**/*.py")]
+    modules = [*source_files("*.py"), *ROOT.glob("test*/**/*.py")]
     text = (ROOT / "CONTRIBUTING.md").read_text() + (ROOT / "docs/architecture.md").read_text()
     named = re.findall(r"`([\w/]+\.py)`", text)
     assert named and [it for it in named if not any(path.match(it) for path in modules)] == []

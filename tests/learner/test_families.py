@@ -1,5 +1,6 @@
 """A short training and an export, on tiny configs of many model families."""
 
+import copy
 import json
 from unittest import mock
 
@@ -57,7 +58,8 @@ def omni():
 
 
 def causal(config):
-    return lambda: hf.AutoModelForCausalLM.from_config(config)
+    """Saving a model writes its dtype into its config, so each gets a copy."""
+    return lambda: hf.AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
 FAMILIES = {
