@@ -12,7 +12,7 @@ from skerry.learner.tasks.interface import MicroBatch, Prepared
 from .optimizers import make_optimizer
 from .passes import DOES_NOT_FIT, Passes
 
-_HOST_TOKENS, _HOST_BYTES = 4096, 5 << 28
+_HOST_TOKENS, _HOST_BYTES = 4096, 6 << 28
 """A CPU gains nothing from a larger pass than either."""
 
 
