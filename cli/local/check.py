@@ -54,10 +54,7 @@ def _steps(recipe: Recipe, report: dict[str, Any], learners: int) -> dict[str, A
     tokens_per_row = report.get("tokens", 0) / max(1, report.get("usable", 0))
     busy_rows = round(BUSY_TOKENS / tokens_per_row) if tokens_per_row else 1
     batch = batches.expected(recipe, learners, busy_rows)
-    rows = recipe.total_rows(report["training_rows"]) or math.inf
-    if recipe.train.max_tokens and tokens_per_row:
-        rows = min(rows, recipe.train.max_tokens / tokens_per_row)
-    steps = rows / batch.rows
+    steps = recipe.run_rows(report["training_rows"], tokens_per_row) / batch.rows
     warnings = list(batches.advice(recipe, batch, learners, steps, interval=0))
     if learners == 1 and not recipe.has_total_batch:
         warnings.append(

@@ -93,7 +93,7 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     batch = _batch(recipe, size, setting, values)
     if batch.is_for_link:
         step *= batch.growth
-    steps = _run_rows(recipe, size, rows) / batch.rows
+    steps = recipe.run_rows(rows or 0, size.tokens_per_row) / batch.rows
     merging = (learners + 2) * values / _MERGED_VALUES_PER_SECOND
     merging += (recipe.is_isotropic and learners > 1) * values / _EQUALIZED_VALUES_PER_SECOND
     timing = pacing.Timing(step, 1 / link, merging / setting.head_cores / step)
@@ -161,11 +161,3 @@ def _batch(recipe: Recipe, size: ModelSize, setting: Setting, values: int) -> Ba
     on_link = pacing.link_seconds(recipe, values, 1 / (_USABLE_SHARE * setting.link))
     stretch = on_link / recipe.longest_interval / setting.step_seconds
     return batches.expected(recipe, setting.learners, setting.ranks * max(1, by_tokens), stretch)
-
-
-def _run_rows(recipe: Recipe, size: ModelSize, rows: int | None) -> float:
-    """A budget of tokens is counted in rows of the greatest length."""
-    total = recipe.total_rows(rows or 0) or math.inf
-    if recipe.train.max_tokens and recipe.task != "custom":
-        total = min(total, recipe.train.max_tokens / size.tokens_per_row)
-    return total

@@ -576,6 +576,13 @@ class Recipe(Section):
             limits.append(max(1, round(rows * epochs)))
         return min(limits) if rows and limits else None
 
+    def run_rows(self, rows: int, tokens_per_row: float) -> float:
+        """As `total_rows`, and within a budget of tokens too. An unknown argument is 0."""
+        total = self.total_rows(rows) or math.inf
+        if self.train.max_tokens and tokens_per_row and self.task != "custom":
+            total = min(total, self.train.max_tokens / tokens_per_row)
+        return total
+
 
 def keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every option under its dotted name."""

@@ -47,8 +47,6 @@ def fewest_rows(busy_rows: int, share: float, total: int) -> int:
 def deal(recipe: Recipe, peers: Sequence[Peer], shortest_step_seconds: float) -> Batch:
     """Sets each learner's `rows_per_step`. It stays as it is while it is near enough."""
     total, fractions, stretch = recipe.batch, parts(peers), 1.0
-    if not peers:
-        return Batch(total)
     if recipe.has_total_batch:
         if all(peer.rows_per_second for peer in peers):
             wanted = shortest_step_seconds * sum(speeds(peers).values()) / total

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from skerry.common.config.recipe import Recipe
-from .batches import speeds
+from .batches import parts
 from .budget import Budget
 from .peers import Peer
 from .records import Leased
@@ -39,13 +39,11 @@ class LeaseTargets:
         self._free = ledger.free(budget.total_rows or _ENDLESS)
         self._held = {peer.name: peer.rows_ahead for peer in working}
         remaining = sum(stop - start for start, stop in self._free) + sum(self._held.values())
-        each = speeds(working)
-        fleet_speed = sum(each.values())
         # Rows leased far past a token budget would scatter the run over many epochs.
         run_rows = budget.run_rows(working)
         self._due: dict[str, int] = {}
-        for peer in working:
-            batch, part = peer.rows_per_step, each[peer.name] / fleet_speed
+        for peer, part in zip(working, parts(working), strict=True):
+            batch = peer.rows_per_step
             outage_steps = recipe.sync.outage_seconds * peer.rows_per_second / batch
             steps = min(
                 max(4, 2 * outage_steps) if outage_steps else _FIRST_STEPS,
