@@ -57,7 +57,7 @@ def measure(case, recipe, *overrides):
             rows[index]
         rows.longest_length()
     elif case == "load":
-        loading.place(inputs.recipe, inputs.base, Ranks(), DeviceMemory(torch.device("cpu")))
+        loading.place(inputs.recipe, inputs.data.base, Ranks(), DeviceMemory(torch.device("cpu")))
     else:
         run = Path(recipe).with_name("run")
         results.export_run(

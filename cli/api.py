@@ -53,10 +53,17 @@ def run(
 
 
 def status(run: str | os.PathLike[str]) -> Status:
-    """Of a run directory, a join file, a mirror's URL, or the name of a launched run."""
-    it = admin.status_source(os.fspath(run))()
-    facts = it["state"], it["progress"], it["global_step"], it["loss"]
-    return Status(*facts, (it["held_out"] or {}).get("loss"), tuple(it["warnings"]), it)
+    """The status of a run directory, a join file, a mirror's URL, or a launched run's name."""
+    found = admin.status_source(os.fspath(run))()
+    return Status(
+        state=found.state,
+        progress=found.progress,
+        global_step=found.global_step,
+        loss=found.loss,
+        held_out_loss=found.held_out.loss if found.held_out else None,
+        warnings=tuple(found.warnings),
+        details=found.as_dict(),
+    )
 
 
 def export(

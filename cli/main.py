@@ -186,7 +186,7 @@ def restore(
     from skerry.common.protocol.join import load_join
     from skerry.syncer.mirror.restore import restore
 
-    step = restore(url, directory).status["global_step"]
+    step = restore(url, directory).status.global_step
     address = load_join(RunDir(directory).join_file).address
     command = "skerry", "syncer", str(directory / "recipe.yaml"), f"--run-dir={directory}"
     print(f"Restored global step {step}. Learners look for the head at {address}. Start it with")
@@ -249,7 +249,7 @@ def prefetch(
     if recipe:
         loaded = load_recipe(recipe, overrides or ())
         # Cached latents go by the content of the model that made them.
-        planned = new_run("fleet", loaded, with_model=loaded.task == "diffusion")
+        planned = new_run("fleet", loaded, with_model=loaded.kind.reads_pictures)
         prefetch(RunInputs(planned, None, None, trust_remote_code))
         return
     where = load_join(join)

@@ -8,24 +8,51 @@ EXIT_MISCONFIGURED = 2
 EXIT_RETRYABLE = 75
 """Starting the same command again may work (EX_TEMPFAIL of sysexits.h)."""
 
-RESTORED_ELSEWHERE = "This run has been restored elsewhere"
-"""The start of the message with which a syncer ends for good."""
-
 
 class SkerryError(Exception):
     """Something is wrong with the input. The message says what, where, and what to do."""
 
     exit_code = EXIT_MISCONFIGURED
+    code = "misconfigured"
+    """Names the kind of error to a parent process, which must not depend on its wording."""
+
+    @property
+    def cause(self) -> str:
+        """The part of the message that a parent process may pass on."""
+        return str(self)
 
 
 class RetryableError(SkerryError):
     """A failure that may pass, such as an unreachable syncer or a full disk."""
 
     exit_code = EXIT_RETRYABLE
+    code = "retryable"
 
 
 class MalformedError(SkerryError):
     """Bytes from the network or the disk are invalid."""
+
+    code = "malformed"
+
+
+class RestoredElsewhereError(SkerryError):
+    """Another head has taken the run over from its mirror, so this head must end for good."""
+
+    code = "restored_elsewhere"
+
+
+class UploadError(SkerryError):
+    """An export has not reached its bucket or repository, and is kept in a local folder."""
+
+    code = "upload_failed"
+
+    def __init__(self, problem: str, kept_in: str) -> None:
+        super().__init__(f"{problem} The export is in {kept_in}")
+        self._problem = problem
+
+    @property
+    def cause(self) -> str:
+        return self._problem
 
 
 def kind_of(error: BaseException | None) -> type[SkerryError]:

@@ -66,14 +66,14 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
     }
     is_needed = {
         "datasets": any(not Path(it).is_absolute() for it in places),
-        **dict.fromkeys(["diffusers", "av", "pillow"], recipe.task == "diffusion"),
+        **dict.fromkeys(recipe.kind.packages, True),
         "bitsandbytes": recipe.tuning.method == "qlora" or recipe.train.optimizer == "adamw_8bit",
         "flash-linear-attention": importlib.util.find_spec("fla"),  # If this machine has it.
         "tensorboard": recipe.log.tensorboard,
         "wandb": recipe.log.wandb_project,
         "aiohttp": schemes & {"http", "https"},
     }
-    if recipe.task == "diffusion":  # A list of pictures may name any bucket.
+    if recipe.kind.reads_pictures:  # A list of pictures may name any bucket.
         schemes |= {"s3", "gs"}
     buckets = {_BUCKET_PACKAGES[it] for it in schemes if it in _BUCKET_PACKAGES}
     return buckets | {package for package, needed in is_needed.items() if needed}
@@ -105,7 +105,7 @@ def write_inputs(folder: Path, request: Request) -> None:
     recipe = request.recipe
     inputs = local_inputs(recipe)
     names = {role: list(paths) for role, paths in inputs.items()}
-    if (model := recipe.model) and "model" in inputs and recipe.is_language:
+    if (model := recipe.model) and "model" in inputs and recipe.kind.is_language:
         model = model.model_copy(update={"known_as": model.known_as or model.name})
         recipe = recipe.model_copy(update={"model": model})
     for role, paths in inputs.items():

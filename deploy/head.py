@@ -11,19 +11,24 @@ import math
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 from skerry.common import documents
 from skerry.common.config import costs, destinations
 from skerry.common.config.costs import Costs
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import EXIT_MISCONFIGURED, RESTORED_ELSEWHERE, RetryableError, SkerryError
+from skerry.common.errors import (
+    EXIT_MISCONFIGURED,
+    RestoredElsewhereError,
+    RetryableError,
+    SkerryError,
+)
 from skerry.common.process import exits
 from skerry.common.process.hardware import SKERRY
 from skerry.common.process.supervisor import Supervisor
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import load_join
+from skerry.common.status import Status
 from .pricing.meter import Meter, Rates
 
 log = logging.getLogger("skerry.head")
@@ -34,8 +39,6 @@ _STRANDED_SECONDS = 600.0
 _LONGEST_RETRY_SECONDS = 600.0
 _EXPORT_SECONDS = 3600.0
 """How long a failing export is tried, where the mirror has the model."""
-
-Status = dict[str, Any]
 
 
 class Head:
@@ -63,19 +66,15 @@ class Head:
             last = self._await_end()
             if not self._has_weights():
                 raise SkerryError("No learner has joined in time. There is nothing to export.")
-            self._export(best=bool(last and last["blown_up"]))
+            self._export(best=bool(last and last.blown_up))
             deadline = time.monotonic() + _LEAVE_SECONDS
             while (status := self._status()) and time.monotonic() < deadline:
-                if status["state"] != "finished" or not status["connections"]:
+                if not status.is_finished or not status.connections:
                     break
                 time.sleep(_POLL_SECONDS)
             # Meanwhile the budget may have been extended, or learners may have come back.
-            was_finished = last and last["state"] == "finished"
-            if (
-                not status
-                or status["state"] == "finished"
-                or not (was_finished or _is_used(status))
-            ):
+            was_finished = last and last.is_finished
+            if not status or status.is_finished or not (was_finished or _is_used(status)):
                 return
 
     def _prepare(self) -> None:
@@ -105,7 +104,7 @@ class Head:
         (child := self._supervisor.add(arguments[0], [*SKERRY, *arguments], **environment)).start()
         if not (code := child.poll(math.inf)):
             return None
-        cause = exits.recorded_failure(child.failure_file)[1] or f"It ended with code {code}."
+        cause = child.failure.cause or f"It ended with code {code}."
         return (SkerryError if code == EXIT_MISCONFIGURED else RetryableError)(cause)
 
     def _has_weights(self) -> bool:
@@ -114,9 +113,8 @@ class Head:
     def _status(self) -> Status | None:
         """Returns the status, and restarts the syncer if it is not running."""
         if (code := self._syncer.poll()) is not None:
-            cause = exits.recorded_failure(self._syncer.failure_file)[1]
-            if cause.startswith(RESTORED_ELSEWHERE):
-                raise SkerryError(cause)
+            if (failure := self._syncer.failure).code == RestoredElsewhereError.code:
+                raise RestoredElsewhereError(failure.cause)
             if code == EXIT_MISCONFIGURED and not self._has_weights():
                 raise SkerryError("The syncer cannot start.")
             self._syncer.start()
@@ -125,7 +123,7 @@ class Head:
             status = channel.status_at(load_join(self._directory.admin_file))
         if meter := self._meter:
             meter.read(status, time.monotonic())
-            if meter.must_finish and not (status and status["state"] == "finished"):
+            if meter.must_finish and not (status and status.is_finished):
                 meter.costs.has_reached_limit = True
             with contextlib.suppress(OSError):
                 documents.replace_file(self._directory.costs_file, documents.dump(meter.costs))
@@ -134,7 +132,7 @@ class Head:
     def _await_end(self) -> Status | None:
         """Returns the last status, once the run is finished or is not worth waiting for."""
         used_at, limit_at = time.monotonic(), None
-        while not ((status := self._status()) and status["state"] == "finished"):
+        while not ((status := self._status()) and status.is_finished):
             now, patience = time.monotonic(), 3600 * self._args.give_up_hours
             if self._meter and self._meter.must_finish:
                 limit_at = limit_at or now
@@ -144,7 +142,7 @@ class Head:
                 if status and self._finisher.poll() is not None:
                     self._finisher.start()
             used_at = now if status and _is_used(status) else used_at
-            if status and status["stranded"]:
+            if status and status.stranded:
                 patience = min(patience, _STRANDED_SECONDS)
             if now - used_at > patience:
                 log.warning("Nothing has trained for %.3g hours. Giving up.", patience / 3600)
@@ -160,12 +158,12 @@ class Head:
         while failure := self._skerry(*command, SKERRY_CACHE=str(cache)):
             # A failed upload leaves a copy of the model there, and many would fill the disk.
             shutil.rmtree(cache, ignore_errors=True)
-            cause, status = str(failure).partition(" The export is in")[0], self._status()
-            mirror = (status and status["mirror"]) or {}
+            cause, status = failure.cause, self._status()
             is_costly = self._meter and self._meter.must_finish and delay > 60
             is_late = is_costly or time.monotonic() > deadline
-            if is_late and status and mirror.get("global_step") == status["global_step"]:
-                raise SkerryError(f"The export fails, and the model is in {mirror['url']}. {cause}")
+            mirror = status.mirror if status else None
+            if is_late and status and mirror and mirror.global_step == status.global_step:
+                raise SkerryError(f"The export fails, and the model is in {mirror.url}. {cause}")
             with contextlib.suppress(OSError):
                 problem.write_text(
                     "The export keeps failing, so the head stays up and is paid for. "
@@ -178,9 +176,8 @@ class Head:
 
 def _is_used(status: Status) -> bool:
     """An operator's pause may last. One that a blow-up has caused may never be noticed."""
-    present = "joining", "training", "idle", "leaving"
-    has_learners = any(learner["state"] in present for learner in status["learners"])
-    return not status["blown_up"] and (status["paused"] or has_learners)
+    has_learners = any(learner.is_present for learner in status.learners)
+    return not status.blown_up and (status.paused or has_learners)
 
 
 def main() -> None:

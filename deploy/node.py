@@ -76,11 +76,11 @@ class Node:
         """Waits out a Hub that is down, for as long as it would wait for the syncer."""
         deadline, delay = time.monotonic() + 60 * self._args.patience_minutes, 1.0
         while not self._succeeds(prefetch, join):
-            code, cause = exits.recorded_failure(prefetch.failure_file)
-            if code != EXIT_RETRYABLE or self._ask() != (join, False):
+            failure = prefetch.failure
+            if failure.exit_code != EXIT_RETRYABLE or self._ask() != (join, False):
                 return False
             if time.monotonic() > deadline:
-                raise _Ending(f"The download keeps failing. {cause}", EXIT_FAILING)
+                raise _Ending(f"The download keeps failing. {failure.cause}", EXIT_FAILING)
             time.sleep(delay := min(2 * delay, 60.0))
         return True
 
@@ -97,7 +97,7 @@ class Node:
             if self._args.join is None or self._args.join.exists():
                 join = load_join(self._args.join)
                 status, self._heard_at = channel.status_at(join), time.monotonic()
-                return join, status["state"] == "finished"
+                return join, status.is_finished
         if time.monotonic() - self._heard_at > 60 * self._args.patience_minutes:
             silence = f"The syncer has not answered for {self._args.patience_minutes:g} minutes."
             raise _Ending(f"{silence} Giving up.", self._args.deserted_code)

@@ -104,7 +104,7 @@ def main() -> None:
     run = description.run
     run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), own))
     description = dataclasses.replace(description, run=run)
-    if run.recipe.script:
+    if run.recipe.kind.runs_script:
         environment.require_startable(run.recipe, args.trust_remote_code)
         _check_hardware(args)
         from .script import runner

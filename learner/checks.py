@@ -107,7 +107,7 @@ class Checks:
         _require(fast.packs and fast.transform is not None, "The model fell back to a slow path.")
         for _ in range(2):  # Sharded ranks vote in their first step, and not in their second.
             job.gradients.compute(rows[self._ranks.rank :: self._ranks.size])
-        base = job.task.base
+        base = job.task.data.base
         stock = models.tune(models.load(job.recipe, base, torch.float32), job.recipe, base)
         for row in rows:
             ids, labels = torch.tensor([row.input_ids]), torch.tensor([row.labels])

@@ -1,5 +1,6 @@
 """Uses a run directory without a syncer. It can be read even while one writes to it."""
 
+import dataclasses
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from skerry.common.config.run import Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
 from skerry.common.protocol.messages import Order
+from skerry.common.status import RowCounts, Status
 from skerry.common.tensors.kernels import Floats
 from .core import budget
 from .core.coordinator import Coordinator
@@ -116,32 +118,32 @@ def log_order(directory: RunDir, order: Order) -> int:
     return state.global_step
 
 
-def stopped_status(run: Run, directory: RunDir) -> status.Status:
+def stopped_status(run: Run, directory: RunDir) -> Status:
     found = read(directory, tensors=False)
     known = status_from(run, found) if found else status.before_creation(run, live=False)
     return costs.added_to(known, directory)
 
 
-def status_from(run: Run, found: Recovered) -> status.Status:
+def status_from(run: Run, found: Recovered) -> Status:
     core = Coordinator(run, found.spec, found.state, found.state.timeline, now=0.0)
     return status.of_fleet(run, found.spec, core, found.state.traffic, live=False)
 
 
-def baseline_status(run: Run, directory: RunDir) -> status.Status:
+def baseline_status(run: Run, directory: RunDir) -> Status:
     result, live = directory.baseline_result(), directory.in_use()
-    known = status.before_creation(run, live) | {
-        "state": "running" if live else "waiting",
-        "waiting_for": None if live else "a new start of the baseline",
-    }
+    blank = status.before_creation(run, live)
+    if result is None and live:
+        return dataclasses.replace(blank, state="running", waiting_for=None)
     if result is None:
-        return known
-    return known | {
-        "state": "finished",
-        "waiting_for": None,
-        "global_step": result.steps,
-        "progress": 1.0,
-        "tokens": result.tokens,
-        "trainable_params": result.spec.layout.parameters,
-        "total_steps": result.steps,
-        "rows": {"total": result.rows, "merged": result.rows, "repeated": 0},
-    }
+        return dataclasses.replace(blank, waiting_for="a new start of the baseline")
+    return dataclasses.replace(
+        blank,
+        state="finished",
+        waiting_for=None,
+        global_step=result.steps,
+        progress=1.0,
+        tokens=result.tokens,
+        trainable_params=result.spec.layout.parameters,
+        total_steps=result.steps,
+        rows=RowCounts(total=result.rows, merged=result.rows),
+    )

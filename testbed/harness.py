@@ -182,7 +182,7 @@ class Cluster(contextlib.ExitStack):
         return load_join(self.join).address
 
     def status(self):
-        return admin.status_of(self.directory)
+        return admin.status_of(self.directory).as_dict()
 
     def state_of(self, name):
         return next((it for it in self.status()["learners"] if it["name"] == name), {})

@@ -1,8 +1,10 @@
 """The wheels hold the whole source, and the docs name files that exist."""
 
+import contextlib
 import re
-import tomllib
 import zipfile
+
+import setuptools
 
 from skerry.deploy import bundle
 from tests.support import ROOT
@@ -14,9 +16,13 @@ def source_files(pattern):
     return [it.relative_to(ROOT) for top in TOPS for it in (ROOT / top).rglob(pattern)]
 
 
-def test_every_package_is_listed_for_setuptools():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {".".join(("skerry", *it.parent.parts)) for it in source_files("*.py")}
+def test_setuptools_finds_every_package():
+    distribution = setuptools.Distribution()
+    with contextlib.chdir(ROOT):
+        distribution.parse_config_files()
+        distribution.set_defaults()
+    expected = {".".join(("skerry", *it.parent.parts)) for it in source_files("*.py")}
+    assert set(distribution.packages) == expected
 
 
 def test_a_launchs_wheel_holds_every_module_and_no_bytecode(tmp_path):

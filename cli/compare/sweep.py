@@ -33,7 +33,7 @@ class Sweep:
 class Comparison:
     def __init__(self, sweep: Sweep, runner: TrialRunner, earlier: Path | None = None) -> None:
         """`earlier` is another comparison's folder, whose baselines are reused where they fit."""
-        if sweep.recipe.task == "custom" or sweep.recipe.train.max_rounds:
+        if sweep.recipe.kind.has_own_loop or sweep.recipe.train.max_rounds:
             raise SkerryError(
                 "compare needs a built-in task, and a budget in epochs, steps or tokens."
             )

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from skerry.cli.local.fleet import LocalFleet
 from skerry.cli.watch import admin
-from skerry.cli.watch.admin import Status
+from skerry.common.config import format_1
 from skerry.common.config.recipe_file import write_recipe
-from skerry.common.config.run import Run, as_in_format_1
+from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.process import hardware
 from skerry.common.process.supervisor import complete
+from skerry.common.status import Status
 from skerry.common.tensors import thread_pool
 from .arms import Arm
 
@@ -66,7 +67,7 @@ class Trial:
         files = [(file.role, file.sha256) for file in self.run.files]
         name = (self.run.recipe.task_class or "").rpartition(":")[2]
         # The new defaults of these sections give the same gradients, so an old baseline is reused.
-        recipe = as_in_format_1(self.run.recipe, ("data", "train"))
+        recipe = format_1.with_old_defaults(self.run.recipe, ("data", "train"))
         identity = recipe.model_dump_json(exclude=ignored), name, files, fleet
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
@@ -104,11 +105,11 @@ class TrialRunner:
             lr=recipe.peak_lr,
             learners=trial.learners if trial.arm else 1,
             loss=loss if math.isfinite(loss := json.loads(score)["loss"]) else None,
-            interval=status["interval_steps"]["mean"],
-            bytes_up=status["bytes"]["up"],
-            bytes_down=status["bytes"]["down"],
-            tokens=status["tokens"],
-            rows_repeated=status["rows"]["repeated"],
+            interval=status.interval_steps.mean,
+            bytes_up=status.bytes.up,
+            bytes_down=status.bytes.down,
+            tokens=status.tokens,
+            rows_repeated=status.rows.repeated,
             seconds=round(seconds, 1),
         )
 
@@ -147,14 +148,9 @@ class _Killer:
     last_step: int | None = None
 
     def __call__(self, status: Status) -> None:
-        self.last_step = status["global_step"] if self.last_step is None else self.last_step
-        if (
-            self.every
-            and status["global_step"] >= self.last_step + self.every * status["fragments"]
-        ):
+        self.last_step = status.global_step if self.last_step is None else self.last_step
+        if self.every and status.global_step >= self.last_step + self.every * status.fragments:
             victim = self.fleet.learners[self.kills % len(self.fleet.learners)]
-            if any(
-                it["name"] == victim.name and it["state"] == "training" for it in status["learners"]
-            ):
+            if (learner := status.learner(victim.name)) and learner.state == "training":
                 victim.kill()
-                self.kills, self.last_step = self.kills + 1, status["global_step"]
+                self.kills, self.last_step = self.kills + 1, status.global_step

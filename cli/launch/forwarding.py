@@ -72,7 +72,7 @@ def _needs_token(recipe: Recipe) -> bool:
             if kind_of(error) is SkerryError:
                 return True
             log.warning("The Hub does not say if %s is public, so it is taken to be.", name)
-    return bool(recipe.task_class)
+    return recipe.kind.runs_task_class
 
 
 def _only_reads(token: str) -> bool:

@@ -51,7 +51,7 @@ class Launcher:
     ) -> None:
         flags.check()
         environment.require_startable(recipe, flags.trust)
-        if recipe.script and flags.budget is not None:
+        if recipe.kind.has_own_loop and flags.budget is not None:
             raise SkerryError("--budget cannot size the model of a script. Give --gpu.")
         if flags.on == "slurm":
             environment.require_packages(recipe)
@@ -97,7 +97,7 @@ class Launcher:
         if self._resumed:
             known = self._resumed[1].size
             return Quote(recipe, known, None, egress_price) if known else None
-        if recipe.script:
+        if recipe.kind.has_own_loop:
             return None
         try:
             size = summary.model_size(recipe, flags.trust)
@@ -252,9 +252,9 @@ class Launcher:
             raise SkerryError(f"The head of {earlier.name} is still up, or starting.")
         if self.request.restores and earlier.mirror:
             status = restore.status_of(earlier.mirror)
-            if status["progress"] < 1:
-                self._require_room((status.get("dollars") or {}).get("spent", 0.0))
-            print(f"Resuming from global step {status['global_step']:,}.")
+            if status.progress < 1:
+                self._require_room(status.dollars.spent if status.dollars else 0.0)
+            print(f"Resuming from global step {status.global_step:,}.")
 
 
 def _mirrored(request: Request, url: str | None) -> Request:

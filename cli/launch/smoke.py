@@ -15,7 +15,6 @@ from pathlib import Path
 from skerry.cli.local import samples
 from skerry.cli.plan import summary
 from skerry.cli.watch import admin
-from skerry.cli.watch.admin import Status
 from skerry.common import documents
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import amend, write_recipe
@@ -23,6 +22,7 @@ from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
 from skerry.common.process.supervisor import complete
+from skerry.common.status import Status
 from skerry.deploy.pricing.gpus import parse_machines
 from skerry.deploy.schedulers import SCHEDULERS, interface
 from .aliases import ALIASES, show_size
@@ -162,7 +162,7 @@ class Smoke:
                     status = admin.status_of_launched(run)
                 time.sleep(_POLL_SECONDS)
             status = admin.status_of(RunDir(folder / "run")) if is_slurm else status
-            if not exported or (is_slurm and status and status["state"] != "finished"):
+            if not exported or (is_slurm and status and not status.is_finished):
                 raise SkerryError("The head ended without an export.")
             return status
         finally:
@@ -184,17 +184,17 @@ def _is_cached(name: str) -> bool:
 
 
 def _judged(outcome: Outcome, status: Status | None) -> Outcome:
-    if status is None or not status["tokens"]:
+    if status is None or not status.tokens:
         raise SkerryError("No training was seen.")
-    if status["loss"] is None:
+    if status.loss is None:
         raise SkerryError("The training loss is not finite.")
-    held_out = status["held_out"] or {}
+    held_out = status.held_out
     return dataclasses.replace(
         outcome,
         result="passed",
-        base_loss=held_out.get("base_loss"),
-        loss=held_out.get("loss"),
-        peak_memory_bytes=max(it["peak_memory_bytes"] or 0 for it in status["learners"]),
+        base_loss=held_out.base_loss if held_out else None,
+        loss=held_out.loss if held_out else None,
+        peak_memory_bytes=max(learner.peak_memory_bytes or 0 for learner in status.learners),
     )
 
 

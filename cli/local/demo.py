@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 
 import yaml
 
-from skerry.cli.watch.admin import Status
 from skerry.common.config.recipe_file import load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
+from skerry.common.status import Status
 from . import results, samples
 from .fleet import LocalFleet
 
@@ -51,12 +51,12 @@ class _Preemption:
 
     def __call__(self, status: Status) -> None:
         victim = self._supervisor.learners[1]
-        seen = next((it for it in status["learners"] if it["name"] == victim.name), None)
-        if self._killed_at is None and status["progress"] >= 0.5:
+        seen = status.learner(victim.name)
+        if self._killed_at is None and status.progress >= 0.5:
             print(f"Killing {victim.name} with SIGKILL, as a preemption would.", flush=True)
             self._killed_at = time.monotonic()
             victim.kill()
-        elif self._killed_at and seen and seen["incarnations"] > 1 and not self._is_back:
+        elif self._killed_at and seen and seen.incarnations > 1 and not self._is_back:
             self._is_back = True
             seconds = time.monotonic() - self._killed_at
             print(f"{victim.name} is back after {seconds:.0f} s.", flush=True)

@@ -1,6 +1,7 @@
 """`skerry doctor`: runs on each local GPU, or else the CPU, what a learner will run there."""
 
 import json
+import math
 import platform
 import sys
 import tempfile
@@ -119,8 +120,10 @@ class Doctor:
             self._judge(device, "fleet", child, False, None)
             return
         status = admin.status_of(RunDir(self._folder / device))
-        before, after = (status["held_out"][key] or float("nan") for key in ("base_loss", "loss"))
-        merged, total = status["rows"]["merged"], status["rows"]["total"]
+        before = after = math.nan
+        if held_out := status.held_out:
+            before, after = held_out.base_loss or math.nan, held_out.loss
+        merged, total = status.rows.merged, status.rows.total
         detail = (
             f"2 learners merged {merged} of {total} rows, held-out loss {before:.2f} to {after:.2f}"
         )

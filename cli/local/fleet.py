@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from skerry.cli.watch import admin
-from skerry.cli.watch.admin import Status
 from skerry.cli.watch.status import render
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
@@ -21,6 +20,7 @@ from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
 from skerry.common.process.supervisor import STOP_SECONDS, Child, Supervisor, stop
+from skerry.common.status import Status
 from skerry.common.tensors import thread_pool
 from skerry.learner.script import environment
 from skerry.syncer.server import daemon
@@ -88,19 +88,20 @@ class LocalFleet:
             task = bar.add_task("starting", total=1.0)
             while self._signal is None:
                 if status := admin.live_status(self._directory):
-                    global_step, line = status["global_step"], _one_line(status)
-                    bar.update(task, completed=status["progress"], description=line)
-                    if not self._console.is_terminal and int(10 * status["progress"]) > tenths:
-                        tenths = int(10 * status["progress"])
+                    global_step, line = status.global_step, _one_line(status)
+                    bar.update(task, completed=status.progress, description=line)
+                    if not self._console.is_terminal and int(10 * status.progress) > tenths:
+                        tenths = int(10 * status.progress)
                         self._console.print(line)
-                    if status["state"] == "finished":
+                    if status.is_finished:
                         # A script may go on to save or publish what it has trained.
-                        seconds = _SCRIPT_EXIT_SECONDS if self._recipe.script else _EXIT_SECONDS
+                        is_script = self._recipe.kind.runs_script
+                        seconds = _SCRIPT_EXIT_SECONDS if is_script else _EXIT_SECONDS
                         deadline = time.monotonic() + seconds
                         for learner in self.learners:
                             learner.poll(deadline - time.monotonic())
                         return
-                    for line in (*status["notes"], *status["warnings"]):
+                    for line in (*status.notes, *status.warnings):
                         # Once for each, whatever becomes of the figures in it.
                         if (kind := re.sub(r"(?<!-)\d+|\b(s|min|h)\b|\W", "", line)) not in told:
                             told.add(kind)
@@ -119,8 +120,8 @@ class LocalFleet:
         """An evicted learner is started again only once it is admitted."""
         if child not in self.learners or not (status := admin.live_status(self._directory)):
             return child.name in self._evicted
-        out = {it["name"]: it["reason"] for it in status["learners"] if it["state"] == "evicted"}
-        if all(it.name in out for it in self.learners) and status["state"] != "finished":
+        out = {each.name: each.reason for each in status.learners if each.state == "evicted"}
+        if all(it.name in out for it in self.learners) and not status.is_finished:
             raise SkerryError(
                 f"Every learner is evicted, {child.name} since {out[child.name]}. Mend the cause, "
                 "such as train.lr, and let each back in with `skerry admit`."
@@ -153,8 +154,8 @@ class LocalFleet:
 
 
 def _one_line(status: Status) -> str:
-    if status["state"] == "waiting":
-        return f"waiting for {status['waiting_for']}"
-    training = sum(learner["state"] == "training" for learner in status["learners"])
-    loss = "" if status["loss"] is None else f", loss {status['loss']:.3f}"
-    return f"{status['progress']:4.0%}, round {status['global_step']}{loss}, {training} training"
+    if status.state == "waiting":
+        return f"waiting for {status.waiting_for}"
+    training = sum(learner.state == "training" for learner in status.learners)
+    loss = "" if status.loss is None else f", loss {status.loss:.3f}"
+    return f"{status.progress:4.0%}, round {status.global_step}{loss}, {training} training"

@@ -19,6 +19,7 @@ from skerry.learner.device import placement
 from skerry.learner.tasks.custom import export as custom
 from skerry.learner.tasks.language.generation import Speaker
 from skerry.learner.tasks.language.task import LanguageTask
+from skerry.learner.tasks.registry import task_for
 from .results import open_target
 
 
@@ -64,19 +65,20 @@ def _typed() -> Iterator[str]:
 
 def _speakers(target: Path, how: Asking) -> dict[str, Speaker]:
     inputs, what = open_target(target, how.trust_remote_code)
-    if inputs and inputs.run.recipe.is_language:
+    if inputs and inputs.run.recipe.kind.is_language:
         if isinstance(what, Trained):
             template = what.spec.chat_template
         else:
             is_plain = inputs.run.recipe.data and inputs.run.recipe.data.chat_template == "none"
             saved = Base(str(what), None, how.trust_remote_code).stock_tokenizer().chat_template
             template = None if is_plain else saved
-        task = LanguageTask(inputs)
-        if how.with_base and task.model.name == str(target):
+        task = task_for(inputs)
+        assert isinstance(task, LanguageTask)
+        if how.with_base and task.recipe.value_of("model.name") == str(target):
             raise SkerryError(f"The base model of {target} is not on this machine.")
         found = {"answer": task.speaker(what, template)}
         return found | ({"base_answer": task.speaker(None, template)} if how.with_base else {})
-    if inputs and inputs.run.recipe.task != "custom":
+    if inputs and not inputs.run.recipe.kind.has_own_loop:
         raise SkerryError("generate needs a language model. For pictures, see `export --sample`.")
     if isinstance(what, Path):
         return _stock_speakers(what, how)

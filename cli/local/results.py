@@ -71,11 +71,8 @@ def export_target(target: str, out: str, options: "ExportOptions", moment: Momen
     source = copies.source_of(target)
     with copies.opened(source) as directory:
         export_run(directory, out, options, moment)
-        if (
-            isinstance(source, Launched)
-            and (it := admin.status_of(directory))["state"] == "finished"
-        ):
-            source.fetched_step = it["global_step"]
+        if isinstance(source, Launched) and (status := admin.status_of(directory)).is_finished:
+            source.fetched_step = status.global_step
             source.save()
 
 
@@ -110,7 +107,7 @@ def open_target(target: Path, trust: bool) -> tuple[RunInputs | None, "Trained |
 def _with_base_of(run: Exported, export: Path) -> Exported:
     """On another machine, the export itself tells where its base is, or stands in for it."""
     own = [it for it in run.files if it.role in ("model", "adapter", "template")]
-    if not (model := run.recipe.model) or not run.recipe.is_language:
+    if not (model := run.recipe.model) or not run.recipe.kind.is_language:
         return run
     lost = {it.role for it in own if not (Path(it.path).is_absolute() and Path(it.path).exists())}
     if "model" in lost:
@@ -136,11 +133,11 @@ def score(target: Path, how: Scoring) -> "Score":
     from skerry.learner.training.passes import Passes
 
     given = load_recipe(how.recipe, how.overrides) if how.recipe else None
-    if given and (inputs is None or given.script):
+    if given and (inputs is None or given.kind.runs_script):
         inputs = RunInputs(new_run("baseline", given), None, None, how.trust_remote_code)
     elif inputs is None:
         raise SkerryError(f"{target} is not Skerry's, so name its held-out rows with --recipe.")
-    if (run := inputs.run).recipe.script:
+    if (run := inputs.run).recipe.kind.runs_script:
         from skerry.learner.script import runner
 
         with contextlib.redirect_stdout(sys.stderr):

@@ -129,7 +129,8 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
     segment = min(recipe.snapshots.every_rounds * logged, store.log_limit(values) + logged)
     # Besides those kept: one being written, and with held-out rows the best and one being scored.
     snapshots = recipe.snapshots.keep + recipe.snapshots.keep_older + 1
-    snapshots += 2 * (recipe.task != "custom" and recipe.eval.every > 0)
+    if recipe.eval.every and not recipe.kind.has_own_loop:
+        snapshots += 2
     state, price = gpu_state_bytes(recipe, size, setting.ranks), setting.egress_price / 1e9
     warnings = [*batches.advice(recipe, batch, learners, steps, interval), policy.remark(recipe)]
     return Forecast(
@@ -157,7 +158,7 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
 
 def _batch(recipe: Recipe, size: ModelSize, setting: Setting, values: int) -> Batch:
     """Rows are taken to be of the greatest length. With shorter ones the batch may grow more."""
-    by_tokens = round(BUSY_TOKENS / size.tokens_per_row) if recipe.is_language else 1
+    by_tokens = round(BUSY_TOKENS / size.tokens_per_row) if recipe.kind.is_language else 1
     on_link = pacing.link_seconds(recipe, values, 1 / (_USABLE_SHARE * setting.link))
     stretch = on_link / recipe.longest_interval / setting.step_seconds
     return batches.expected(recipe, setting.learners, setting.ranks * max(1, by_tokens), stretch)

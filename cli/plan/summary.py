@@ -39,7 +39,7 @@ def count_rows(recipe: Recipe, trust: bool) -> int:
 def show_plan(
     recipe: Recipe, setting: Setting, parameters: int | None, as_json: bool, trust: bool
 ) -> None:
-    if (recipe.task == "custom") != (parameters is not None):
+    if recipe.kind.has_own_loop != (parameters is not None):
         raise SkerryError("Give --parameters with task: custom, and only then.")
     size, rows = ModelSize(parameters) if parameters else model_size(recipe, trust), None
     try:

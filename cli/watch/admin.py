@@ -14,10 +14,9 @@ from skerry.common.protocol import wire
 from skerry.common.protocol.channel import Channel, status_at
 from skerry.common.protocol.join import Join, load_join
 from skerry.common.protocol.messages import Action, Order
+from skerry.common.status import Status
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
-
-Status = dict[str, Any]
 
 
 def _live(directory: RunDir) -> tuple[Join, Status] | None:

@@ -1,11 +1,12 @@
 """What a launched run has cost so far, as its head estimates it. The syncer only shows it."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
+from skerry.common.status import Dollars, Status
 from .run_dir import RunDir
 
 
@@ -31,23 +32,20 @@ def read(directory: RunDir) -> Costs | None:
     return None
 
 
-def added_to(status: dict[str, Any], directory: RunDir) -> dict[str, Any]:
-    if (it := read(directory)) is None:
+def added_to(status: Status, directory: RunDir) -> Status:
+    if (costs := read(directory)) is None:
         return status
-    seconds, progress, warnings = status["seconds_left"], status["progress"], []
-    left = 0.0 if status["state"] == "finished" else None
-    if seconds is not None and progress:
-        left = it.machines_per_hour * seconds / 3600 + it.egress * (1 - progress) / progress
-    if status["paused"] and status["live"]:
-        warnings.append(f"A paused run keeps paying: about ${it.machines_per_hour:,.2f} an hour.")
-    if it.has_reached_limit:
-        warnings.append(f"The run has been told to finish, to stay within ${it.limit:,.2f}.")
-    dollars = {
-        "spent": it.spent,
-        "machines": it.machines,
-        "egress": it.egress,
-        "machines_per_hour": it.machines_per_hour,
-        "left": left,
-        "limit": it.limit,
-    }
-    return status | {"dollars": dollars, "warnings": [*status["warnings"], *warnings]}
+    left = 0.0 if status.is_finished else None
+    if status.seconds_left is not None and status.progress:
+        left = costs.machines_per_hour * status.seconds_left / 3600
+        left += costs.egress * (1 - status.progress) / status.progress
+    if status.paused and status.live:
+        rate = f"about ${costs.machines_per_hour:,.2f} an hour"
+        status = status.with_warnings(f"A paused run keeps paying: {rate}.")
+    if costs.has_reached_limit:
+        limit = f"${costs.limit:,.2f}"
+        status = status.with_warnings(f"The run has been told to finish, to stay within {limit}.")
+    dollars = Dollars(
+        costs.spent, costs.machines, costs.egress, costs.machines_per_hour, left, costs.limit
+    )
+    return dataclasses.replace(status, dollars=dollars)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skerry.common.errors import SkerryError, first_line, kind_of
+from skerry.common.errors import SkerryError, UploadError, first_line, kind_of
 from .cache import cache_folder
 from .publishing import RUN_FILE
 
@@ -40,7 +40,7 @@ def staged(out: str) -> Iterator[Path]:
             (_to_hub if out.startswith("hf://") else _to_bucket)(stage, out)
         except Exception as error:  # Each cloud's SDK has failures of its own.
             problem = f"Cannot upload to {out}: {first_line(error)}"
-            raise SkerryError(f"{problem} The export is in {stage}") from None
+            raise UploadError(problem, kept_in=str(stage)) from None
     else:
         for old in (file for pattern in _REPLACED for file in parent.glob(pattern)):
             old.unlink()

@@ -22,7 +22,7 @@ from skerry.common.errors import SkerryError, first_line, kind_of
 from . import folders, media
 from .cache import cache_folder, touch
 from .folders import Skipped, format_of
-from .recipe import Data
+from .recipe_sections import Data
 
 log = logging.getLogger(__name__)
 

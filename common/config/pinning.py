@@ -11,13 +11,14 @@ import secrets
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from skerry.common.errors import SkerryError
 from . import folders, media
 from .folders import Skipped
 from .locations import Chooser, adapter_files, data_files, of_pictures
-from .recipe import Data, Recipe
+from .recipe import Recipe
+from .recipe_sections import Data
 from .run import File, Role, Run
 
 # Of a model's folder, only what transformers may read. Pickled weights are never served.
@@ -52,31 +53,11 @@ def with_data_of(run: Run, recipe: Recipe) -> Run:
     return dataclasses.replace(run, recipe=changed, files=files)
 
 
-def with_files_chosen_by(run: Run, begun: Run) -> Run:
-    """`run` with the data files of a run of format 1, which chose others from a folder."""
-    data, old = run.recipe.data, begun.recipe.data
-    wanted = [it for it in begun.files if it.role in ("data", "eval")]
-    is_same = [it.sha256 for it in wanted] == [*run.content("data"), *run.content("eval")]
-    if (
-        is_same
-        or not (data and old)
-        or (data.split, data.eval_split) != (old.split, old.eval_split)
-    ):
-        return run
-
-    def all_readable(_folder: str, names: list[str], _split: object) -> tuple[list[str], Skipped]:
-        is_readable = (it for it in names if folders.format_of(it) or media.is_media(it))
-        return [*is_readable, *(it for it in names if media.suffix(it) in media.CAPTIONS)], {}
-
+def data_files_chosen_by(data: Data, choose: Chooser) -> tuple[File, ...]:
+    """Pins the files that `choose` takes from the data's folders."""
     with _reading():
-        found = _data_inputs(data, all_readable, with_remote=True)[0]
-        present = _pinned({role: _named(it) for role, it in found.items()})
-    paths = {(it.role, it.sha256): it.path for it in present}
-    if any((it.role, it.sha256) not in paths for it in wanted):
-        return run
-    files = [dataclasses.replace(it, path=paths[it.role, it.sha256]) for it in wanted]
-    others = [it for it in run.files if it.role not in ("data", "eval")]
-    return dataclasses.replace(run, files=(*others, *files), skipped={})
+        found, _ = _data_inputs(data, choose, with_remote=True)
+        return _pinned({role: _named(paths) for role, paths in found.items()})
 
 
 def file_digest(path: Path) -> str:
@@ -96,9 +77,8 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
         first = f"{folder}/{role}/{own[0]}"
         if role == "model":
             model = document["model"]
-            model |= (
-                {"known_as": model.get("known_as", model["name"])} if "adapter" in model else {}
-            )
+            if "adapter" in model:
+                model.setdefault("known_as", model["name"])
             model["name"] = f"{folder}/model"
         elif role == "adapter":
             document["model"]["adapter"] = f"{folder}/adapter"
@@ -115,38 +95,45 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
             assert recipe.data is not None
             sections = [*document["data"].get("mix", ()), document["data"]]
             for prefix, section in zip(recipe.data.parts, sections, strict=False):
-                its, key = [it for it in own if it.startswith(prefix)], "eval_" * (role == "eval")
-                if recipe.task == "diffusion" and any(map(media.is_media, its)):
+                of_part = [name for name in own if name.startswith(prefix)]
+                key = "eval_" if role == "eval" else ""
+                if recipe.kind.reads_pictures and any(map(media.is_media, of_part)):
                     section |= {f"{key}path": f"{folder}/{role}", f"{key}split": None}
-                elif its:
-                    name = its[0] if len(its) == 1 else f"{prefix}**/*"
+                elif of_part:
+                    name = of_part[0] if len(of_part) == 1 else f"{prefix}**/*"
                     section[f"{key}path"] = f"{folder}/{role}/{name}"
     return Recipe.model_validate(document)
 
 
 def found_near(run: AnyRun, folder: Path) -> AnyRun:
     """The run with the present paths of inputs that have moved together with `folder`."""
-    moves: dict[Role, tuple[Path, Path] | None] = {}
+    moves: dict[Role, _Move | None] = {}
     files = []
     for file in run.files:
         if file.role not in moves:
             moves[file.role] = _move_of(file, folder.resolve())
-        if (move := moves[file.role]) and Path(file.path).is_relative_to(move[0]):
-            file = dataclasses.replace(
-                file, path=str(move[1] / Path(file.path).relative_to(move[0]))
-            )
+        if (move := moves[file.role]) and Path(file.path).is_relative_to(move.old):
+            path = move.new / Path(file.path).relative_to(move.old)
+            file = dataclasses.replace(file, path=str(path))
         files.append(file)
     return dataclasses.replace(run, files=tuple(files))
 
 
-def _move_of(file: File, folder: Path) -> tuple[Path, Path] | None:
-    """The old and the new name of a folder that holds the file."""
+class _Move(NamedTuple):
+    """The old and the new name of a folder."""
+
+    old: Path
+    new: Path
+
+
+def _move_of(file: File, folder: Path) -> _Move | None:
+    """Looks for a file that is no longer at its path, in `folder` and in those above it."""
     if not ((path := Path(file.path)).is_absolute() and path.exists()):
         for old, new in itertools.product(path.parents, (folder, *folder.parents)):
             there = new / path.relative_to(old)
             is_alike = os.path.isfile(there) and there.stat().st_size == file.size
             if is_alike and file_digest(there) == file.sha256:
-                return old, new
+                return _Move(old, new)
     return None
 
 
@@ -168,13 +155,13 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs
         with_remote or Path(adapter).is_absolute()
     ):
         found["adapter"] = _named(adapter_files(adapter))
-    if (code := (recipe.task_class or "").rpartition(":")[0]).endswith(".py"):
-        found["code"] = _named([Path(code)])
+    if recipe.task_class_file:
+        found["code"] = _named([Path(recipe.task_class_file)])
     if recipe.script:
         found["script"] = _named(_script_files(recipe.script, recipe.script_files))
     if (data := recipe.data) is None:
         return found, {}
-    choose = of_pictures if recipe.task == "diffusion" else folders.choose
+    choose = of_pictures if recipe.kind.reads_pictures else folders.choose
     for prefix, part in data.parts.items():
         rows, left = _part_inputs(part, choose, with_remote)
         skipped |= left
@@ -233,7 +220,7 @@ def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def require_model_folder(folder: Path, marker: str) -> None:
+def require_model_folder(folder: Path, marker: str | None) -> None:
     if not folder.is_dir():
         beside = [it.name for it in folder.parent.glob("*") if it.is_dir()]
         near = "".join(f" Did you mean {it}?" for it in get_close_matches(folder.name, beside, 1))
@@ -246,11 +233,10 @@ def require_model_folder(folder: Path, marker: str) -> None:
 
 
 def _model_files(folder: Path, recipe: Recipe) -> list[Path]:
-    """A pipeline has a subfolder for each of its parts."""
-    is_nested = not recipe.is_language
-    marker = "model_index.json" if is_nested else "config.json"
-    require_model_folder(folder, "" if recipe.task_class or recipe.task == "custom" else marker)
-    patterns = [*MODEL_FILES, *(f"[!.]*/{it}" for it in MODEL_FILES if is_nested)]
+    require_model_folder(folder, recipe.kind.model_marker)
+    patterns = list(MODEL_FILES)
+    if recipe.kind.model_has_subfolders:
+        patterns += [f"[!.]*/{pattern}" for pattern in MODEL_FILES]
     if not (paths := sorted(path for pattern in patterns for path in folder.glob(pattern))):
         raise SkerryError(f"model.name: {folder} holds no safetensors or JSON.")
     return paths

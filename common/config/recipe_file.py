@@ -16,7 +16,8 @@ from skerry.common import documents
 from skerry.common.errors import SkerryError
 from .hints import hint
 from .locations import is_hub_id
-from .recipe import Recipe, Source, keys
+from .recipe import Recipe, keys
+from .recipe_sections import Source
 
 MAX_RECIPE_BYTES = 1 << 20
 _TEMPLATE_NAMES = "auto", "none", "plain", "chatml"

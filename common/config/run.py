@@ -2,15 +2,16 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from skerry.common.errors import SkerryError
 from skerry.common.tensors.layout import Layout
-from .recipe import BUDGETS, DEFAULT_BATCH, DEFAULT_PIPELINE, Mirror, Recipe, keys
+from .recipe import DEFAULT_BATCH, DEFAULT_PIPELINE, Recipe, keys
+from .recipe_sections import BUDGETS, Mirror
 
 Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
+ROLES_OF_ROWS = "data", "eval"
 
 
 # A change to one of these would make the stored weights or the ledger mean something else.
@@ -22,12 +23,6 @@ _FREE = (
     "model.known_as",
     "data.packing",
 )
-_FORMAT_1_DEFAULTS: dict[str, dict[str, object]] = {
-    "data": {"packing": False},
-    "train": {"gradient_checkpointing": False},
-    "sync": {"codec": "int4", "auto_bytes_per_second": 1e6, "fragments": 4, "max_staleness": 32},
-    "outer": {"merge": "mean"},
-}
 # Files are compared by content, so that they may move.
 _ROLES = {
     "task_class": "code",
@@ -99,11 +94,6 @@ class Run:
     """Names this copy of the run in its mirror. Each restore takes a later name."""
 
     @property
-    def is_lenient(self) -> bool:
-        """A run of format 1 keeps its rows and its tokens, and no newer check refuses it."""
-        return self.format == 1
-
-    @property
     def terms(self) -> str:
         """A digest of all that a learner reads only once, at its start."""
         train = self.recipe.train.model_dump_json(exclude=set(BUDGETS))
@@ -114,7 +104,7 @@ class Run:
         if _reading_of(self.recipe) != _reading_of(other.recipe):
             raise _misfit("the sources of data.mix, their weights or their columns have changed")
         for key in (key for key, _ in keys() if key != "data.mix"):
-            old, new = _lookup(self.recipe, key), _lookup(other.recipe, key)
+            old, new = self.recipe.value_of(key), other.recipe.value_of(key)
             role = _ROLES.get(key, "")
             if self.content(role) and other.content(role):
                 if self.content(role) != other.content(role):
@@ -124,8 +114,7 @@ class Run:
 
     def continued_as(self, other: "Run") -> "Run":
         """`other` under this run's identity, and with the defaults under which this run began."""
-        recipe = as_in_format_1(other.recipe) if self.format == 1 else other.recipe
-        recipe = with_defaults_of(self.recipe, recipe)
+        recipe = with_defaults_of(self.recipe, other.recipe)
         other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
         self.require_fit(other)
         return dataclasses.replace(other, head=self.head)
@@ -158,16 +147,6 @@ class Description:
     finished: bool
 
 
-def as_in_format_1(recipe: Recipe, sections: Collection[str] = _FORMAT_1_DEFAULTS) -> Recipe:
-    """Replaces `auto` with the old default, in the keys where learners of format 1 refuse it."""
-    for name in sections:
-        if section := getattr(recipe, name):
-            old = _FORMAT_1_DEFAULTS[name]
-            changes = {key: it for key, it in old.items() if getattr(section, key) == "auto"}
-            recipe = recipe.model_copy(update={name: section.model_copy(update=changes)})
-    return recipe
-
-
 def with_defaults_of(begun: Recipe, recipe: Recipe) -> Recipe:
     """Version 0.1 stored a batch for each learner and a fixed pipeline, also where the recipe
     named neither. A run that has them keeps them."""
@@ -192,9 +171,3 @@ def _misfit(problem: str) -> SkerryError:
     return SkerryError(
         f"The recipe no longer fits this run: {problem}. Restore it, or use a new run directory."
     )
-
-
-def _lookup(value: Any, key: str) -> Any:
-    for name in key.split("."):
-        value = getattr(value, name, None)
-    return value

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
-from .pinning import with_files_chosen_by
+from . import format_1
 from .run import Run, Spec
 
 
@@ -62,7 +62,7 @@ class RunDir:
         old = self.read()
         if old.kind != run.kind:
             raise SkerryError(f"{self.path} holds a {old.kind} run. Use another run directory.")
-        return old.continued_as(with_files_chosen_by(run, old) if old.is_lenient else run)
+        return old.continued_as(format_1.adapted(run, old) if old.format == 1 else run)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -11,14 +11,24 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from skerry.common.errors import EXIT_RETRYABLE, SkerryError
+from skerry.common.errors import EXIT_RETRYABLE, RetryableError, SkerryError
 
 FAILURE_VARIABLE = "SKERRY_FAILURE_FILE"
 """Names the file in which a child leaves its error, since torchrun hides exit codes."""
 
 _OPEN_FILES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The error with which a child process ended. It is blank if the child left none."""
+
+    exit_code: int | None = None
+    code: str = ""
+    cause: str = ""
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
@@ -42,16 +52,16 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except SkerryError as error:
-        _exit(error.exit_code, str(error))
+        _exit(error)
     except OSError as error:
         if not error.strerror:
             raise
         where = f"{error.filename}: " if error.filename else ""
-        _exit(EXIT_RETRYABLE, f"{where}{error.strerror}.")
+        _exit(RetryableError(f"{where}{error.strerror}."))
     except Exception as error:
         if (full := os.strerror(errno.ENOSPC)) not in str(error):
             raise
-        _exit(EXIT_RETRYABLE, f"{full}.")  # As torch, safetensors and pyarrow report it.
+        _exit(RetryableError(f"{full}."))  # As torch, safetensors and pyarrow report it.
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -71,21 +81,20 @@ def exit_when_signalled() -> None:
         signal.signal(number, stop)
 
 
-def recorded_failure(path: Path) -> tuple[int | None, str]:
-    """The exit code and the message that a child left in its failure file, if it did."""
+def recorded_failure(path: Path) -> Failure:
     with contextlib.suppress(OSError, ValueError):
-        failure = json.loads(path.read_text())
-        return failure["exit_code"], failure["message"]
-    return None, ""
+        return Failure(**json.loads(path.read_text()))
+    return Failure()
 
 
-def _exit(code: int, message: str) -> None:
+def _exit(error: SkerryError) -> None:
     with contextlib.suppress(OSError):
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
     if path := os.environ.get(FAILURE_VARIABLE):
         with contextlib.suppress(OSError):
-            Path(path).write_text(json.dumps({"exit_code": code, "message": message}))
-    sys.exit(code)
+            failure = Failure(error.exit_code, error.code, error.cause)
+            Path(path).write_text(json.dumps(vars(failure)))
+    sys.exit(error.exit_code)
 
 
 def allow_many_files() -> None:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ import psutil
 
 from skerry.common.errors import EXIT_MISCONFIGURED, SkerryError
 from . import hardware
-from .exits import FAILURE_VARIABLE, recorded_failure
+from .exits import FAILURE_VARIABLE, Failure, recorded_failure
 from .lifetime import tied_to_parent
 
 STOP_SECONDS = 25.0
@@ -60,6 +61,10 @@ class Child:
             self._workers.update(psutil.Process(self._process.pid).children(recursive=True))
         return None
 
+    @property
+    def failure(self) -> Failure:
+        return recorded_failure(self.failure_file)
+
     def terminate(self) -> None:
         if self._process and self.poll() is None:
             self._process.terminate()
@@ -102,7 +107,7 @@ class Supervisor(contextlib.ExitStack):
         super().__init__()
         self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
         self._logs, self._retries, self._counts_kills = logs, retries, counts_kills
-        self._failures: dict[tuple[str, int], int] = {}
+        self._failures: Counter[tuple[str, int]] = Counter()
         self._children: list[Child] = []
         self.callback(stop, self._children)
 
@@ -113,15 +118,16 @@ class Supervisor(contextlib.ExitStack):
         return self._children[-1]
 
     def count_failure(self, child: Child, progress: int = 0) -> int:
-        """Returns the failures under its name at this `progress`. Raises if no retry is left."""
-        code, cause = recorded_failure(child.failure_file)
-        if code == EXIT_MISCONFIGURED:
-            raise SkerryError(cause)
-        key, was_killed = (child.name, progress), (child.poll() or 0) < 0 and code is None
-        self._failures[key] = self._failures.get(key, 0) + (self._counts_kills or not was_killed)
+        """Returns how often the child has failed at this `progress`. Raises if no retry is left."""
+        failure, key = child.failure, (child.name, progress)
+        if failure.exit_code == EXIT_MISCONFIGURED:
+            raise SkerryError(failure.cause)
+        was_killed = (child.poll() or 0) < 0 and failure.exit_code is None
+        if self._counts_kills or not was_killed:
+            self._failures[key] += 1
         if self._failures[key] > self._retries:
             where = f" Its log is {child.log}" if child.log else ""
-            raise KeepsFailingError(f"{child.name} keeps failing. {cause}{where}")
+            raise KeepsFailingError(f"{child.name} keeps failing. {failure.cause}{where}")
         return self._failures[key]
 
 

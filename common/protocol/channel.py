@@ -1,13 +1,14 @@
 """The client's connection to the syncer. It turns gRPC's failures into Skerry's errors."""
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import grpc
 
+from skerry.common import documents
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.status import Status
 from . import proxy, skerry_pb2_grpc, wire
 from . import skerry_pb2 as pb
 from .join import Join
@@ -68,8 +69,7 @@ class Channel:
             return wire.collect(chunks, wire.MAX_DOCUMENT_BYTES).data.tobytes()
 
 
-def status_at(join: Join) -> dict[str, Any]:
+def status_at(join: Join) -> Status:
     with contextlib.closing(Channel(join)) as channel:
         answer = channel.document(channel.stub.Status(pb.Empty(), timeout=_STATUS_SECONDS))
-    status: dict[str, Any] = json.loads(answer)
-    return status
+    return documents.parse(Status, answer, "The syncer's status")

@@ -105,22 +105,6 @@ def _round(value: np.float32) -> np.uint32:
 
 
 @_kernel
-def _power(nibble: int) -> np.float32:
-    """An E3M0 code's value: a sign, and zero or 2 ** (exponent - 7)."""
-    bits = (nibble & 8) << 28 | ((nibble & 7) + 120) << 23
-    return np.uint32(bits if nibble & 7 else 0).view(np.float32)
-
-
-@_kernel
-def _nearest_power(ratio: np.float32) -> int:
-    """The E3M0 code nearest to a value from -1 to 1."""
-    bits = np.int64(np.float32(ratio).view(np.uint32))
-    rounded = (((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120
-    exponent = min(max(int(rounded), 1), 7) if abs(ratio) >= 2.0**-7 else 0
-    return int(exponent | (bits >> 28 & 8))
-
-
-@_kernel
 def _odd(code: int) -> np.float32:
     """The value of a 2-bit code in the low bits: -3, -1, 1 or 3."""
     return np.float32(np.int32(2 * (code & 3) - 3))
@@ -185,10 +169,7 @@ def _add(payload: Raw, start: int, count: int, weight: np.float32, target: int) 
             for i in range(KEPT):
                 row[entries[i] >> 2] += _odd(entries[i]) * scale
         elif codec == E3M0:
-            pairs = _u8(codes_address + start // 2 + HALF * block)
-            for i in range(HALF):
-                row[i] += _power(pairs[i] & 15) * scale
-                row[HALF + i] += _power(pairs[i] >> 4) * scale
+            _add_e3m0(codes_address + start // 2 + HALF * block, scale, target + 4 * BLOCK * block)
         else:
             pairs = _u8(codes_address + start // 2 + HALF * block)
             for i in range(HALF):
@@ -344,10 +325,9 @@ def _encode(source: int, payload: Raw, start: int, count: int) -> None:
             for i in range(BLOCK):
                 codes[i] = _round(row[i] * inverse)
         elif codec == E3M0:
-            pairs = _u8(codes_address + start // 2 + HALF * block)
-            for i in range(HALF):
-                upper = _nearest_power(row[HALF + i] * inverse)
-                pairs[i] = _nearest_power(row[i] * inverse) | upper << 4
+            _encode_e3m0(
+                source + 4 * BLOCK * block, inverse, codes_address + start // 2 + HALF * block
+            )
         else:
             pairs = _u8(codes_address + start // 2 + HALF * block)
             for i in range(HALF):
@@ -497,3 +477,37 @@ def _sum_of_squares(payload: Raw, span: tuple[int, int], scratch: int) -> float:
 sum_of_squares: Callable[[Raw, tuple[int, int], int], float] = njit(
     nogil=True, cache=True, error_model="numpy", fastmath={"reassoc"}
 )(_sum_of_squares)
+
+
+# Only comparisons use e3m0, whose codes are a sign, and zero or 2 ** (exponent - 7).
+
+
+@_kernel
+def _add_e3m0(codes_at: int, scale: np.float32, block_at: int) -> None:
+    pairs, row = _u8(codes_at), _f32(block_at)
+    for i in range(HALF):
+        row[i] += _e3m0_value(pairs[i] & 15) * scale
+        row[HALF + i] += _e3m0_value(pairs[i] >> 4) * scale
+
+
+@_kernel
+def _encode_e3m0(block_at: int, inverse_scale: np.float32, codes_at: int) -> None:
+    row, pairs = _f32(block_at), _u8(codes_at)
+    for i in range(HALF):
+        upper = _e3m0_code(row[HALF + i] * inverse_scale)
+        pairs[i] = _e3m0_code(row[i] * inverse_scale) | upper << 4
+
+
+@_kernel
+def _e3m0_value(nibble: int) -> np.float32:
+    bits = (nibble & 8) << 28 | ((nibble & 7) + 120) << 23
+    return np.uint32(bits if nibble & 7 else 0).view(np.float32)
+
+
+@_kernel
+def _e3m0_code(ratio: np.float32) -> int:
+    """The code nearest to a value from -1 to 1."""
+    bits = np.int64(np.float32(ratio).view(np.uint32))
+    rounded = (((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120
+    exponent = min(max(int(rounded), 1), 7) if abs(ratio) >= 2.0**-7 else 0
+    return int(exponent | (bits >> 28 & 8))

@@ -1,9 +1,9 @@
 """Estimates what a run has cost, from its status and the prices known at its launch."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from skerry.common.config.costs import Costs
+from skerry.common.status import Status
 
 _STARTING_SECONDS = 900.0
 """A machine is paid for while it installs and downloads, which the head does not see."""
@@ -36,18 +36,17 @@ class Meter:
         limit = self.costs.limit
         return limit is not None and self.costs.spent + self._rates.reserve >= limit
 
-    def read(self, status: dict[str, Any] | None, now: float) -> None:
+    def read(self, status: Status | None, now: float) -> None:
         """With no status, the learners are taken to wait for the syncer."""
         costs, seen_at = self.costs, self._seen_at
         costs.machines += costs.machines_per_hour * (now - self._read_at) / 3600
         self._read_at = now
         if status:
-            costs.egress = max(
-                costs.egress, sum(status["bytes"].values()) * self._rates.egress / 1e9
-            )
-            for it in (it for it in status["learners"] if it["name"] in seen_at):
-                seen_at[it["name"]] = seen_at[it["name"]] if it["reason"] else now
-        is_over = status and status["state"] == "finished"
+            costs.egress = max(costs.egress, status.bytes.total * self._rates.egress / 1e9)
+            for learner in status.learners:
+                if learner.name in seen_at and not learner.has_left:
+                    seen_at[learner.name] = now
+        is_over = status and status.is_finished
         paid = (name for name, at in seen_at.items() if now - at < _STARTING_SECONDS)
         learners = 0 if is_over else sum(self._rates.learners[name] for name in paid)
         costs.machines_per_hour = self._rates.head + learners

@@ -8,12 +8,12 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from skerry.common import documents
 from skerry.common.errors import RetryableError, SkerryError, first_line
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join
+from skerry.common.status import Status
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
 from skerry.deploy.request import Request
@@ -48,7 +48,7 @@ class Scheduler(abc.ABC):
     def reach(self, run: Launched) -> contextlib.AbstractContextManager[Join]:
         """Yields the syncer's address, with the admin token."""
 
-    def status(self, run: Launched) -> dict[str, Any] | None:
+    def status(self, run: Launched) -> Status | None:
         with contextlib.suppress(RetryableError), self.reach(run) as join:
             return channel.status_at(join)
         return None

@@ -170,7 +170,7 @@ class Kubernetes(Scheduler):
         if not run.kubectl or (outcome := self.outcome(run)):
             return False
         if status := self.status(run):
-            return status["global_step"] not in (0, run.fetched_step)
+            return status.global_step not in (0, run.fetched_step)
         return outcome is None or not run.mirror
 
     def tear_down(self, run: Launched) -> None:

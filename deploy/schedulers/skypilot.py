@@ -227,7 +227,7 @@ class SkyPilot(Scheduler):
             if time.monotonic() > deadline:
                 raise SkerryError(f"The head does not answer on port {PORT}.")
             time.sleep(2.0)
-        return bool(status["state"] == "finished")
+        return status.is_finished
 
     @contextlib.contextmanager
     def reach(self, run: Launched) -> Iterator[Join]:
@@ -252,7 +252,7 @@ class SkyPilot(Scheduler):
 
     def holds_the_only_copy(self, run: Launched) -> bool:
         if run.jobs and (status := self.status(run)):
-            return status["global_step"] not in (0, run.fetched_step) and not self.outcome(run)
+            return status.global_step not in (0, run.fetched_step) and not self.outcome(run)
         state = self._state(run)
         return state == "running" or (state == "failed" and not run.mirror)
 

@@ -42,7 +42,7 @@ class Base:
     is_prefetched: bool = False
     """If so the Hub is not asked, since each request would be slow to fail with no internet."""
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    is_lenient: bool = False
+    allows_missing_weights: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
     """Of its config."""
     adapter: Path | None = None
@@ -109,7 +109,7 @@ class Base:
         instead = f" It has {extra[0]} instead: save it under the plain names." if extra else ""
         if missing:
             problem = f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
-            if not self.is_lenient:
+            if not self.allows_missing_weights:
                 raise SkerryError(f"{problem} They would be random.{instead}")
             log.warning("%s They are random.", problem)
         return model

@@ -1,5 +1,6 @@
 """A run's trained weights, the options of their export, and its model card."""
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -34,24 +35,20 @@ class Trained:
 
 def model_card(trained: Trained, is_adapter: bool) -> str:
     """The export's README."""
-    recipe = publishable(trained.run.recipe).model_dump(mode="json")
+    kind, recipe = trained.run.recipe.kind, publishable(trained.run.recipe).model_dump(mode="json")
     recipe["model"]["revision"] = trained.spec.model_revision
-    is_diffusion = recipe["task"] == "diffusion"
-    header: dict[str, object] = {"library_name": "diffusers", "tags": ["skerry"]}
-    if not is_diffusion:
-        header["library_name"] = "peft" if is_adapter else "transformers"
-        header["pipeline_tag"] = "text-generation"
+    header: dict[str, object] = {**kind.card_header, "tags": ["skerry"]}
+    if is_adapter and kind.is_language:
+        header["library_name"] = "peft"
     if trained.spec.model_revision and recipe["model"]["init"] == "pretrained":
         header["base_model"] = recipe["model"]["name"]
     facts = [f"Trained with Skerry, and exported at step {trained.step}."]
     if trained.held_out_loss is not None:
         facts.append(f"Its held-out loss is {trained.held_out_loss:.4f}.")
-    # An indented block has no end that a value in it could imitate.
-    block = "".join(f"    {it}\n" for it in yaml.safe_dump(recipe, sort_keys=False).splitlines())
+    # An indented block has no end that one of its values could imitate.
+    block = textwrap.indent(yaml.safe_dump(recipe, sort_keys=False), "    ", lambda _line: True)
     text = " ".join([*facts, *trained.warnings])
-    title = (
-        "LoRA adapter" if is_adapter else "Diffusion model" if is_diffusion else "Language model"
-    )
+    title = "LoRA adapter" if is_adapter else kind.title
     return f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\n{text}\n\n## Recipe\n\n{block}"
 
 

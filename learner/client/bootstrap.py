@@ -17,7 +17,7 @@ from filelock import FileLock
 from skerry.common import documents
 from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.pinning import file_digest
-from skerry.common.config.recipe import Sync
+from skerry.common.config.recipe_sections import Sync
 from skerry.common.config.run import Description, File, Run, Spec
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import progress

@@ -26,8 +26,6 @@ class Apply:
     """This learner's own push, if that version holds it."""
     rebase: bool
     """Off during a join, which leaves the weights alone until every fragment has arrived."""
-    blend: float | None = None
-    """In place of the rebase, `w = blend * w + (1 - blend) * A`."""
 
 
 @dataclass(frozen=True)

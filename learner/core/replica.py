@@ -355,9 +355,7 @@ class Replica:
             merged = None
             if fragment.open and fragment.open.push.sequence <= update.resolved:
                 merged, fragment.open = fragment.open.payload, None
-            applies.append(
-                Apply(index, values, update.whole, merged, self._ready, self._recipe.sync.blend)
-            )
+            applies.append(Apply(index, values, update.whole, merged, self._ready))
             fragment.version = update.version
         return applies
 

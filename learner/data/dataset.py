@@ -2,12 +2,14 @@
 
 import itertools
 import logging
+import math
 from collections import Counter
 
 import numpy as np
 
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import shuffled
+from .examples import Dropped, Rows
 from .readers import BadRow
 from .row_cache import RowCache
 from .tokenized import Encoder, Example
@@ -16,15 +18,11 @@ log = logging.getLogger(__name__)
 
 _LOGGED = 10
 _SAMPLE = 256
-_MANY = 5, 0.1
-"""Unfit rows in the sample that stop a run: at least this many, and over this share."""
+_MANY_UNFIT, _MANY_UNFIT_SHARE = 5, 0.1
+"""A run is refused if its sample has at least this many unfit rows, and over this share."""
 
 
-class Unfit(str):
-    """The reason to drop a row that the template or the model refuses."""
-
-
-class Dataset:
+class Dataset(Rows):
     """All cached rows in file order, or the part `start:stop` of a fixed shuffle of them."""
 
     def __init__(self, cache: RowCache, encoder: Encoder, part: range | None = None) -> None:
@@ -34,7 +32,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.cache if self._part is None else self._part)
 
-    def __getitem__(self, index: int) -> Example | str:
+    def __getitem__(self, index: int) -> Example | Dropped:
         return self.encode(self._cache_index(index))
 
     def _cache_index(self, index: int) -> int:
@@ -43,37 +41,41 @@ class Dataset:
     def where(self, index: int) -> str:
         return self.cache.where(self._cache_index(index))
 
-    def example(self, index: int, seed: int | None) -> Example | str:
+    def example(self, index: int, seed: int | None) -> Example | Dropped:
         found = self[index]
-        if isinstance(found, Unfit) and next(self._logged) < _LOGGED:
-            log.warning("%s is dropped: %s.", self.where(index), found)
-        return found if seed is None or isinstance(found, str) else self.encoder.closed(found)
+        if isinstance(found, Example):
+            return found if seed is None else self.encoder.closed(found)
+        if found.is_unfit and next(self._logged) < _LOGGED:
+            log.warning("%s is dropped: %s.", self.where(index), found.reason)
+        return found
 
-    def encode(self, cache_index: int) -> Example | str:
+    def encode(self, cache_index: int) -> Example | Dropped:
         try:
             return self.encoder.encode(self.cache[cache_index])
         except BadRow as error:
-            return Unfit(str(error).rstrip("."))
+            return Dropped(str(error).rstrip("."), is_unfit=True)
 
-    def require_targets(self) -> None:
-        """Refuses data with many unfit rows, or with no targets, whose loss of 0 looks good.
-
-        It is decided before the run, on a fixed sample. A later stop would cost the work so far.
-        """
-        sample = range(0, len(self), -(-len(self) // _SAMPLE))
-        unfit = {index: it for index in sample if isinstance(it := self[index], Unfit)}
-        is_many = len(unfit) >= _MANY[0] and len(unfit) > _MANY[1] * len(sample)
-        if (is_many and not self.encoder.is_lenient) or len(unfit) == len(self):
+    def require_few_unfit(self) -> None:
+        """Decides before the run, on a fixed sample. A later stop would cost the work so far."""
+        sample, unfit = range(0, len(self), math.ceil(len(self) / _SAMPLE)), {}
+        for index in sample:
+            if isinstance(found := self[index], Dropped) and found.is_unfit:
+                unfit[index] = found.reason
+        is_many = len(unfit) >= _MANY_UNFIT and len(unfit) > _MANY_UNFIT_SHARE * len(sample)
+        if is_many or len(unfit) == len(self):
             index, reason = next(iter(unfit.items()))
             raise SkerryError(
                 f"{len(unfit)} of {len(sample)} rows that were tried cannot be trained. "
                 f"{self.where(index)}: {reason}."
             )
+
+    def require_targets(self) -> None:
+        """Refuses data in which every row is dropped, since its loss of 0 would look good."""
         reasons: Counter[str] = Counter()
         for index in range(len(self)):
             if isinstance(found := self[index], Example):
                 return
-            reasons[found] += 1
+            reasons[found.reason] += 1
         why = ", ".join(f"{count} with {reason}" for reason, count in reasons.most_common(5))
         raise SkerryError(f"Every row is dropped, from {self.cache.where(0)} on: {why}.")
 

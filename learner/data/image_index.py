@@ -12,7 +12,7 @@ from typing import Any
 from skerry.common import documents
 from skerry.common.config import media
 from skerry.common.config.cache import cache_folder, touch
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
 from skerry.common.config.run import File
 from skerry.common.errors import SkerryError, first_line
 from . import readers

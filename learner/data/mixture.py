@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import RowOrder
 from .dataset import Dataset
+from .examples import Dropped, Part, Rows
 from .tokenized import Example
 
 
@@ -16,7 +17,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return [stop - start for start, stop in itertools.pairwise(edges)]
 
 
-class Mixture:
+class Mixture(Rows):
     """An epoch has as many rows as all sources together, and each source its share of those.
 
     A source goes through its rows in shuffled passes that run on from one epoch to the next, so
@@ -33,7 +34,8 @@ class Mixture:
             name = list(sources)[self.counts.index(0)]
             raise SkerryError(f"data.mix: the weight of {name} gives it no row of an epoch.")
         self._starts = list(itertools.accumulate(self.counts, initial=0))
-        self._parts = [(it, RowOrder(len(it), seed)) for it in sources.values()]
+        self._datasets = list(sources.values())
+        self._orders = [RowOrder(size, seed) for size in sizes]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -43,14 +45,17 @@ class Mixture:
         epoch, index = divmod(index, len(self))
         source = bisect.bisect(self._starts, index) - 1
         position = epoch * self.counts[source] + index - self._starts[source]
-        return source, self._parts[source][1].index(position)
+        return source, self._orders[source].index(position)
 
-    def example(self, index: int, seed: int | None) -> Example | str:
+    def example(self, index: int, seed: int | None) -> Example | Dropped:
         source, row = self.place(index)
-        return self._parts[source][0].example(row, seed)
+        return self._datasets[source].example(row, seed)
+
+    def example_in_epoch(self, epoch: int, index: int, seed: int) -> Example | Dropped:
+        return self.example(epoch * len(self) + index, seed)
 
 
-class InTurn:
+class InTurn(Rows):
     """One row of each source in turn, so that the first rows hold some of each."""
 
     def __init__(self, sources: dict[str, Dataset]) -> None:
@@ -58,6 +63,10 @@ class InTurn:
 
     def __len__(self) -> int:
         return sum(map(len, self.sources.values()))
+
+    def parts(self, rows: int) -> list[Part]:
+        counts = self.among_first(rows).items()
+        return [Part(name, self.sources[name], count) for name, count in counts]
 
     def among_first(self, rows: int) -> dict[str, int]:
         """How many of the first `rows` each source has."""
@@ -71,7 +80,7 @@ class InTurn:
         longer = [name for name, size in sizes.items() if size > turns]
         return counts | dict.fromkeys(longer[: rows - sum(counts.values())], turns + 1)
 
-    def example(self, index: int, seed: int | None) -> Example | str:
+    def example(self, index: int, seed: int | None) -> Example | Dropped:
         before, after = self.among_first(index), self.among_first(index + 1)
         name = next(name for name in before if before[name] < after[name])
         return self.sources[name].example(before[name], seed)

@@ -7,14 +7,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from .examples import Dropped
 from .readers import BadRow
 from .shapes import ASKED, CHAT, IGNORED, Row, Shapes
-from .tokenized import Encoder, Example
+from .tokenized import ENDING_TOKENS, Encoder, Example
 from .turns import is_turn
 from .values import decoded, is_empty
 
 SIDES = "chosen", "rejected"
-SAME_ANSWERS = "two answers that are the same within data.max_length"
+SAME_ANSWERS = Dropped("two answers that are the same within data.max_length")
 
 
 class PreferenceShapes(Shapes):
@@ -31,58 +32,76 @@ class PreferenceShapes(Shapes):
                 "Name others in data.columns."
             )
         self.audit.used.update(dict.fromkeys(SIDES))
-        answers = [self._nested(values[side], side) for side in SIDES]
-        rest = {name: it for name, it in values.items() if name not in SIDES}
-        asking = [name for name in (*CHAT, *ASKED) if not is_empty(rest.get(name))]
-        is_joined = not asking and all(isinstance(it, str) for it in answers)
-        if is_joined or all(isinstance(it, list) and len(it) > 1 for it in answers):
-            shared = min(
-                len(os.path.commonprefix(answers)) if is_joined else _shared(*answers),
-                *(len(it) - 1 for it in answers),
-            )
-            # A word's space belongs to its first token.
-            shared -= is_joined and answers[0][:shared].endswith(" ")
-            if shared > 0:  # Each holds the whole conversation, which other columns may repeat.
-                rest = {name: it for name, it in rest.items() if name not in asking}
-                rest, asking = rest | {"prompt": answers[0][:shared]}, ["prompt"]
-                answers = [it[shared:] for it in answers]
-        if not asking:
+        chosen, rejected = (_turns_or_value(values[side], side) for side in SIDES)
+        rest = {name: value for name, value in values.items() if name not in SIDES}
+        prompt_columns = [name for name in (*CHAT, *ASKED) if not is_empty(rest.get(name))]
+        others = {name: value for name, value in rest.items() if name not in prompt_columns}
+        is_joined = not prompt_columns and isinstance(chosen, str) and isinstance(rejected, str)
+
+        if (
+            shared := _shared_text(chosen, rejected)
+            if is_joined
+            else _shared_turns(chosen, rejected)
+        ):
+            # Each answer holds the whole conversation, which the prompt's columns only repeat.
+            column, rest = "prompt", others | {"prompt": chosen[:shared]}
+            chosen, rejected = chosen[shared:], rejected[shared:]
+        elif not prompt_columns:
             raise BadRow("this row has no prompt, and its two answers do not begin alike.")
-        if asking[0] in CHAT:
-            turns = decoded(rest.pop(asking[0]), asking[0])
-            rest = {name: it for name, it in rest.items() if name not in asking} | {"prompt": turns}
-        self._marks = ((asking[0] if asking[0] in ASKED else "prompt", "completion"),)
+        elif (column := prompt_columns[0]) in CHAT:
+            column, rest = "prompt", others | {"prompt": decoded(rest[column], column)}
+
+        chosen_row = self._with_answer(rest, column, chosen, given)
+        rejected_row = self._with_answer(rest, column, rejected, given)
+        if is_joined:
+            chosen_row["is_joined"] = rejected_row["is_joined"] = True
+        return chosen_row | {"rejected": rejected_row}
+
+    def _with_answer(self, values: Row, prompt_column: str, answer: Any, given: Row) -> Row:
+        """The standard row of the prompt and one answer."""
+        self._marks = ((prompt_column, "completion"),)
         self._present.cache_clear()
-        chosen, rejected = (
-            Shapes._shaped(self, rest | {"completion": it}, given) for it in answers
-        )
+        row = super()._shaped(values | {"completion": answer}, given)
         self.audit.used.pop("completion", None)
-        joined = {"is_joined": True} if is_joined else {}
-        return chosen | joined | {"rejected": rejected | joined}
-
-    def _nested(self, value: Any, what: str) -> Any:
-        """Turns that a cell spells out, or else the value."""
-        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-            with contextlib.suppress(BadRow):
-                found = decoded(value, what)
-                return (
-                    found
-                    if is_turn(found[0] if found and isinstance(found, list) else found)
-                    else value
-                )
-        return value
+        return row
 
 
-def _shared(first: list[Any], second: list[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), len(first))
+def _turns_or_value(value: Any, column: str) -> Any:
+    """The turns that a cell spells out, if it does."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(BadRow):
+            nested = decoded(value, column)
+            if is_turn(nested[0] if nested and isinstance(nested, list) else nested):
+                return nested
+    return value
+
+
+def _shared_text(chosen: str, rejected: str) -> int:
+    """The number of characters with which both begin. Each keeps at least one of its own."""
+    shared = os.path.commonprefix([chosen[:-1], rejected[:-1]])
+    return len(shared.removesuffix(" "))  # A word's space belongs to its first token.
+
+
+def _shared_turns(chosen: Any, rejected: Any) -> int:
+    """The number of turns with which both begin. Each keeps at least one of its own."""
+    if not (isinstance(chosen, list) and isinstance(rejected, list)):
+        return 0
+    count = 0
+    for one, other in zip(chosen[:-1], rejected[:-1], strict=False):
+        if one != other:
+            break
+        count += 1
+    return count
 
 
 @dataclass(frozen=True)
 class Pair(Example):
-    """The chosen answer's example, with the rejected one. It is one term of the loss."""
+    """The chosen answer's example, with the rejected one. A pair is one term of the loss."""
 
     rejected: Example = dataclasses.field(kw_only=True)
+    reference_lead: Any = dataclasses.field(default=None, kw_only=True)
+    """The reference model's log-probability of the chosen answer, less that of the rejected one.
+    It is set when a step prepares the pair."""
 
     @property
     def sides(self) -> tuple[Example, ...]:
@@ -98,22 +117,26 @@ class Pair(Example):
 
 
 class PairEncoder(Encoder):
-    def encode(self, row: Row) -> Example | str:
+    def encode(self, row: Row) -> Example | Dropped:
         if "rejected" not in row:
             raise BadRow("it is plain text, with no chosen and rejected answer.")
-        chosen, rejected = (self._side(it) for it in (row, row["rejected"]))
-        if isinstance(chosen, str) or isinstance(rejected, str):
-            return chosen if isinstance(chosen, str) else rejected
+        chosen, rejected = self._side(row), self._side(row["rejected"])
+        if isinstance(chosen, Dropped):
+            return chosen
+        if isinstance(rejected, Dropped):
+            return rejected
         if chosen.input_ids == rejected.input_ids:
             return SAME_ANSWERS
         longest = max(chosen.full_length, rejected.full_length)
         return Pair(chosen.input_ids, chosen.labels, longest, rejected=rejected)
 
-    def _side(self, row: Row) -> Example | str:
+    def _side(self, row: Row) -> Example | Dropped:
         """As in TRL, what a template writes after the last end of turn is part of the answer."""
-        if isinstance(found := super().encode(row), str):
-            return found
-        last = max(at for at, label in enumerate(found.labels) if label != IGNORED)
-        is_tail = found.tokens - last <= 3
-        labels = [*found.labels[:last], *found.input_ids[last:]] if is_tail else found.labels
-        return dataclasses.replace(found, labels=labels)
+        example = super().encode(row)
+        if isinstance(example, Dropped):
+            return example
+        last_target = max(at for at, label in enumerate(example.labels) if label != IGNORED)
+        if example.tokens - last_target > ENDING_TOKENS:
+            return example
+        labels = [*example.labels[:last_target], *example.input_ids[last_target:]]
+        return dataclasses.replace(example, labels=labels)

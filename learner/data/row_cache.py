@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from filelock import FileLock
@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 
 from skerry.common import documents
 from skerry.common.config.cache import cache_folder, touch
-from skerry.common.config.folders import format_of
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
 from skerry.common.errors import SkerryError
 from skerry.common.process import progress, workers
 from skerry.common.tensors import thread_pool
@@ -32,8 +31,6 @@ FORMAT = 2
 
 # One entry for each row: where its JSON is in the copy, its file and line, and its digest.
 _ENTRY = struct.Struct("<qiiq8s")
-_LONGEST_LINE = 1 << 18
-"""Characters that are tokenized at once."""
 _BATCH_ROWS, _BATCH_SECONDS = 1000, 0.02
 
 _Stored = tuple[int, str, bytes, bytes]
@@ -44,14 +41,16 @@ _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 class TextCutter:
     """Cuts plain text into rows that fit `max_length`, at line ends where it can."""
 
-    def __init__(self, tokenizer: Any, max_length: int, is_lenient: bool = False) -> None:
+    LONGEST_LINE: ClassVar[int] = 1 << 18
+    """The characters that are tokenized at once."""
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
         # Lines are counted apart, and may take a few more tokens together, or with BOS and EOS.
         self._tokenizer, self._room = tokenizer, max(1, max_length - 2 - max_length // 50)
-        self._longest = readers.MAX_ROW_CHARACTERS if is_lenient else _LONGEST_LINE
 
     @property
     def identity(self) -> object:
-        return self._room, self._longest, sorted(self._tokenizer.get_vocab().items())
+        return self._room, self.LONGEST_LINE, sorted(self._tokenizer.get_vocab().items())
 
     def __call__(self, lines: Iterator[tuple[int, str]]) -> Rows:
         text, used, first = "", 0, 1
@@ -65,7 +64,7 @@ class TextCutter:
             yield first, {"text": text}
 
     def _pieces(self, line: str) -> Iterator[tuple[str, int]]:
-        head = line[: self._longest]
+        head = line[: self.LONGEST_LINE]
         tokens = len(self._tokenizer(head, add_special_tokens=False, verbose=False)["input_ids"])
         if (tokens <= self._room and head == line) or len(line) == 1:
             yield line, tokens
@@ -99,19 +98,14 @@ class RowCache:
         data: Data,
         cutter: Callable[[], TextCutter],
         split: str | None = None,
-        is_lenient: bool = False,
         shapes: type[Shapes] = Shapes,
     ) -> None:
         """`files` are paths with their digests. Only plain text needs the cutter."""
         self.paths, self._data, self._cutter = [path for path, _ in files], data, cutter
-        self._split, self._is_lenient, self._shapes = split, is_lenient, shapes
-        is_header = shapes(data).is_header
-        self._kinds = [
-            format_of(it.name) if is_lenient else readers.kind_of(it, data.encoding, is_header)
-            for it in self.paths
-        ]
+        self._split, self._shapes = split, shapes
+        self._kinds = list(map(shapes(data).file_format, self.paths))
         cutting = cutter().identity if "text" in self._kinds else None
-        options = data.columns.model_dump(), data.ignore_columns, data.encoding, split, is_lenient
+        options = data.columns.model_dump(), data.ignore_columns, data.encoding, split
         digests = [digest for _, digest in files]
         identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
@@ -175,7 +169,7 @@ class RowCache:
 
     def _stored_rows(self, file: int, summary: Summary) -> Iterator[_Stored]:
         path, kind = self.paths[file], self._kinds[file]
-        new_shapes = functools.partial(self._shapes, self._data, self._split, self._is_lenient)
+        new_shapes = functools.partial(self._shapes, self._data, self._split)
         shapes = new_shapes()
         rows = readers.read_rows(
             path, self._data.encoding, shapes.is_header, lambda it: self._cutter()(it), kind

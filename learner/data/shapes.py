@@ -6,10 +6,12 @@ import itertools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from skerry.common.config.folders import HELD_OUT
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
+from . import readers
 from .columns import Audit, Fields
 from .readers import BadRow
 from .turns import REASONING, Turn, is_turn, parse_system, parse_tools, parse_turns
@@ -62,10 +64,13 @@ class Findings:
 class Shapes:
     """Reads the rows of one file."""
 
-    def __init__(self, data: Data, split: str | None = None, is_lenient: bool = False) -> None:
+    REFUSES_UNUSED: ClassVar[bool] = True
+    """Whether a column that matters stops the run if no shape uses it."""
+
+    def __init__(self, data: Data, split: str | None = None) -> None:
         self._renamed = {standard: key_of(own) for standard, own in data.columns if own}
-        self._split, self._is_lenient = split or "train", is_lenient
-        self.audit = Audit(data.ignore_columns, refuses=not is_lenient)
+        self._split, self._encoding = split or "train", data.encoding
+        self.audit = Audit(data.ignore_columns, refuses=self.REFUSES_UNUSED)
         self.has_split = False
         """Whether the file holds several splits, of which the wanted one was read."""
         self._seen: dict[str, set[str]] = {"label": set(), "split": set()}
@@ -75,6 +80,9 @@ class Shapes:
         self._present = functools.lru_cache(256)(
             lambda names: [it for it in self._marks if names.issuperset(it)]
         )
+
+    def file_format(self, path: Path) -> str | None:
+        return readers.kind_of(path, self._encoding, self.is_header)
 
     def is_header(self, names: Collection[str]) -> bool:
         return self._marks_in(self._standardized(dict.fromkeys(names, ""))) is not None
@@ -100,7 +108,7 @@ class Shapes:
         return [shared | it if isinstance(it, dict) else it for it in rows] or [value]
 
     def _of_split(self, names: list[str]) -> list[str]:
-        if self._is_lenient or len(names) < 2:
+        if len(names) < 2:
             return names[:1]
         if wanted := [it for it in names if it.startswith(self._split.lower())]:
             self.has_split = True
@@ -113,14 +121,6 @@ class Shapes:
         return names
 
     def normalize(self, value: Any) -> Row:
-        try:
-            return self._normalized(value)
-        except BadRow:
-            if self._is_lenient:  # The row keeps its number, and is dropped when it is reached.
-                return {"messages": []}
-            raise
-
-    def _normalized(self, value: Any) -> Row:
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object with columns, not {type(value).__name__}.")
         return self._shaped(self._standardized(value), value)

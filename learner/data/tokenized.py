@@ -9,19 +9,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .chat_template import Template, said
+from .examples import Dropped
 from .loss_mask import AnswerFinder, Span
 from .readers import BadRow
 from .shapes import IGNORED, Row
 from .turns import Turn
 from .typed_tokens import TypedTokens
 
-NO_ANSWER = "no answer"
-NO_QUESTION = "an empty question"
-ANSWER_CUT_OFF = "no target within data.max_length"
+NO_ANSWER = Dropped("no answer")
+NO_QUESTION = Dropped("an empty question")
+ANSWER_CUT_OFF = Dropped("no target within data.max_length")
+
+ENDING_TOKENS = 3
+"""A last answer's end of turn is among this many final tokens. A newline may follow that."""
 
 _CHARACTERS_AT_FIRST = 1 << 18
 """Of a longer text, only as much is tokenized as it takes to fill a row."""
 _MOST_CHARACTERS_PER_TOKEN = 64
+_LEAST_FRAMING_TOKENS = 2
+"""What any template adds to each turn."""
+_TURNS_PAST_THE_END = 3
+"""So that the cut falls in mid-conversation, where the template renders it as in the whole row."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,11 @@ class Example:
     labels: list[int]
     """Unshifted, and IGNORED where there is no loss."""
     full_length: int = 0
-    """Before truncation. For a very long row it is an estimate."""
+    """The number of tokens before truncation. For a very long row it is an estimate."""
 
     @property
     def sides(self) -> tuple["Example", ...]:
-        """Its sequences."""
+        """The sequences in this example. A preference has two."""
         return (self,)
 
     @property
@@ -43,6 +51,7 @@ class Example:
 
     @property
     def targets(self) -> int:
+        """Nothing predicts the first token, so its label does not count."""
         return len(self.labels) - 1 - self.labels[1:].count(IGNORED)
 
 
@@ -56,13 +65,12 @@ class Encoder:
     """Whether a prompt and its completion go through the template, or are simply joined."""
     train_on_all: bool = False
     embedding_rows: int = 2**62
-    is_lenient: bool = False
     closing: dict[int, int] = field(default_factory=dict)
-    """After a last answer's end of turn, the token that training teaches as well."""
+    """For each end-of-turn token, the token that training teaches after a last answer."""
     notes: set[str] = field(default_factory=set)
-    """The features of rows so far that the template does not support."""
+    """The features of the rows so far that the template does not support."""
     typed: dict[str, bool] = field(default_factory=dict)
-    """The special tokens in the text of rows so far, and whether each stayed text."""
+    """The special tokens in the text of the rows so far, and whether each stayed text."""
 
     @functools.cached_property
     def template(self) -> Template:
@@ -76,126 +84,150 @@ class Encoder:
     def _typed_tokens(self) -> TypedTokens:
         return TypedTokens(self.tokenizer)
 
-    def encode(self, row: Row) -> Example | str:
-        """The example, or the reason to drop the row. Raises BadRow if it is unfit."""
+    def encode(self, row: Row) -> Example | Dropped:
+        """Raises BadRow if the template or the model refuses the row."""
         if "prompt" in row and self.pairs_are_chat and not row.get("is_joined"):
             row = {"messages": [said("user", row["prompt"]), said("assistant", row["completion"])]}
-        if reason := self._reason_to_drop(row):
-            return reason
+        if self._lacks_answer(row):
+            return NO_ANSWER
+        if self._lacks_question(row):
+            return NO_QUESTION
         if "input_ids" in row:
             whole = Example(row["input_ids"], row["labels"], len(row["input_ids"]))
+        elif "messages" in row:
+            whole = self._from_chat(row)
         else:
-            whole = self._chat(row) if "messages" in row else self._plain(row)
+            whole = self._from_text(row)
         ids = whole.input_ids[: self.max_length]
         labels = ids if self.train_on_all else whole.labels[: self.max_length]
         for token in {*ids, *set(labels) - {IGNORED}}:
             if not 0 <= token < self.embedding_rows:
                 raise BadRow(f"it has the token id {token}, which the model's embedding lacks.")
         example = Example(ids, labels, whole.full_length)
-        is_cut = whole.full_length > self.max_length
-        return example if example.targets else ANSWER_CUT_OFF if is_cut else NO_ANSWER
+        if example.targets:
+            return example
+        return ANSWER_CUT_OFF if whole.full_length > self.max_length else NO_ANSWER
 
     def closed(self, example: Example) -> Example:
-        """The example with `closing` in place of what follows its last end of turn."""
+        """Replaces what follows the example's last end of turn with its token from `closing`."""
         labels = example.labels
-        ends = (at for at in range(len(labels))[:-4:-1] if labels[at] in self.closing)
-        if (last := next(ends, self.max_length)) + 1 >= self.max_length:
-            return example
-        ids, more = example.input_ids[: last + 1], self.closing[labels[last]]
-        return Example([*ids, more], [*labels[: last + 1], more], example.full_length)
+        for place in reversed(range(len(labels))[-ENDING_TOKENS:]):
+            if labels[place] not in self.closing:
+                continue
+            length, closing = place + 1, self.closing[labels[place]]
+            if length >= self.max_length:
+                break
+            ids = [*example.input_ids[:length], closing]
+            return Example(ids, [*labels[:length], closing], example.full_length)
+        return example
 
-    def _reason_to_drop(self, row: Row) -> str | None:
+    def _lacks_answer(self, row: Row) -> bool:
         if "messages" not in row:
             text = row.get("completion") or row.get("text", "")
-            return None if text.strip() or row.get("input_ids") else NO_ANSWER
+            return not (text.strip() or row.get("input_ids"))
         turns = row["messages"]
-        answers = (it for it in turns if it["role"] == "assistant" and it.get("weight") != 0)
-        if all(map(_is_blank, turns if self.train_on_all else answers)):
-            return NO_ANSWER
-        lacks_question = any(it["role"] == "user" and _is_blank(it) for it in turns)
-        return NO_QUESTION if lacks_question and not self.is_lenient else None
+        if not self.train_on_all:
+            turns = [turn for turn in turns if turn["role"] == "assistant"]
+            turns = [turn for turn in turns if turn.get("weight") != 0]
+        return all(map(_is_blank, turns))
 
-    def _chat(self, row: Row) -> Example:
-        turns = [it | {"weight": 0} if _is_blank(it) else it for it in self._within_reach(row)]
-        hidden = [self._hidden(it, it["role"] == "assistant") for it in turns]
-        tools = self._hidden(row.get("tools"), False)
-        has_typed = hidden != turns or tools != row.get("tools")
-        turns, tools = self.template.adapt(hidden, tools)
+    def _lacks_question(self, row: Row) -> bool:
+        return any(turn["role"] == "user" and _is_blank(turn) for turn in row.get("messages", ()))
+
+    def _from_chat(self, row: Row) -> Example:
+        turns = self._within_reach(row["messages"])
+        turns = [turn | {"weight": 0} if _is_blank(turn) else turn for turn in turns]
+        hidden_turns = [self._hidden(turn, turn["role"] == "assistant") for turn in turns]
+        hidden_tools = self._hidden(row.get("tools"), is_answer=False)
+        has_typed = hidden_turns != turns or hidden_tools != row.get("tools")
+        turns, tools = self.template.adapt(hidden_turns, hidden_tools)
         if self.train_on_all:
             return self._labelled(self.template.render(turns, tools), [], has_typed)
-        return self._labelled(*self.answers.find(turns, tools), has_typed)
+        text, spans = self.answers.find(turns, tools)
+        return self._labelled(text, spans, has_typed)
 
-    def _within_reach(self, row: Row) -> list[Turn]:
-        """Leaves out turns that begin far past the row's end. Each answer costs a rendering."""
-        most = _MOST_CHARACTERS_PER_TOKEN
-        sizes = itertools.accumulate(len(it["content"]) + 2 * most for it in row["messages"])
-        count = bisect.bisect(list(sizes), most * self.max_length) + 3
-        return list(row["messages"][:count])
+    def _within_reach(self, turns: list[Turn]) -> list[Turn]:
+        """Leaves out the turns that begin far past `max_length`. Each answer costs a rendering."""
+        fewest_tokens = (
+            len(turn["content"]) / _MOST_CHARACTERS_PER_TOKEN + _LEAST_FRAMING_TOKENS
+            for turn in turns
+        )
+        fitting = bisect.bisect(list(itertools.accumulate(fewest_tokens)), self.max_length)
+        return turns[: fitting + _TURNS_PAST_THE_END]
 
     def _hidden(self, value: Any, is_answer: bool) -> Any:
-        """An answer may hold special tokens of its own, but none that frames a turn."""
-        found = set(self._typed_tokens.pattern.findall(str(value)))
-        if not found:
+        """Makes the special tokens that are typed in a turn stay text.
+
+        An answer keeps those that frame no turn, and those that mark its reasoning.
+        """
+        typed = set(self._typed_tokens.pattern.findall(str(value)))
+        if not typed:
             return value
-        frame = self.answers.sample + "".join(map(str, self.tokenizer.special_tokens_map.values()))
-        kept = {it for it in found if is_answer and (it not in frame or "think" in it.lower())}
-        self.typed.update(dict.fromkeys(found - kept, True))
+        kept = set()
+        if is_answer:
+            standard = "".join(map(str, self.tokenizer.special_tokens_map.values()))
+            frame = self.answers.sample + standard
+            kept = {token for token in typed if token not in frame or "think" in token.lower()}
+        self.typed.update(dict.fromkeys(typed - kept, True))
         return self._typed_tokens.hidden(value, kept)
 
-    def _plain(self, row: Row) -> Example:
+    def _from_text(self, row: Row) -> Example:
         """Such text is often formatted already, so its special tokens are taken as meant."""
         prompt = row.get("prompt", "")
         text = prompt + row.get("completion", row.get("text"))
         self.typed.update(dict.fromkeys(self._typed_tokens.pattern.findall(text), False))
-        found = self._labelled(text, [(len(prompt), len(text))])
-        ids, labels = found.input_ids, found.labels
+        bare = self._labelled(text, [(len(prompt), len(text))])
+        ids, labels = bare.input_ids, bare.labels
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         if self._adds_bos and ids[:1] != [bos]:
             ids, labels = [bos, *ids], [IGNORED, *labels]
         if eos is not None and ids[-1:] != [eos] and not row.get("continues"):
             ids, labels = [*ids, eos], [*labels, eos]
-        return Example(ids, labels, found.full_length + len(ids) - found.tokens)
+        return Example(ids, labels, bare.full_length + len(ids) - bare.tokens)
 
     @functools.cached_property
     def _adds_bos(self) -> bool:
         return bool(self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id)
 
     def _labelled(self, text: str, spans: Sequence[Span], has_typed: bool = False) -> Example:
+        """Tokenizes the text, or enough of a very long one. `spans` are the trained characters."""
         size = _CHARACTERS_AT_FIRST
         while True:
-            found = self._tokenized(text[:size], spans, has_typed)
+            example = self._tokenized(text[:size], spans, has_typed)
             if size >= len(text):
-                return found
-            if found.tokens > 1.1 * self.max_length + 16:
-                return dataclasses.replace(found, full_length=found.tokens * len(text) // size)
+                return example
+            # The margin keeps a word that the cut has split out of the row.
+            if example.tokens > 1.1 * self.max_length + 16:
+                return dataclasses.replace(example, full_length=example.tokens * len(text) // size)
             size *= 2
 
     def _tokenized(self, text: str, spans: Sequence[Span], has_typed: bool) -> Example:
         """A token that reaches into a span is a target."""
         tokenize = functools.partial(self.tokenizer, add_special_tokens=False, verbose=False)
-        if has_typed or self.tokenizer.is_fast:
-            if has_typed:
-                ids, offsets = self._typed_tokens.encode(text)
-            else:
-                encoded = tokenize(text, return_offsets_mapping=True)
-                ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-            ranges = [
-                (
-                    bisect.bisect_right(offsets, start, key=lambda it: it[1]),
-                    bisect.bisect_left(offsets, stop, key=lambda it: it[0]),
-                )
-                for start, stop in spans
-            ]
+        if has_typed:
+            ids, offsets = self._typed_tokens.encode(text)
+            targets = _tokens_in(spans, offsets)
+        elif self.tokenizer.is_fast:
+            encoded = tokenize(text, return_offsets_mapping=True)
+            ids, targets = encoded["input_ids"], _tokens_in(spans, encoded["offset_mapping"])
         else:
             ids = tokenize(text)["input_ids"]
-            ranges = [
-                (len(tokenize(text[:start])["input_ids"]), len(tokenize(text[:stop])["input_ids"]))
-                for start, stop in spans
+            targets = [
+                slice(*(len(tokenize(text[:edge])["input_ids"]) for edge in span)) for span in spans
             ]
         labels = [IGNORED] * len(ids)
-        for first, last in ranges:
-            labels[first:last] = ids[first:last]
+        for tokens in targets:
+            labels[tokens] = ids[tokens]
         return Example(ids, labels, len(ids))
+
+
+def _tokens_in(spans: Sequence[Span], offsets: Sequence[Span]) -> list[slice]:
+    """For each span of characters, the tokens that overlap it. `offsets` are the tokens' spans."""
+    starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
+    return [
+        slice(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop))
+        for start, stop in spans
+    ]
 
 
 def _is_blank(turn: Turn) -> bool:

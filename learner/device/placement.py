@@ -128,7 +128,7 @@ def distribute(
         else:
             parallel.move_to_device(units[-1], device, dtype)
             # A user's model may add to a gradient several times, as reentrant checkpointing does.
-            strategy = Replicated(model, ranks, overlaps=not recipe.task_class)
+            strategy = Replicated(model, ranks, overlaps=not recipe.kind.runs_users_code)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

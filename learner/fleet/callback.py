@@ -105,7 +105,7 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         if (trainer := _calling_trainer()) is not self._trainer:
             self._watch(trainer)
         request = self._completed(request, parts["train_dataloader"])
-        if request.description.run.recipe.script:
+        if request.description.run.recipe.kind.runs_script:
             state.max_steps = sys.maxsize
         self._fleet = _training[threading.get_ident()] = Fleet(model, optimizer, request, ranks)
         control.should_training_stop |= self._fleet.finished

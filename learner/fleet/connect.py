@@ -53,7 +53,7 @@ class Fleet:
         self._sampler: LedgerSampler | None = None
         if request.wants_sampler:
             self._sampler = LedgerSampler(request.rows, recipe.train.seed, ranks)
-        elif recipe.task == "custom" and recipe.has_total_batch:
+        elif recipe.kind.has_own_loop and recipe.has_total_batch:
             raise SkerryError(
                 "This run deals train.total_batch_size among its learners, so a loop must take "
                 "its batches from fleet.sampler: call connect() with rows=len(dataset). For a "
@@ -74,7 +74,7 @@ class Fleet:
             on_gpu = self._weights.device.type == "cuda"
             self._link.is_filled_by(ranks.size, ranks.size * BUSY_TOKENS if on_gpu else 0)
         self._preemption = PreemptionSignal(request.signals)
-        Fleet._latest = self if recipe.script else None
+        Fleet._latest = self if recipe.kind.runs_script else None
         try:
             self._await_step(self._is_told_to_leave())
         except BaseException:
@@ -298,12 +298,14 @@ def request_for(
     fragments.trainable(model)
     where = load_join(join, syncer)
     description = ranks.decide(Description, lambda: bootstrap.describe(where))
-    if (task := description.run.recipe.task) != "custom":
-        raise SkerryError(f"connect() needs a recipe with task: custom, and this run's is {task}.")
+    if not (recipe := description.run.recipe).kind.has_own_loop:
+        raise SkerryError(
+            f"connect() needs a recipe with task: custom, and this run's is {recipe.task}."
+        )
     return JoinRequest(
         where,
         description,
         os.environ.get(NAME_VARIABLE) or name,
-        offloads_anchor=description.run.recipe.train.anchor == "cpu",
+        offloads_anchor=recipe.train.anchor == "cpu",
         companion=lambda: companion.pack(fragments.unwrapped(model), tokenizer),
     )

@@ -1,6 +1,7 @@
 """Creates the run if it is new, and checks that the model matches it."""
 
 import dataclasses
+import functools
 import signal
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from skerry.learner.core.plan import Measurement
 from skerry.learner.device import spill
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.weights import fragments
+from skerry.learner.weights.blended import BlendedWeights
 from skerry.learner.weights.fragments import Weights
 
 
@@ -59,7 +61,9 @@ def join_run(
     is_strided = recipe.sync.layout == "strided"
     count = recipe.fragments(sum(it.size for it in tensors))
     cut = spec.layout if spec else layout.split(tensors, count, is_strided)
-    held = Weights(model, cut, ranks, request.offloads_anchor)
+    blend = recipe.sync.blend
+    kind = Weights if blend is None else functools.partial(BlendedWeights, own_share=blend)
+    held = kind(model, cut, ranks, request.offloads_anchor)
     digests: list[str | None] = []
     offered: list[Floats] = []
     for fragment in range(len(cut.fragments)):
@@ -84,7 +88,7 @@ def join_run(
     _require_same("base model's revision", own.model_revision, spec.model_revision)
     if spec.layout != cut:
         del held
-        held = Weights(model, spec.layout, ranks, request.offloads_anchor)
+        held = kind(model, spec.layout, ranks, request.offloads_anchor)
         digests = [""] * len(spec.digests)
     pairs = zip(digests, spec.digests, strict=True)
     differ = ranks.total([ours not in (None, theirs) for ours, theirs in pairs])

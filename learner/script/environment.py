@@ -15,12 +15,12 @@ from skerry.learner.client.inputs import RunInputs
 
 
 def require_startable(recipe: Recipe, trust: bool) -> None:
-    if recipe.task == "custom" and not recipe.script:
+    if recipe.kind.has_own_loop and not recipe.kind.runs_script:
         raise SkerryError(
             "With task: custom, name your file in `script`, or start `skerry syncer` and then "
             "your own script."
         )
-    if recipe.script and not trust:
+    if recipe.kind.runs_script and not trust:
         raise SkerryError(
             f"The recipe runs the code of {recipe.script}. To allow that, pass --trust-remote-code."
         )

@@ -15,10 +15,10 @@ from .registry import task_for
 def export(trained: Trained, out: str, options: ExportOptions) -> list[str]:
     """Returns what the checks found, in words."""
     recipe, spec = trained.run.recipe, trained.spec
-    if options.samples and (recipe.task != "diffusion" or recipe.task_class):
+    if options.samples and not recipe.kind.draws_samples:
         raise SkerryError("--sample needs a run with the built-in task: diffusion.")
     with destinations.staged(out) as folder:
-        if recipe.task == "custom":
+        if recipe.kind.has_own_loop:
             findings = custom.export(trained, folder, options)
         else:
             inputs = RunInputs.of(trained.run, spec, None, options.trust_remote_code)

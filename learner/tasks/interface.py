@@ -4,15 +4,18 @@ import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from rich.console import RenderableType
 from torch import Tensor
 
+from skerry.common.config.recipe_sections import Data
 from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError, listed
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
+from skerry.learner.data.examples import Counted, Rows
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.ranks import Ranks
@@ -22,27 +25,12 @@ _MOST_HELD_OUT = 256
 _FILES_LISTED = 200
 
 
-class Counted(Protocol):
-    @property
-    def tokens(self) -> int:
-        """Its size, for budgets and merge weights."""
-
-    @property
-    def targets(self) -> int:
-        """The number of terms in its loss."""
-
-
 Example = TypeVar("Example", bound=Counted)
 
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def example(self, index: int, seed: int | None) -> Any:
-        """A row's example, or as text why it is dropped.
-
-        `seed` is for what is random in it. Without one, it is the same in every run.
-        """
+MapPasses = Callable[
+    [Callable[[Sequence[Example]], list[Example]], Sequence[Example]], list[Example]
+]
+"""Calls a function on each micro-batch of the examples, with no gradient, and joins its results."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +46,9 @@ class MicroBatch:
         return rows <= (self.rows or rows) and (self.tokens is None or tokens <= self.tokens)
 
     def __str__(self) -> str:
-        limits = (
-            f"{n:,} {unit}" for n, unit in ((self.rows, "rows"), (self.tokens, "tokens")) if n
-        )
-        return f"up to {' and '.join(limits)}" + ", with checkpointing" * self.checkpointed
+        limits = {"rows": self.rows, "tokens": self.tokens}
+        text = " and ".join(f"{count:,} {unit}" for unit, count in limits.items() if count)
+        return f"up to {text}, with checkpointing" if self.checkpointed else f"up to {text}"
 
 
 class Objective(abc.ABC, Generic[Example]):
@@ -73,12 +60,11 @@ class Objective(abc.ABC, Generic[Example]):
     can_checkpoint = False
     figure_names: tuple[str, ...] = ()
 
-    def begin(self, examples: Sequence[Example], run: Callable[[], object]) -> None:
-        """Comes before the examples' passes. `run` makes those passes with no gradient."""
-
-    def figures(self, examples: Sequence[Example]) -> list[float]:
-        """Each of `figure_names`, summed over the examples that were just scored."""
-        return []
+    def prepare(
+        self, examples: Sequence[Example], map_passes: MapPasses[Example]
+    ) -> Sequence[Example]:
+        """Adds to a step's examples what their loss needs, such as another model's scores."""
+        return examples
 
     def checkpoint(self, on: bool) -> None:
         """Whether activations are computed again in the backward pass, to save memory."""
@@ -108,6 +94,10 @@ class Objective(abc.ABC, Generic[Example]):
     def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:
         """`factor` times the sum over the targets."""
 
+    def score(self, examples: Sequence[Example]) -> Tensor:
+        """For held-out rows: the summed loss, and then the sum of each of `figure_names`."""
+        return self.loss(examples).view(1)
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -117,10 +107,30 @@ class Prepared:
     """The tokens of the largest example."""
     row_bytes: int = 0
     """An estimate of that example's activations, without checkpointing."""
+    model_revision: str | None = None
+    """The commit of a base model from the Hub. The run pins this and the next two."""
+    chat_template: str | None = None
+    vocabulary: Vocabulary | None = None
+    eval_rows: int = 0
+    """If set, the rows of each measurement, so that it compares with an earlier run's."""
+    answer_prompts: Callable[[], tuple[str, ...]] = tuple
+    """Returns the model's answers to `eval.prompts`. Every rank calls it."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What `skerry check` finds."""
+
+    facts: dict[str, Any]
+    """Printed with `--json`."""
+    text: list[RenderableType]
+    """Printed otherwise."""
+    refusal: SkerryError | None = None
+    """Why a run would refuse the data. It is raised once the rest is printed."""
 
 
 class TaskInterface(abc.ABC):
-    """A task. It loads nothing before it is asked for it."""
+    """A task that Skerry's own loop trains. It loads nothing until a method needs it."""
 
     def __init__(self, inputs: RunInputs) -> None:
         self.inputs, self.recipe = inputs, inputs.run.recipe
@@ -147,59 +157,46 @@ class TaskInterface(abc.ABC):
     def size(self) -> ModelSize:
         """The model's sizes, found without loading weights where possible."""
 
-    @abc.abstractmethod
     def prefetch(self) -> Path | None:
-        """Fill this machine's caches. Returns where the model is."""
+        """Fills this machine's caches, and returns the model's folder."""
+        return self.inputs.folder("model")
 
-    def survey(self, examples: int, every_row: bool = False) -> dict[str, Any]:
-        """What `skerry check --json` prints. Without `every_row`, large data may be sampled."""
-        count, held_out = len(self.training_rows()), len(self.held_out_rows() or ())
-        counts = {"training_rows": count, "held_out_rows": held_out}
-        run = self.inputs.run
-        read = [it.name for it in self.inputs.pinned("data")[:_FILES_LISTED]]
-        files = {"read": read, "count": len(run.content("data")), "skipped": run.skipped}
-        return {
-            "rows": count,
-            "usable": count,
+    def survey(self, examples: int, every_row: bool = False) -> Survey:
+        """Counts the rows, and shows `examples` of them. Without `every_row`, it may sample."""
+        run, rows, held_out = (
+            self.inputs.run,
+            len(self.training_rows()),
+            len(self.held_out_rows() or ()),
+        )
+        read = [file.name for file in self.inputs.pinned("data")[:_FILES_LISTED]]
+        facts = {
+            "rows": rows,
+            "usable": rows,
             "dropped": {},
             "examples": [],
-            "files": files,
-        } | counts
-
-    @property
-    def revision(self) -> str | None:
-        """The commit of a base model from the Hub."""
-        return None
-
-    @property
-    def vocabulary(self) -> Vocabulary | None:
-        return None
-
-    @property
-    def earlier_eval_rows(self) -> int:
-        """The rows of a measurement in the run that this one goes on from, on the same data."""
-        return 0
-
-    def answers(self, prepared: Prepared) -> tuple[str, ...]:
-        """To `eval.prompts`. Every rank calls it."""
-        return ()
-
-    def template_to_export(self) -> str | None:
-        return None
+            "files": {"read": read, "count": len(run.content("data")), "skipped": run.skipped},
+            "training_rows": rows,
+            "held_out_rows": held_out,
+        }
+        return Survey(facts, [f"{rows:,} rows: {rows:,} to train, {held_out:,} held out"])
 
     def notes(self) -> list[str]:
         """What the user should know about the data and the model. It may grow during training."""
         skipped = [f"{name} ({why})" for name, why in self.inputs.run.skipped.items()]
         return [f"These files are not read: {listed(skipped)}."] if skipped else []
 
-    def split(self, rows: int) -> tuple[range | None, range | None]:
-        wanted = self.recipe.data.holdout_rows if self.recipe.data else "auto"
-        return split(rows, 0 if self.inputs.pinned("eval") else wanted)
+
+class Split(NamedTuple):
+    """Two parts of the fixed shuffle in `core/rows.py`. With no held-out rows, both are None."""
+
+    training: range | None
+    held_out: range | None
 
 
-def split(rows: int, wanted: int | Literal["auto"]) -> tuple[range | None, range | None]:
-    """The training rows and the held-out ones, as parts of `shuffled`. None is all, or none."""
+def split(rows: int, inputs: RunInputs, data: Data | None) -> Split:
+    """Sets `data.holdout_rows` aside, unless the run has held-out files."""
+    wanted = 0 if inputs.pinned("eval") else data.holdout_rows if data else "auto"
     count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
     if count and count >= rows:
         raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")
-    return (range(count, rows), range(count)) if count else (None, None)
+    return Split(range(count, rows), range(count)) if count else Split(None, None)

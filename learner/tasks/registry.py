@@ -1,6 +1,6 @@
-"""Picks the task that a recipe names."""
+"""Builds the task that a recipe names, from its entry in `common/config/task_kinds.py`."""
 
-import importlib.util
+import importlib
 
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
@@ -9,22 +9,19 @@ from .interface import TaskInterface
 
 def task_for(inputs: RunInputs) -> TaskInterface:
     recipe = inputs.run.recipe
-    if recipe.task == "custom":
-        raise SkerryError("This run has task: custom, so only your own script can do that.")
-    if recipe.task_class:
-        from .user.task import UserTask
-
-        return UserTask(inputs)
-    if recipe.task == "diffusion":
-        if importlib.util.find_spec("diffusers") is None:
-            raise SkerryError("task: diffusion needs `pip install diffusers av`.")
-        from .diffusion.task import DiffusionTask
-
-        return DiffusionTask(inputs)
-    if recipe.task == "dpo":
-        from .language.preference import PreferenceTask
-
-        return PreferenceTask(inputs)
-    from .language.task import LanguageTask
-
-    return LanguageTask(inputs)
+    name = recipe.kind.implementation
+    if inputs.run.format == 1:
+        name = recipe.kind.implementation_for_format_1 or name
+    if name is None:
+        raise SkerryError(f"This run has task: {recipe.task}, so only your own script can do that.")
+    module, _, class_name = name.partition(":")
+    try:
+        task_class: type[TaskInterface] = getattr(
+            importlib.import_module(f".{module}", __package__), class_name
+        )
+    except ModuleNotFoundError as error:
+        if error.name not in recipe.kind.packages:
+            raise
+        packages = " ".join(recipe.kind.packages)
+        raise SkerryError(f"task: {recipe.task} needs `pip install {packages}`.") from None
+    return task_class(inputs)

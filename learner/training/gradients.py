@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from skerry.common.errors import SkerryError
+from skerry.learner.data.examples import Counted
 from skerry.learner.device.precision import LossScale
-from skerry.learner.tasks.interface import Counted
 from .passes import Passes
 
 _THRASHING_STEPS = 3

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from skerry.learner.data.mixture import InTurn
-from skerry.learner.tasks.interface import Rows
+from skerry.learner.data.examples import Dropped, Part, Rows
 from .passes import Passes
 
 _ROWS_AT_ONCE = 64
@@ -16,34 +15,49 @@ class Score:
     rows: int
     targets: int
     figures: dict[str, float] = field(default_factory=dict)
-    """The task's own, and the loss of each source of a mix."""
+    """The task's own figures, and the loss of each source of a mix."""
+
+
+@dataclass(frozen=True)
+class _Sums:
+    loss: float
+    rows: int
+    targets: int
+    figures: list[float]
 
 
 def score(passes: Passes, data: Rows, rows: int) -> Score:
     """Scores the first `rows` rows, of which each rank takes its part."""
-    model, rows = passes.objective.model, min(rows, len(data))
-    was_training = model.training
-    model.eval()
-    if isinstance(data, InTurn):
-        counts = data.among_first(rows).items()
-        parts = {name: _sums(passes, data.sources[name], count) for name, count in counts}
-    else:
-        parts = {"": _sums(passes, data, rows)}
-    model.train(was_training)
-    loss, count, targets, *others = map(sum, zip(*parts.values(), strict=True))
-    names = passes.objective.figure_names
-    figures = {name: it / count for name, it in zip(names, others, strict=True) if count}
-    figures |= {f"loss of {name}": it[0] / it[2] for name, it in parts.items() if name and it[2]}
-    return Score(loss / targets if targets else math.nan, int(count), int(targets), figures)
+    objective = passes.objective
+    was_training = objective.model.training
+    objective.model.eval()
+    sums = {part.name: _sums(passes, part) for part in data.parts(min(rows, len(data)))}
+    objective.model.train(was_training)
+    count = sum(part.rows for part in sums.values())
+    targets = sum(part.targets for part in sums.values())
+    if not targets:
+        return Score(math.nan, count, targets)
+    figures = {
+        name: sum(part.figures[index] for part in sums.values()) / count
+        for index, name in enumerate(objective.figure_names)
+    }
+    for name, part in sums.items():
+        if name and part.targets:
+            figures[f"loss of {name}"] = part.loss / part.targets
+    return Score(sum(part.loss for part in sums.values()) / targets, count, targets, figures)
 
 
-def _sums(passes: Passes, data: Rows, rows: int) -> list[float]:
-    """Of the loss, the rows, the targets and the task's figures, over all ranks."""
-    ranks, objective = passes.ranks, passes.objective
-    stride, sums = _ROWS_AT_ONCE * ranks.size, [0.0] * (3 + len(objective.figure_names))
-    for start in range(0, rows, stride):
-        own = range(start + ranks.rank, min(rows, start + stride), ranks.size)
-        examples = [it for row in own if not isinstance(it := data.example(row, None), str)]
-        found = passes.run(examples).item(), len(examples), sum(it.targets for it in examples)
-        sums = [a + b for a, b in zip(sums, (*found, *objective.figures(examples)), strict=True)]
-    return ranks.total(sums)
+def _sums(passes: Passes, part: Part) -> _Sums:
+    """Over the rows of all ranks."""
+    ranks, stride = passes.ranks, _ROWS_AT_ONCE * passes.ranks.size
+    rows = targets = 0
+    scores = [0.0] * (1 + len(passes.objective.figure_names))
+    for start in range(0, part.count, stride):
+        own = range(start + ranks.rank, min(part.count, start + stride), ranks.size)
+        found = (part.rows.example(index, None) for index in own)
+        examples = [example for example in found if not isinstance(example, Dropped)]
+        rows += len(examples)
+        targets += sum(example.targets for example in examples)
+        scores = [old + new for old, new in zip(scores, passes.score(examples), strict=True)]
+    all_rows, all_targets, loss, *figures = ranks.total([rows, targets, *scores])
+    return _Sums(loss, int(all_rows), int(all_targets), figures)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import secrets
@@ -36,6 +37,7 @@ from .checkpoints import Checkpoints
 from .gradients import Gradients
 from .loop import Prefetcher
 from .passes import Passes
+from .slowed import SlowedFleet
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Job:
         for key in ("prompts", "patience"):
             if getattr(self.recipe.eval, key) and self.held_out is None:
                 raise SkerryError(f"eval.{key} needs held-out rows: set data.holdout_rows.")
-        self._prepared = prepared = self.task.prepare(ranks, memory)
+        self.prepared = prepared = self.task.prepare(ranks, memory)
         self.objective, self.placed = prepared.objective, prepared.placed
         self.longest, self.notes = prepared.longest, tuple(self.task.notes())
         for note in self.notes:
@@ -66,9 +68,9 @@ class Job:
             cache.prune()
         self.optimizer = optimizers.make_optimizer(self.recipe, self.objective.model)
 
-    def train(self, fleet: PlannedFleet | Baseline, slowdown: float = 1.0) -> None:
+    def train(self, fleet: PlannedFleet | Baseline) -> None:
         prefetcher = Prefetcher(self.dataset, self.recipe.train.seed, self.ranks)
-        loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet, slowdown)
+        loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet)
         for reason, count in prefetcher.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
         for note in (it for it in self.task.notes() if it not in self.notes):
@@ -86,13 +88,13 @@ class Job:
             return 0
         planned = self.recipe.total_rows(len(self.dataset)) or 2**62
         limit = min(len(self.held_out), self.recipe.eval.max_rows)
-        return min(limit, self.task.earlier_eval_rows or max(_FEWEST_EVAL_ROWS, planned // 20))
+        return min(limit, self.prepared.eval_rows or max(_FEWEST_EVAL_ROWS, planned // 20))
 
     def measure(self, rows: int) -> Measurement:
         assert self.held_out is not None
         found = held_out.score(self.passes, self.held_out, rows)
         loss = found.loss if found.targets else None
-        return Measurement(loss, found.figures, self.task.answers(self._prepared))
+        return Measurement(loss, found.figures, self.prepared.answer_prompts())
 
 
 def join_fleet(
@@ -113,18 +115,19 @@ def join_fleet(
             description,
             name,
             rows=len(job.dataset),
-            model_revision=job.task.revision,
+            model_revision=job.prepared.model_revision,
             eval_rows=job.eval_rows(),
-            chat_template=job.task.template_to_export(),
-            vocabulary=job.task.vocabulary,
+            chat_template=job.prepared.chat_template,
+            vocabulary=job.prepared.vocabulary,
             notes=job.notes,
             measure=job.measure,
             offloads_anchor=job.placed.offloads_anchor,
             signals=(signal.SIGTERM, signal.SIGHUP, signal.SIGINT),
             link=link,
         )
-        with PlannedFleet(job.objective.model, job.optimizer, request, ranks) as fleet:
-            job.train(fleet, slowdown)
+        kind = functools.partial(SlowedFleet, factor=slowdown) if slowdown > 1 else PlannedFleet
+        with kind(job.objective.model, job.optimizer, request, ranks) as fleet:
+            job.train(fleet)
     log.info("The run is finished.")
 
 
@@ -175,9 +178,9 @@ def _save_baseline(directory: RunDir, job: Job, baseline: Baseline) -> None:
         layout.split(fragments.specs(parameters), 1),
         digests=(),
         rows=len(job.dataset),
-        model_revision=job.task.revision,
-        chat_template=job.task.template_to_export(),
-        vocabulary=job.task.vocabulary,
+        model_revision=job.prepared.model_revision,
+        chat_template=job.prepared.chat_template,
+        vocabulary=job.prepared.vocabulary,
     )
     result = BaselineResult(spec, baseline.steps, baseline.rows, baseline.tokens)
     documents.replace_file(directory.baseline_file, documents.dump(result))

@@ -12,13 +12,16 @@ import torch
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import RowOrder, Spans
-from skerry.learner.data.mixture import Mixture
+from skerry.learner.data.examples import Dropped, Rows
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.connect import PlannedFleet
 from skerry.learner.fleet.schedule import Schedule
-from skerry.learner.tasks.interface import Rows
 from .baseline import Baseline
 from .gradients import Gradients
+
+log = logging.getLogger(__name__)
+
+_LOG_SECONDS = 10.0
 
 
 class Prefetcher:
@@ -26,33 +29,26 @@ class Prefetcher:
         self._rows, self._seed, self._ranks = rows, seed, ranks
         self._order = RowOrder(len(rows), seed)
         self._pool = ThreadPoolExecutor(1, "skerry-feed")
-        self._ahead: tuple[Spans, Future[list[Any]]] | None = None
+        self._ahead: dict[Spans, Future[list[Any]]] = {}
         self.dropped: Counter[str] = Counter()
 
     def take(self, rows: Spans, likely_next: Spans) -> list[Any]:
-        if self._ahead is None or self._ahead[0] != rows:
-            self._ahead = rows, self._pool.submit(self._read, rows)
-        found = self._ahead[1].result()
-        self._ahead = likely_next, self._pool.submit(self._read, likely_next)
-        self.dropped.update(it for it in found if isinstance(it, str))
-        return [it for it in found if not isinstance(it, str)]
+        """This rank's examples of `rows`. It begins to read `likely_next` in the background."""
+        found = (self._ahead.get(rows) or self._pool.submit(self._read, rows)).result()
+        self._ahead = {likely_next: self._pool.submit(self._read, likely_next)}
+        self.dropped.update(row.reason for row in found if isinstance(row, Dropped))
+        return [row for row in found if not isinstance(row, Dropped)]
 
     def _read(self, spans: Spans) -> list[Any]:
-        """Reads examples. A row's seed depends on its place in the ledger, not on the learner."""
-        own = [row for span in spans for row in range(*span)][self._ranks.rank :: self._ranks.size]
-        # torch's generator takes only 32 bits of a seed.
-        first = self._seed * 2654435761 + 2**31
-        return [self._rows.example(self._index(row), (first + row) % 2**32) for row in own]
+        rows = [row for span in spans for row in range(*span)]
+        return [self._example(row) for row in rows[self._ranks.rank :: self._ranks.size]]
 
-    def _index(self, row: int) -> int:
-        """A mixture's epochs differ in their rows, and not only in their order."""
-        earlier = row - row % len(self._rows) if isinstance(self._rows, Mixture) else 0
-        return earlier + self._order.index(row)
-
-
-log = logging.getLogger(__name__)
-
-_LOG_SECONDS = 10.0
+    def _example(self, row: int) -> Any:
+        """A row's seed depends on its place in the ledger, and not on the learner."""
+        seed = (
+            self._seed * 2654435761 + 2**31 + row
+        ) % 2**32  # torch takes only 32 bits of a seed.
+        return self._rows.example_in_epoch(row // len(self._rows), self._order.index(row), seed)
 
 
 def train(
@@ -61,11 +57,10 @@ def train(
     gradients: Gradients,
     optimizer: torch.optim.Optimizer,
     fleet: PlannedFleet | Baseline,
-    slowdown: float,
 ) -> None:
     rates, logged_at, steps = Schedule(recipe), -math.inf, 0
     while not fleet.finished:
-        plan, began = fleet.plan, time.monotonic()
+        plan = fleet.plan
         rate = rates.next(plan, is_cold=not optimizer.state)
         for group in optimizer.param_groups:
             group["lr"] = rate
@@ -84,8 +79,6 @@ def train(
                 log.info(
                     "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * plan.progress, loss, rate
                 )
-        if slowdown > 1:
-            time.sleep((slowdown - 1) * (time.monotonic() - began))
         if isinstance(fleet, PlannedFleet):
             fleet.dropped(prefetcher.dropped.total() - dropped)
         fleet.step(sum(example.tokens for example in examples), loss)

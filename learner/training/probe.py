@@ -24,9 +24,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
     most = math.ceil(recipe.batch / passes.ranks.size)
     if train.micro_batch_size != "auto":
         # It counts sequences, of which each may hold several rows if the recipe asks for packing.
-        counts_sequences = (
-            recipe.task in ("causal_lm", "dpo") and recipe.data and recipe.data.packing is True
-        )
+        counts_sequences = recipe.kind.is_language and recipe.value_of("data.packing") is True
         tokens = train.micro_batch_size * length
         given = (
             MicroBatch(tokens=tokens) if counts_sequences else MicroBatch(train.micro_batch_size)
@@ -90,7 +88,7 @@ class _Probe:
         # With a second pass, gradients are held while activations peak.
         examples = [passes.objective.filler(length)] * min(self._most, 2 * rows)
         for _ in range(2):
-            if passes.attempt(examples, limit, 1 / (len(examples) * length)) is None:
+            if not passes.fits(examples, limit, 1 / (len(examples) * length)):
                 return False
             try:
                 torch._foreach_zero_(passes.strategy.local_gradients())

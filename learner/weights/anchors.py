@@ -53,12 +53,6 @@ class Anchor:
         for weights, offset in segments:
             weights.copy_(self.values[offset : offset + len(weights)])
 
-    def blend(self, segments: Segments, own_share: float) -> None:
-        for weights, offset in segments:
-            weights.lerp_(
-                self.values[offset : offset + len(weights)].to(weights.device), 1 - own_share
-            )
-
     def swap(self, segments: Segments) -> None:
         for weights, offset in segments:
             stored = self.values[offset : offset + len(weights)]

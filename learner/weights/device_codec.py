@@ -17,12 +17,6 @@ from skerry.learner.device.precision import to_device
 _LARGEST_CODE = {"int8": 127, "int4": 7, "e3m0": 1}
 
 
-def _nearest_powers(ratios: Tensor) -> Tensor:
-    bits = ratios.view(torch.int32)
-    exponents = ((((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120).clamp(1, 7)
-    return (exponents * (ratios.abs() >= 2.0**-7) | (bits >> 28 & 8)).to(torch.int8)
-
-
 def _odd_codes(values: Tensor, threshold: Tensor) -> Tensor:
     return (values >= -threshold).to(torch.uint8) + (values >= 0) + (values > threshold)
 
@@ -82,10 +76,10 @@ def _by_largest(rows: Tensor, codec: str) -> tuple[Tensor, Tensor]:
     scale = ((step.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
     scale = torch.where(largest < float(SMALLEST), 0.0, scale)
     ratios = rows * torch.where(scale > 0, scale.reciprocal(), 0.0)
-    codes = _nearest_powers(ratios) if codec == "e3m0" else ratios.round().to(torch.int8)
+    codes = _e3m0_codes(ratios) if codec == "e3m0" else ratios.round().to(torch.int8)
     if codec == "int8":
         return scale, codes
-    nibbles = (codes + 8 * (codec == "int4")).view(torch.uint8)
+    nibbles = (codes + 8 if codec == "int4" else codes).view(torch.uint8)
     return scale, nibbles[:, :HALF] | (nibbles[:, HALF:] << 4)
 
 
@@ -129,3 +123,10 @@ def accumulate(target: Tensor, planes: Sequence[Tensor], codec: str, sign: int =
     entries = _code_table(codec, target.device).index_select(0, codes.reshape(-1).int())
     values = entries.view(torch.bfloat16).view(blocks, width, -1).transpose(1, 2)
     target.view(blocks, -1, width).addcmul_(values, scale[..., None], value=sign)
+
+
+def _e3m0_codes(ratios: Tensor) -> Tensor:
+    """Only comparisons use this codec."""
+    bits = ratios.view(torch.int32)
+    exponents = ((((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120).clamp(1, 7)
+    return (exponents * (ratios.abs() >= 2.0**-7) | (bits >> 28 & 8)).to(torch.int8)

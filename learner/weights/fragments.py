@@ -1,7 +1,6 @@
 """Maps a module's trainable tensors to the layout's fragments, and carries out plans on them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -146,12 +145,7 @@ class Weights:
             anchor.swap(self._segments(index))
 
     def _apply(self, update: Apply) -> None:
-        anchor, segments = self.anchors[update.fragment], self._segments(update.fragment)
-        if update.blend is None or not update.rebase:
-            anchor.apply(segments, update)
-        else:
-            anchor.apply(segments, dataclasses.replace(update, rebase=False))
-            anchor.blend(segments, update.blend)
+        self.anchors[update.fragment].apply(self._segments(update.fragment), update)
 
     def _encode(self, encode: Encode) -> Payload | None:
         fragment, anchor = encode.fragment, self.anchors[encode.fragment]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
-from skerry.common.config.recipe import BUDGETS, Recipe
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import BUDGETS
 from skerry.common.errors import SkerryError, listed
 from skerry.common.protocol.messages import Action, Clock, Order
 from .batches import speeds

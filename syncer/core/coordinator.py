@@ -46,7 +46,7 @@ class Coordinator:
         self.budget = Budget(run.recipe, spec.rows, state)
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
-        self.evaluation = Evaluation(run.recipe.eval, spec.eval_rows, state)
+        self.evaluation = Evaluation(run.recipe.eval, run.recipe.kind.goal, spec.eval_rows, state)
         interval, batch = run.recipe.longest_interval, Batch(state.batch_rows or run.recipe.batch)
         rates = state.policy or policy.resolve(run.recipe, policy.Conditions(interval=interval))
         self.view = FleetView(now, interval, run.recipe.sync.codecs[0], 1, rates, batch)
@@ -223,7 +223,7 @@ class Coordinator:
             delay_steps=timing.round_trip_steps / 2 if timing else 0.0,
             progress=progress,
             batch_factor=batches.rate_factor(self.recipe, batch),
-            applies_factor=self.recipe.task != "custom"
+            applies_factor=not self.recipe.kind.has_own_loop
             or all(peer.report.applies_lr_scale for peer in active if peer.steps),
         )
         rates = policy.resolve(self.recipe, conditions)

@@ -4,9 +4,11 @@ A measurement is of the published weights of one snapshot, so the best can be ex
 One learner holds its anchor at those versions, and scores it.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
-from skerry.common.config.recipe import Eval
+from skerry.common.config.recipe_sections import Eval
+from skerry.common.config.task_kinds import Goal
 from skerry.common.protocol.messages import MAX_ANSWER_LENGTH, MAX_FIGURES, MAX_NAME_LENGTH
 from .peers import FleetView, Peer
 from .records import Evaluated
@@ -30,8 +32,8 @@ class _Request:
 
 
 class Evaluation:
-    def __init__(self, policy: Eval, rows: int, state: RunState) -> None:
-        self._policy, self._state = policy, state
+    def __init__(self, policy: Eval, goal: Goal, rows: int, state: RunState) -> None:
+        self._policy, self._goal, self._state = policy, goal, state
         self._is_on = rows > 0 and policy.every > 0
         self._tried_step = state.held_out.global_step if state.held_out else -1
         self._next_progress = state.progress + policy.every
@@ -92,10 +94,16 @@ class Evaluation:
         figures = {it.name[:MAX_NAME_LENGTH]: it.value for it in given if abs(it.value) < 1e30}
         answers = (it[:MAX_ANSWER_LENGTH] for it in report.evaluated_answers)
         samples = tuple(zip(self._policy.prompts, answers, strict=False))
-        loss = report.evaluated_loss
-        has_blown_up = self._has_blown_up(loss) and not view.spent
-        ends_run = self._is_out_of_patience(loss) and not (view.spent or has_blown_up)
-        return Evaluated(step, request.revision, loss, has_blown_up, figures, samples, ends_run)
+        record = Evaluated(
+            step, request.revision, report.evaluated_loss, figures=figures, samples=samples
+        )
+        best = self._state.best_held_out
+        is_best = best is None or self._goal.cost(record) < self._goal.cost(best)
+        has_blown_up = self._has_blown_up(record.loss) and not view.spent
+        ends_run = self._is_patience_spent() and not (is_best or view.spent or has_blown_up)
+        return dataclasses.replace(
+            record, has_blown_up=has_blown_up, is_out_of_patience=ends_run, is_best=is_best
+        )
 
     def _has_blown_up(self, loss: float) -> bool:
         """After a resume the loss must blow up anew, from the lowest that it has been since."""
@@ -105,11 +113,10 @@ class Evaluation:
         limit = 2 * abs(best.loss if lowest is None else lowest) + _BLOW_UP_MARGIN
         return loss > limit or loss >= NOT_FINITE
 
-    def _is_out_of_patience(self, loss: float) -> bool:
-        best, patience = self._state.best_held_out, self._policy.patience
-        if best is None or patience is None or loss < best.loss:
-            return False
-        return self._state.measurements_since_best + 1 >= patience
+    def _is_patience_spent(self) -> bool:
+        """Whether one more measurement that does not beat the best ends the run."""
+        patience = self._policy.patience
+        return patience is not None and self._state.measurements_since_best + 1 >= patience
 
 
 def _able(view: FleetView) -> list[Peer]:

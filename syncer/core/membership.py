@@ -7,17 +7,15 @@ each wins, and whatever arrives on an older one is ignored.
 import math
 from collections import Counter
 
-from skerry.common.config.recipe import Sync
+from skerry.common.config.recipe_sections import Sync
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.messages import Dismissal, Hello, Next, Welcome, check_name
 from .peers import SILENT_SECONDS, FleetView, Peer
-from .records import Cause, Ended, Joined
+from .records import OUT_OF_WORK, Cause, Ended, Joined
 from .state import RunState
 
 STRIKES = 3
 """Refused pushes that get a name evicted, unless good ones come between."""
-
-OUT_OF_WORK = "its own loop has ended"
 
 _STALE_MERGES, _STALE_STEPS = 32, 768
 _AFTER_END = {

@@ -6,7 +6,7 @@ four learners that arrive one at a time would quadruple the outer rate.
 
 from dataclasses import dataclass
 
-from skerry.common.config.recipe import Outer
+from skerry.common.config.recipe_sections import Outer
 from .peers import FleetView, Peer
 
 

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skerry.common.config.recipe import DEFAULT_PIPELINE, Recipe, Sync
+from skerry.common.config.recipe import DEFAULT_PIPELINE, Recipe
+from skerry.common.config.recipe_sections import Sync
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import wire_size
 from .peers import FleetView, Peer

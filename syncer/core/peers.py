@@ -6,9 +6,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from skerry.common.protocol.messages import Clock, Push, Report
+from skerry.common.status import Policy
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
-from .records import Cause, Policy, Usage
+from .records import Cause, Usage
 from .state import Member
 
 SILENT_SECONDS = 3.0

@@ -15,7 +15,7 @@ import math
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Recipe
-from .records import Policy
+from skerry.common.status import Policy
 
 _SPEED_EXPONENT = 1 / 2
 _GAIN_EXPONENT = 1 / 3

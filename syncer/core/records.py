@@ -8,7 +8,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from skerry.common.status import Policy, Traffic
+
 Cause = Literal["left", "finished", "lost", "replaced", "reset", "evicted"]
+
+OUT_OF_WORK = "its own loop has ended"
+"""The `reason` that marks a learner which has nothing more to train. Stored logs hold it."""
 
 
 @dataclass(frozen=True)
@@ -102,18 +107,6 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Policy:
-    """The rates in force at one moment, as `policy.py` resolves them."""
-
-    rule: Literal["automatic", "outer only", "manual"]
-    merge: str
-    outer_lr: float
-    momentum: float
-    inner_factor: float
-    """On the learners' rate."""
-
-
-@dataclass(frozen=True)
 class Merged:
     """A round. In the log it is followed by its pushes, in order, and then by its broadcast."""
 
@@ -154,6 +147,8 @@ class Evaluated:
     """Prompts, and their answers."""
     is_out_of_patience: bool = False
     """If so, the run ends."""
+    is_best: bool | None = None
+    """By the task's goal. None in an older log, in which the lowest loss is the best."""
     event: Literal["eval"] = "eval"
 
 
@@ -176,16 +171,6 @@ class Steered:
 
 
 Record = Started | Joined | Ended | Leased | Merged | Evaluated | Finished | Steered
-
-
-@dataclass
-class Traffic:
-    """Bytes of chunks, as they cross the wire. `join_` counts whole weights, the others deltas."""
-
-    up: int = 0
-    down: int = 0
-    join_up: int = 0
-    join_down: int = 0
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,13 @@ class Round:
     """Set at quorum."""
 
 
+@dataclass(frozen=True)
+class _Wait:
+    awaited: list[Peer]
+    is_grace: bool = False
+    """Whether the round has its quorum, and waits only until `closes_at`."""
+
+
 class Rounds:
     def __init__(self, recipe: Recipe, state: RunState, budget: Budget) -> None:
         self._recipe, self._state, self._budget = recipe, state, budget
@@ -95,29 +102,30 @@ class Rounds:
                 peer.asked_at.setdefault(fragment, view.now + wait)
 
     def next_merge(self, view: FleetView) -> Merged | None:
-        """The oldest round that has nothing more to wait for."""
+        """The oldest round that has nothing more to wait for. A round's grace begins here."""
         for fragment, round_ in self.open.items():
-            if not self._awaited(view, fragment, round_) and _holders(view, fragment):
+            wait = self._wait_of(view, fragment, round_)
+            if wait.is_grace and round_.closes_at is None and view.pace_setter:
+                elapsed = view.now - round_.opened_at
+                grace = self._pacer.grace(view, view.pace_setter, wait.awaited, elapsed)
+                round_.closes_at = view.now + grace
+            if not wait.awaited and _holders(view, fragment):
                 return self._merge(view, fragment)
         return None
 
-    def _awaited(self, view: FleetView, fragment: int, round_: Round) -> list[Peer]:
+    def _wait_of(self, view: FleetView, fragment: int, round_: Round) -> _Wait:
         quorum = self._recipe.sync.quorum
         expected = _expected(view, view.active, fragment)
         if quorum == "all" or view.draining:
-            return expected
-        held = len(_holders(view, fragment))
-        if held < (1 if round_.out_of_turn else quorum):
-            return _expected(view, view.peers, fragment)
-        # One that still owes an earlier round is late already, and a held push joins the next.
+            return _Wait(expected)
+        if len(_holders(view, fragment)) < (1 if round_.out_of_turn else quorum):
+            return _Wait(_expected(view, view.peers, fragment))
+        # A learner that still owes an earlier round is late already. Its push will join the next.
         punctual = [peer for peer in expected if peer.asked_at[fragment] >= round_.opened_at]
-        if not punctual or view.pace_setter is None:
-            return []
-        if round_.closes_at is None:
-            elapsed = view.now - round_.opened_at
-            grace = self._pacer.grace(view, view.pace_setter, punctual, elapsed)
-            round_.closes_at = view.now + grace
-        return punctual if view.now < round_.closes_at else []
+        is_closed = round_.closes_at is not None and view.now >= round_.closes_at
+        if not punctual or view.pace_setter is None or is_closed:
+            return _Wait([])
+        return _Wait(punctual, is_grace=True)
 
     def _merge(self, view: FleetView, fragment: int) -> Merged:
         holders = _holders(view, fragment)
@@ -174,7 +182,7 @@ class Rounds:
 
     def waiting_for(self, view: FleetView) -> str | None:
         for fragment, round_ in self.open.items():
-            if awaited := self._awaited(view, fragment, round_):
+            if awaited := self._wait_of(view, fragment, round_).awaited:
                 return f"a push of fragment {fragment} from " + ", ".join(p.name for p in awaited)
         if self._next_start is not None:
             return f"the next round, due in {max(0.0, self._next_start - view.now):.1f} s"

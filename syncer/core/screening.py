@@ -41,6 +41,6 @@ def refusal_reason(
 def _size_limit(recipe: Recipe, state: RunState, fragment: int, steps: int) -> float:
     """AdamW moves a weight by about its rate in a step, at most."""
     seen = state.largest_delta(fragment, steps)
-    if recipe.task == "custom":
+    if recipe.kind.has_own_loop:
         return max(GROWTH * seen, UNKNOWN_OPTIMIZER_RMS)
     return max(GROWTH * max(seen, recipe.peak_lr * steps), _ROUNDING_RMS)

@@ -6,8 +6,10 @@ The field names are the stored format of a snapshot's manifest.
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from skerry.common.config.recipe import BUDGETS, Recipe
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import BUDGETS
 from skerry.common.protocol.messages import Lease
+from skerry.common.status import Policy, Traffic
 from . import records
 
 Span = tuple[int, int]
@@ -121,6 +123,10 @@ class PastTotals:
     last_usage: records.Usage = field(default_factory=records.Usage)
     last_interval: float | None = None
 
+    @property
+    def ran_out_of_work(self) -> bool:
+        return self.reason == records.OUT_OF_WORK
+
 
 @dataclass
 class RunState:
@@ -138,7 +144,7 @@ class RunState:
     careers: dict[str, PastTotals] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     merged_tokens: int = 0
-    traffic: records.Traffic = field(default_factory=records.Traffic)
+    traffic: Traffic = field(default_factory=Traffic)
     progress: float = 0.0
     loss: float | None = None
     target_sum: float = 0.0
@@ -163,7 +169,7 @@ class RunState:
     lowest_since_pause: float | None = None
     """The lowest held-out loss since, and with, the last one that paused the run."""
     measurements_since_best: int = 0
-    policy: records.Policy | None = None
+    policy: Policy | None = None
     batch_rows: int = 0
     """This and the policy are those of the last round with new work."""
 
@@ -276,7 +282,8 @@ class RunState:
         self.measurements_since_best += 1
         if record.global_step == 0:
             self.base, self.base_loss = record, record.loss
-        if self.best_held_out is None or record.loss < self.best_held_out.loss:
+        is_lowest = self.best_held_out is None or record.loss < self.best_held_out.loss
+        if is_lowest if record.is_best is None else record.is_best:
             self.best_held_out, self.measurements_since_best = record, 0
 
     def _lease(self, record: records.Leased) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from skerry.common.config.run import Run
+from skerry.common.config.run import ROLES_OF_ROWS, Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
 from skerry.common.protocol import skerry_pb2 as pb
@@ -30,7 +30,7 @@ def chunks_of(run: Run, directory: RunDir) -> Iterator[pb.Chunk]:
         for path in (directory.run_file, directory.companion_file, directory.events_file):
             files |= {path.name: (live, path.name, live.size(path.name))} if path.exists() else {}
         for it in run.files:
-            if it.role not in ("data", "eval") or run.recipe.task_class:
+            if it.role not in ROLES_OF_ROWS or run.recipe.kind.runs_task_class:
                 files[f"inputs/{it.role}/{it.name}"] = root, it.path, it.size
         # The head replaces that file all the time, so it is read at once.
         costs = directory.costs_file.read_bytes() if directory.costs_file.exists() else b""

@@ -14,11 +14,11 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from skerry.common import documents
 from skerry.common.config.destinations import has_folders
 from skerry.common.errors import MalformedError, RetryableError, SkerryError, first_line
+from skerry.common.status import Status
 
 PIECE_BYTES = 32 << 20
 _HEAD = re.compile(r"\d{6}(-\w+)?")
@@ -36,7 +36,7 @@ class Claim:
 @dataclass(frozen=True)
 class Point:
     time: float
-    status: dict[str, Any]
+    status: Status
     files: dict[str, list[Piece]]
     format: int = 1
 

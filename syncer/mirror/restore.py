@@ -11,12 +11,12 @@ from pathlib import Path
 
 from skerry.common import documents
 from skerry.common.config.pinning import with_inputs_beside
-from skerry.common.config.recipe import Mirror
 from skerry.common.config.recipe_file import load_recipe, write_recipe
+from skerry.common.config.recipe_sections import Mirror
 from skerry.common.config.run import Role
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
-from skerry.syncer.monitoring.status import Status
+from skerry.common.status import MirrorStatus, Status
 from .remote import Point, Remote
 
 _ATTEMPTS = 5
@@ -26,10 +26,12 @@ _PIECES_AT_ONCE = 8
 def status_of(url: str) -> Status:
     with (remote := Remote(url)).explained():
         point = remote.newest()[1]
-    step, age = point.status["global_step"], max(0.0, time.time() - point.time)
-    mirror = {"url": remote.url, "age_seconds": age, "global_step": step}
-    waiting_for = point.status["waiting_for"] and "the syncer, of which this is the mirror"
-    return point.status | {"mirror": mirror, "waiting_for": waiting_for}
+    age = max(0.0, time.time() - point.time)
+    return dataclasses.replace(
+        point.status,
+        mirror=MirrorStatus(remote.url, age, point.status.global_step),
+        waiting_for=point.status.waiting_for and "the syncer, of which this is the mirror",
+    )
 
 
 def download(url: str, folder: Path) -> Point:

@@ -1,6 +1,7 @@
 """Keeps the mirror up to date, from a thread that shares nothing with the rounds but the disk."""
 
 import contextlib
+import dataclasses
 import hashlib
 import logging
 import threading
@@ -12,10 +13,10 @@ from skerry.common import documents
 from skerry.common.config import costs
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
-from skerry.common.errors import RESTORED_ELSEWHERE, RetryableError, SkerryError
+from skerry.common.errors import RestoredElsewhereError, RetryableError, SkerryError
+from skerry.common.status import MirrorStatus, Status
 from skerry.syncer import offline
 from skerry.syncer.monitoring import display
-from skerry.syncer.monitoring.status import Status
 from skerry.syncer.storage import recovery, snapshots
 from skerry.syncer.storage.disk import Disk
 from skerry.syncer.storage.recovery import Recovered
@@ -44,17 +45,19 @@ class Mirror:
         self._present: dict[str, int] = {}
 
     def added_to(self, status: Status) -> Status:
-        age, warnings = time.time() - (self._whole_at or self._began), []
+        age = time.time() - (self._whole_at or self._began)
         if self._problem:
-            warnings.append(f"{self._problem} It is {display.duration(age)} behind.")
-        elif age > 2 * self._every + 30 and status["global_step"]:
-            warnings.append(f"The mirror is slow: it is {display.duration(age)} behind.")
-        mirror = {
-            "url": self._remote.url,
-            "age_seconds": age if self._whole_at else None,
-            "global_step": self._point.status["global_step"] if self._point else None,
-        }
-        return status | {"mirror": mirror, "warnings": [*status["warnings"], *warnings]}
+            status = status.with_warnings(f"{self._problem} It is {display.duration(age)} behind.")
+        elif age > 2 * self._every + 30 and status.global_step:
+            status = status.with_warnings(
+                f"The mirror is slow: it is {display.duration(age)} behind."
+            )
+        mirror = MirrorStatus(
+            url=self._remote.url,
+            age_seconds=age if self._whole_at else None,
+            global_step=self._point.status.global_step if self._point else None,
+        )
+        return dataclasses.replace(status, mirror=mirror)
 
     def require_own(self) -> None:
         """Before the syncer serves. A mirror that does not answer is asked again later."""
@@ -80,8 +83,8 @@ class Mirror:
                 "run by `skerry restore`."
             )
         if heads and heads[-1] > self._run.head:
-            raise SkerryError(
-                f"{RESTORED_ELSEWHERE} from {url}, so this copy stops. To go on "
+            raise RestoredElsewhereError(
+                f"This run has been restored elsewhere from {url}, so this copy stops. To go on "
                 "here, stop the other head, and restore the run into a new directory."
             )
         return heads

@@ -9,9 +9,10 @@ from typing import Any
 
 import jinja2
 
+from skerry.common.config.task_kinds import TaskKind
+from skerry.common.status import Status
 from . import display
 from .history import History
-from .status import Status
 
 _LANES = 32
 
@@ -31,8 +32,8 @@ def _charts(history: History, status: Status) -> dict[str, Any]:
     """The loss and the learners share one axis of time, so that a kill lines up with its effect."""
     now = time.time()
     start, end = history.span or (now, now)
-    end = max(start + 1, end, now if status["live"] and status["state"] != "finished" else end)
-    silent = {it["name"]: it.get("silent_seconds") for it in status["learners"]}
+    end = max(start + 1, end, now if status.live and not status.is_finished else end)
+    silent = {learner.name: learner.silent_seconds for learner in status.learners}
     names = sorted(list(dict.fromkeys(it.name for it in reversed(history.lifespans)))[:_LANES])
     lanes: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     for it in (it for it in history.lifespans if it.name in lanes):
@@ -49,12 +50,13 @@ def _charts(history: History, status: Status) -> dict[str, Any]:
     }
 
 
-def join_command(join_file: Path, runs_own_loop: bool, needs_trust: bool) -> str:
+def join_command(join_file: Path, kind: TaskKind) -> str:
+    """The shell command that starts a learner of this run."""
     path = shlex.quote(str(join_file.absolute()))
-    if runs_own_loop:
+    if kind.has_own_loop and not kind.runs_script:
         return f'SKERRY_JOIN="$(cat {path})" python YOUR_SCRIPT.py'
-    launcher = "torchrun --standalone --nproc-per-node auto -m skerry.learner"
-    return f"{launcher} --join {path}" + " --trust-remote-code" * needs_trust
+    command = f"torchrun --standalone --nproc-per-node auto -m skerry.learner --join {path}"
+    return f"{command} --trust-remote-code" if kind.runs_users_code else command
 
 
 def page(
@@ -67,14 +69,14 @@ def page(
 ) -> str:
     """With a `nonce` it keeps itself up to date, by updates that lack the scripts and styles."""
     history.update()
-    is_empty = all(it["reason"] for it in status["learners"]) and status["state"] != "finished"
+    is_empty = all(learner.has_left for learner in status.learners) and not status.is_finished
     return _template().render(
         title=title,
         status=status,
         state=display.state(status),
-        facts=display.facts(status),
+        facts=list(display.facts(status)),
         headings=display.HEADINGS,
-        rows=[display.cells(it) for it in display.shown(status["learners"])],
+        rows=[display.cells(it) for it in display.shown(status.learners)],
         charts=_charts(history, status),
         joining=joining if is_empty else None,
         made=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),

@@ -1,8 +1,11 @@
 """Formats a status for the terminal and the dashboard."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.filesize import decimal
+
+from skerry.common.status import Dollars, HeldOut, LearnerStatus, Status
 
 HEADINGS = (
     *("learner", "state", "starts", "batch", "s/step", "tokens/s", "interval", "merged", "wasted"),
@@ -10,6 +13,13 @@ HEADINGS = (
 )
 _DEPARTED_SHOWN = 16
 _FIGURES_SHOWN = 12
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+
+
+class Fact(NamedTuple):
+    label: str
+    figure: str
+    remark: str
 
 
 def _number(value: float | None, form: str) -> str:
@@ -21,86 +31,99 @@ def _size(value: int | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Formats a duration in its two largest units."""
-    whole = round(seconds)
-    parts = (whole // 86400, "d"), (whole // 3600 % 24, "h"), (whole // 60 % 60, "min")
-    parts_and_seconds = [*parts, (whole % 60, "s")]
-    first = next((at for at, (count, _) in enumerate(parts_and_seconds) if count), 3)
-    shown = (f"{count} {unit}" for count, unit in parts_and_seconds[first : first + 2] if count)
-    return " ".join(shown) or "0 s"
+    """Formats a duration in its largest unit, and the one after that."""
+    left, counts = round(seconds), dict[str, int]()
+    for unit, size in _UNIT_SECONDS.items():
+        count, left = divmod(left, size)
+        if count or counts:
+            counts[unit] = count
+    largest_two = list(counts.items())[:2]
+    return " ".join(f"{count} {unit}" for unit, count in largest_two if count) or "0 s"
 
 
-def facts(status: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """Each label, with its figure and a remark. What is not known yet is left out."""
-    rows, sent, interval = status["rows"], status["bytes"], status["interval_steps"]
-    found = {"progress": (f"{status['progress']:.1%}", f"global step {status['global_step']:,}")}
-    if status.get("ended_early"):
-        found["progress"] = found["progress"][0], f"ended early, at {found['progress'][1]}"
-    if status["seconds_left"] is not None:
-        found["time left"] = duration(status["seconds_left"]), "at the present speed"
-    if status["loss"] is not None:
-        found["training loss"] = f"{status['loss']:.4f}", "smoothed"
-    if it := status["held_out"]:
-        best = f"best {it['best_loss']:.4f} at step {it['best_step']}"
-        base = _number(it["base_loss"], ".4f")
-        found["held-out loss"] = f"{it['loss']:.4f}", f"{best}, base {base}"
-        for name, value in list(it.get("figures", {}).items())[:_FIGURES_SHOWN]:
-            base = _number(it["base_figures"].get(name), ".4f")
-            found[f"held-out {name}"] = f"{value:.4f}", f"base {base}"
-    if rows["total"]:
-        remark = "of {total:,}, {repeated:,} repeated".format(**rows)
-        found["rows merged"] = f"{rows['merged']:,}", remark
-    remark = f"{status['trainable_params']:,} trainable parameters"
-    found["tokens"] = f"{status['tokens']:,}", remark
-    if batch := status.get("total_batch_size"):
-        found["total batch"] = f"{batch:,} rows", f"{_number(status['total_steps'], ',')} steps"
-    if it := status.get("policy"):
-        rates = "outer rate {outer_lr:.2f}, momentum {momentum:.2f}, train.lr x {inner_factor:.2f}"
-        found["policy"] = it["rule"], f"{it['merge']} merge, {rates.format(**it)}"
-    if status["kind"] == "fleet":
-        mean, up, down = _number(interval["mean"], ".1f"), sent["up"], sent["down"]
-        found["interval"] = f"{mean} steps", f"target {interval['target']}"
-        found["deltas"] = f"{decimal(up)} up", f"{decimal(down)} down, {status['codec']}"
-    if (it := status.get("mirror")) and it["age_seconds"] is not None:
-        found["mirror"] = f"{duration(it['age_seconds'])} old", f"global step {it['global_step']:,}"
-    if it := status.get("dollars"):
-        parts = "an estimate: ${machines:,.2f} for machines, ${egress:,.2f} for egress"
-        found["spent"] = f"${it['spent']:,.2f}", parts.format(**it)
-        limit = f", of at most ${it['limit']:,.2f} in all" if it["limit"] else ""
-        if status["state"] != "finished":
-            left = "-" if it["left"] is None else f"${it['left']:,.2f}"
-            found["to the end"] = (
-                left,
-                f"an estimate, at ${it['machines_per_hour']:,.2f} an hour{limit}",
-            )
-    return found
+def facts(status: Status) -> Iterator[Fact]:
+    """The run's figures. What is not known yet is left out."""
+    step = f"global step {status.global_step:,}"
+    remark = f"ended early, at {step}" if status.ended_early else step
+    yield Fact("progress", f"{status.progress:.1%}", remark)
+    if status.seconds_left is not None:
+        yield Fact("time left", duration(status.seconds_left), "at the present speed")
+    if status.loss is not None:
+        yield Fact("training loss", f"{status.loss:.4f}", "smoothed")
+    if status.held_out:
+        yield from _held_out_facts(status.held_out)
+    if (rows := status.rows).total:
+        yield Fact(
+            "rows merged", f"{rows.merged:,}", f"of {rows.total:,}, {rows.repeated:,} repeated"
+        )
+    yield Fact("tokens", f"{status.tokens:,}", f"{status.trainable_params:,} trainable parameters")
+    if batch := status.total_batch_size:
+        yield Fact("total batch", f"{batch:,} rows", f"{_number(status.total_steps, ',')} steps")
+    if policy := status.policy:
+        remark = (
+            f"{policy.merge} merge, outer rate {policy.outer_lr:.2f}, momentum "
+            f"{policy.momentum:.2f}, train.lr x {policy.inner_factor:.2f}"
+        )
+        yield Fact("policy", policy.rule, remark)
+    if status.kind == "fleet":
+        interval, sent = status.interval_steps, status.bytes
+        yield Fact(
+            "interval", f"{_number(interval.mean, '.1f')} steps", f"target {interval.target}"
+        )
+        yield Fact("deltas", f"{decimal(sent.up)} up", f"{decimal(sent.down)} down, {status.codec}")
+    if (mirror := status.mirror) and mirror.age_seconds is not None:
+        remark = f"global step {_number(mirror.global_step, ',')}"
+        yield Fact("mirror", f"{duration(mirror.age_seconds)} old", remark)
+    if status.dollars:
+        yield from _dollar_facts(status.dollars, status.is_finished)
 
 
-def state(status: dict[str, Any]) -> str:
-    is_early = status.get("ended_early")
-    return "paused" if status["paused"] else "ended early" if is_early else str(status["state"])
+def _held_out_facts(held_out: HeldOut) -> Iterator[Fact]:
+    best = f"best {held_out.best_loss:.4f} at step {held_out.best_step}"
+    base = _number(held_out.base_loss, ".4f")
+    yield Fact("held-out loss", f"{held_out.loss:.4f}", f"{best}, base {base}")
+    for name, value in list(held_out.figures.items())[:_FIGURES_SHOWN]:
+        base = _number(held_out.base_figures.get(name), ".4f")
+        yield Fact(f"held-out {name}", f"{value:.4f}", f"base {base}")
 
 
-def shown(learners: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Those in the run, and a few that have left it, the evicted first."""
-    gone = sorted((it for it in learners if it["reason"]), key=lambda it: it["state"] != "evicted")
-    hidden = {it["name"] for it in gone[_DEPARTED_SHOWN:]}
-    return [it for it in learners if it["name"] not in hidden]
+def _dollar_facts(dollars: Dollars, is_finished: bool) -> Iterator[Fact]:
+    parts = f"${dollars.machines:,.2f} for machines, ${dollars.egress:,.2f} for egress"
+    yield Fact("spent", f"${dollars.spent:,.2f}", f"an estimate: {parts}")
+    if not is_finished:
+        left = "-" if dollars.left is None else f"${dollars.left:,.2f}"
+        limit = f", of at most ${dollars.limit:,.2f} in all" if dollars.limit else ""
+        rate = f"${dollars.machines_per_hour:,.2f} an hour"
+        yield Fact("to the end", left, f"an estimate, at {rate}{limit}")
 
 
-def cells(learner: dict[str, Any]) -> tuple[str, ...]:
+def state(status: Status) -> str:
+    return "paused" if status.paused else "ended early" if status.ended_early else status.state
+
+
+def shown(learners: list[LearnerStatus]) -> list[LearnerStatus]:
+    """The learners in the run, and a few that have left. Evicted ones are the last to be hidden."""
+    departed = [learner for learner in learners if learner.has_left]
+    departed.sort(key=lambda learner: learner.state != "evicted")
+    hidden = {learner.name for learner in departed[_DEPARTED_SHOWN:]}
+    return [learner for learner in learners if learner.name not in hidden]
+
+
+def cells(learner: LearnerStatus) -> tuple[str, ...]:
     """A learner's row under `HEADINGS`."""
     return (
-        learner["name"],
-        learner["state"],
-        str(learner["incarnations"]),
-        _number(learner.get("batch_size"), ","),
-        _number(learner["step_seconds"], ".3g"),
-        _number(learner["tokens_per_second"], ",.0f"),
-        _number(learner["interval_steps"], ".1f"),
-        f"{learner['merged_steps']:,}",
-        f"{learner['wasted_steps']:,}",
-        "NaN" if learner.get("has_bad_loss") else _number(learner["loss"], ".4f"),
-        *(_size(learner[key]) for key in ("bytes_up", "bytes_down", "peak_memory_bytes")),
-        _number(learner["gpu_use"], ".0%"),
+        learner.name,
+        learner.state,
+        str(learner.incarnations),
+        _number(learner.batch_size, ","),
+        _number(learner.step_seconds, ".3g"),
+        _number(learner.tokens_per_second, ",.0f"),
+        _number(learner.interval_steps, ".1f"),
+        f"{learner.merged_steps:,}",
+        f"{learner.wasted_steps:,}",
+        "NaN" if learner.has_bad_loss else _number(learner.loss, ".4f"),
+        _size(learner.bytes_up),
+        _size(learner.bytes_down),
+        _size(learner.peak_memory_bytes),
+        _number(learner.gpu_use, ".0%"),
     )

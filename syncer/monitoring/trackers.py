@@ -13,8 +13,8 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError, first_line
+from skerry.common.status import Sample, Status
 from . import metrics
-from .status import Status
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _CLOSE_SECONDS = 8.0
 class Tracker(Protocol):
     def __init__(self, run: Run, directory: RunDir) -> None: ...
     def write(self, step: int, figures: dict[str, float]) -> None: ...
-    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None: ...
+    def write_samples(self, step: int, samples: list[Sample]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -42,13 +42,13 @@ class TensorBoard:
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
-    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+    def write_samples(self, step: int, samples: list[Sample]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.plugins.text.summary_v2 import text_pb
 
-        for index, it in enumerate(samples):
+        for index, sample in enumerate(samples):
             # Indented, so that nothing in it is read as Markdown.
-            text = textwrap.indent(f"{it['prompt']}\n\n{it['answer']}", "    ")
+            text = textwrap.indent(f"{sample.prompt}\n\n{sample.answer}", "    ")
             summary = text_pb(f"samples/{index}", text)
             self._texts.add_event(Event(wall_time=time.time(), step=step, summary=summary))
         self._texts.flush()
@@ -80,10 +80,10 @@ class WeightsAndBiases:
     def write(self, step: int, figures: dict[str, float]) -> None:
         self._run.log(figures)
 
-    def write_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+    def write_samples(self, step: int, samples: list[Sample]) -> None:
         import wandb
 
-        rows = [[step, it["prompt"], it["answer"]] for it in samples]
+        rows = [[step, sample.prompt, sample.answer] for sample in samples]
         table = wandb.Table(["global_step", "prompt", "answer"], rows)
         self._run.log({"samples": table, "global_step": step})
 
@@ -93,9 +93,12 @@ class WeightsAndBiases:
 
 def wanted(recipe: Recipe) -> dict[str, type[Tracker]]:
     """The recipe's trackers, by the name of the package that each needs."""
-    kinds: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
-    is_on = recipe.log.tensorboard, recipe.log.wandb_project
-    return {name: kind for (name, kind), on in zip(kinds.items(), is_on, strict=True) if on}
+    trackers: dict[str, type[Tracker]] = {}
+    if recipe.log.tensorboard:
+        trackers["tensorboard"] = TensorBoard
+    if recipe.log.wandb_project:
+        trackers["wandb"] = WeightsAndBiases
+    return trackers
 
 
 def require_packages(recipe: Recipe) -> None:
@@ -127,16 +130,24 @@ class Trackers:
             tracker, last, is_over = kind(self._run, self._directory), None, False
             while not is_over:
                 is_over, status = self._closed.wait(_SAMPLE_SECONDS), self._status()
-                figures = {key: value for key, (value, _) in metrics.of_run(status).items()}
-                moment = status["global_step"], status["state"], status["held_out"]
-                if moment != last:
-                    figures |= {f"bytes_{kind}": size for kind, size in status["bytes"].items()}
-                    held_out = status["held_out"] or {"figures": {}, "samples": []}
-                    figures |= {f"held_out/{name}": it for name, it in held_out["figures"].items()}
-                    tracker.write(status["global_step"], figures)
-                    if held_out["samples"] and (last is None or last[2] != held_out):
-                        tracker.write_samples(held_out["step"], held_out["samples"])
-                last = moment
+                _write_news(tracker, status, last)
+                last = status
             tracker.close()
         except Exception as error:  # Each library has failures of its own.
             log.warning("Logging to %s has stopped: %s", name, first_line(error))
+
+
+def _write_news(tracker: Tracker, status: Status, last: Status | None) -> None:
+    """Writes the status, unless the run has not moved since the last one."""
+    held_out = status.held_out
+    has_new_measurement = last is None or last.held_out != held_out
+    has_moved = last is None or (last.global_step, last.state) != (status.global_step, status.state)
+    if not (has_moved or has_new_measurement):
+        return
+    figures = {name: gauge.value for name, gauge in metrics.of_run(status).items()}
+    figures |= {f"bytes_{kind}": size for kind, size in vars(status.bytes).items()}
+    if held_out:
+        figures |= {f"held_out/{name}": value for name, value in held_out.figures.items()}
+    tracker.write(status.global_step, figures)
+    if held_out and held_out.samples and has_new_measurement:
+        tracker.write_samples(held_out.step, held_out.samples)

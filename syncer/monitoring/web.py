@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import split_address
 from skerry.common.protocol.proxy import is_loopback
+from skerry.common.status import Status
 from . import dashboard, metrics
 from .history import History
-from .status import Status
 
 DEFAULT_PORT = 7080
 _TEXT = "text/plain; charset=utf-8"
@@ -85,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
                 page = dashboard.page(*parts, nonce, site.join_command, is_update)
             self._send(HTTPStatus.OK, "text/html; charset=utf-8", page, nonce)
         elif path == "/status.json":
-            self._send(HTTPStatus.OK, "application/json", json.dumps(site.status()))
+            self._send(HTTPStatus.OK, "application/json", json.dumps(site.status().as_dict()))
         elif path == "/metrics":
             text = metrics.exposition(site.status()).decode()
             self._send(HTTPStatus.OK, "text/plain; version=0.0.4; charset=utf-8", text)

@@ -19,8 +19,9 @@ from skerry.common.protocol import credentials, skerry_pb2_grpc, wire
 from skerry.common.protocol.credentials import Credentials, OwnCertificate
 from skerry.common.protocol.join import load_join, split_address
 from skerry.common.protocol.proxy import is_loopback
+from skerry.common.status import Status
 from skerry.syncer.mirror.remote import Remote
-from skerry.syncer.monitoring import dashboard, status, trackers, web
+from skerry.syncer.monitoring import dashboard, trackers, web
 from skerry.syncer.monitoring.history import History
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
@@ -90,16 +91,14 @@ async def _serve(
     bound_host, port = _bind(server, directory, secret, options)
     advertised = _advertised(options.advertise, bound_host, port)
 
-    async def current_status() -> status.Status:
+    async def current_status() -> Status:
         return host.status()
 
-    def ask() -> status.Status:
+    def ask() -> Status:
         return asyncio.run_coroutine_threadsafe(current_status(), loop).result()
 
     title = run.recipe.log.name or directory.path.resolve().name
-    is_own_loop = run.recipe.task == "custom" and not run.recipe.script
-    runs_code = bool(run.recipe.script or run.recipe.task_class)
-    joining = dashboard.join_command(directory.join_file, is_own_loop, runs_code)
+    joining = dashboard.join_command(directory.join_file, run.recipe.kind)
     site = web.Site(title, secret.token, ask, History(directory.events_file), joining)
     pages = web.serve(options.http, site)
     log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])

@@ -18,6 +18,7 @@ from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import messages
+from skerry.common.status import Status
 from skerry.common.tensors.codec import Payload
 from skerry.syncer.core import budget
 from skerry.syncer.core.coordinator import Coordinator, Proposal
@@ -76,10 +77,10 @@ class Driver:
         self.core.disconnected(connection)
         self.wake()
 
-    def status(self) -> status.Status:
+    def status(self) -> Status:
         found = status.of_fleet(self._run, self.spec, self.core, self.traffic, True, self._stall)
         with contextlib.suppress(OSError):
-            found["warnings"] += self._problems_of_the_head()
+            found = found.with_warnings(*self._problems_of_the_head())
         return found
 
     def _problems_of_the_head(self) -> Iterator[str]:

@@ -7,6 +7,7 @@ from skerry.common.config import costs
 from skerry.common.config.run import Description, Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.documents import replace_file
+from skerry.common.status import Status
 from skerry.common.tensors import codec
 from skerry.common.tensors.kernels import Floats
 from skerry.syncer.mirror.writer import Mirror
@@ -44,7 +45,7 @@ class Host:
         finished = bool(driver and driver.core.state.finished and driver.core.budget.is_met())
         return Description(self.run.without_mirror(), self.run.terms, self.spec, finished)
 
-    def status(self) -> status.Status:
+    def status(self) -> Status:
         found = self.driver.status() if self.driver else self._last_status
         found = costs.added_to(found, self.directory)
         return self.mirror.added_to(found) if self.mirror else found

@@ -102,7 +102,7 @@ class Service:
 
     async def Status(self, _request: pb.Empty, context: Context) -> None:
         await self._admit(context)
-        await _send(context, wire.to_chunks(json.dumps(self._host.status()).encode()))
+        await _send(context, wire.to_chunks(json.dumps(self._host.status().as_dict()).encode()))
 
     async def ReadFile(self, request: pb.FileRequest, context: Context) -> None:
         await self._admit(context)
@@ -153,7 +153,7 @@ class Service:
         document = await _receive(chunks, wire.MAX_DOCUMENT_BYTES)
         spec = documents.parse(Spec, document.data.tobytes(), "the layout")
         spec.layout.check()
-        sizes, needs_rows = spec.layout.sizes, self._host.run.recipe.task != "custom"
+        sizes, needs_rows = spec.layout.sizes, not self._host.run.recipe.kind.has_own_loop
         if len(spec.digests) != len(sizes) or not int(needs_rows) <= spec.rows < _MAX_ROWS:
             raise MalformedError(
                 "this learner did not bring the run's data. A loop of your own needs task: custom"

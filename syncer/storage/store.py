@@ -15,14 +15,15 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from skerry.common.config.recipe import Snapshots
+from skerry.common.config.recipe_sections import Snapshots
 from skerry.common.config.run import Spec
 from skerry.common.errors import MalformedError, SkerryError
+from skerry.common.status import Traffic
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import FragmentState, Payload
 from skerry.common.tensors.kernels import Floats
 from skerry.syncer import outer_step
-from skerry.syncer.core.records import Ended, Entry, Merged, Traffic
+from skerry.syncer.core.records import Ended, Entry, Merged
 from skerry.syncer.core.state import RunState
 from . import journal, recovery, snapshots
 from .disk import Disk

@@ -1,10 +1,11 @@
 """The syncer's shell, as `server/driver.py` is, with each asynchronous gap made an event."""
 
 from skerry.common.protocol.messages import Directive, Dismissal
+from skerry.common.status import Traffic
 from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.syncer.core.coordinator import Coordinator
-from skerry.syncer.core.records import Entry, Merged, Traffic
+from skerry.syncer.core.records import Entry, Merged
 from skerry.syncer.storage.store import Store
 
 

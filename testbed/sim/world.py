@@ -71,7 +71,9 @@ class World:
         return self.head.core.state
 
     def status(self):
-        return status.of_fleet(self.run, self.spec, self.head.core, self.state.traffic, live=True)
+        return status.of_fleet(
+            self.run, self.spec, self.head.core, self.state.traffic, live=True
+        ).as_dict()
 
     def latency(self):
         return self._latency * self.random.uniform(0.5, 1.5) * (20 if self.is_unlucky() else 1)

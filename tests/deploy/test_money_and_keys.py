@@ -14,6 +14,7 @@ from skerry.common.config.publishing import publishable
 from skerry.common.config.recipe_file import recipe_from
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.status import Interval, LearnerStatus, Status, Traffic
 from skerry.deploy.pricing.gpus import parse_machines
 from skerry.deploy.pricing.meter import Meter, Rates
 from skerry.deploy.pricing.prices import Offer, price_of
@@ -109,19 +110,30 @@ def test_an_export_names_no_signed_url_and_no_folder_of_the_head(tmp_path):
 
 def test_the_meter_counts_learners_that_are_there_or_may_be_starting(tmp_path):
     meter = Meter(Rates({"a": 8.0, "b": 4.0}, 1.0, 0.1), costs.Costs(limit=19.0), 0)
-    status = {"state": "running", "bytes": {"up": 2e9, "down": 3e9}, "paused": True, "live": True}
-    status |= {"learners": [{"name": "a", "reason": None}, {"name": "b", "reason": "silent"}]}
+    learners = [
+        LearnerStatus(name="a", state="idle"),
+        LearnerStatus(name="b", state="lost", reason="silent"),
+    ]
+    status = Status(
+        kind="fleet",
+        state="running",
+        live=True,
+        paused=True,
+        seconds_left=7200,
+        progress=0.5,
+        fragments=4,
+        codec="int4",
+        interval_steps=Interval(24),
+        bytes=Traffic(2 * 10**9, 3 * 10**9),
+        learners=learners,
+    )
     for minute in range(121):
         meter.read(status, 60 * minute)
         assert meter.must_finish == (meter.costs.spent + 0.9 >= 19)
     assert (meter.costs.machines, meter.costs.egress) == pytest.approx((2 * 9 + 4 / 4, 0.5))
     (directory := RunDir(tmp_path)).costs_file.write_bytes(documents.dump(meter.costs))
-    shown = costs.added_to(
-        status | {"seconds_left": 7200, "progress": 0.5, "warnings": []}, directory
-    )
-    assert (
-        shown["dollars"]["left"] == pytest.approx(18.5) and "$9.00 an hour" in shown["warnings"][0]
-    )
+    shown = costs.added_to(status, directory)
+    assert shown.dollars.left == pytest.approx(18.5) and "$9.00 an hour" in shown.warnings[0]
 
 
 def test_a_price_is_that_of_the_machines_most_alike():

@@ -159,7 +159,7 @@ def test_a_models_own_code_runs_only_by_the_learners_flag(cluster, tmp_path):
     with pytest.raises(SkerryError, match="pass --trust-remote-code"):
         LanguageTask(
             RunInputs(cluster.directory.read(), None, None, trust_remote_code=False)
-        ).base.config()
+        ).data.base.config()
     assert not proof.exists()
     assert "not a recipe key" in refusal(
         *run_command(cluster, "--set=model.trust_remote_code=true")

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 from skerry.cli.local import results
-from skerry.cli.watch import copies
+from skerry.cli.watch import admin, copies
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run_dir import RunDir
@@ -112,7 +112,7 @@ def test_a_mistyped_bucket_is_a_warning_and_is_not_made(s3, tmp_path):
     mirror = Mirror(directory.read(), directory)
     mirror.start(pytest.fail), mirror.close()
     status = mirror.added_to(offline.stopped_status(directory.read(), directory))
-    assert "fails with" in status["warnings"][0] and status["mirror"]["age_seconds"] is None
+    assert "fails with" in status.warnings[0] and status.mirror.age_seconds is None
     assert not fsspec.filesystem("s3").exists("mistyped")
 
 
@@ -126,7 +126,7 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     cluster.start("--wait-for=2", **sections, mirror={"url": s3, "every_seconds": 0.5})
     learners = [cluster.learner(name, "--slowdown=3") for name in "ab"]
     wait_for(lambda: (cluster.status()["mirror"]["global_step"] or 0) > 8)
-    assert b"skerry_mirror_age_seconds" in metrics.exposition(cluster.status())
+    assert b"skerry_mirror_age_seconds" in metrics.exposition(admin.status_of(cluster.directory))
     cluster.syncer.kill()
     rounds, old = cluster.events("round"), tmp_path / "old"
     cluster.directory.path.rename(old), shutil.rmtree(project)
@@ -141,7 +141,7 @@ def test_a_lost_head_is_restored_and_the_same_learners_finish_every_row(
     status = cluster.status()
     assert status["state"] == "finished" and status["rows"]["merged"] == 300
     assert status["held_out"]["loss"] < status["held_out"]["base_loss"]
-    wait_for(lambda: restore.status_of(s3)["state"] == "finished")
+    wait_for(lambda: restore.status_of(s3).is_finished)
     with copies.opened(s3) as directory:
         results.export_run(directory, tmp_path / "out")
     assert s3 not in (tmp_path / "out/skerry.json").read_text()

@@ -55,4 +55,4 @@ def test_a_port_that_the_proxy_refuses_is_named_or_reached_without_it(cluster, s
     with pytest.raises(SkerryError, match=r"https_proxy.*403"):
         status_at(join)
     call("ip", "address", "add", "192.0.2.1/32", "dev", "lo")
-    assert status_at(dataclasses.replace(join, address="192.0.2.1:7000"))["live"]
+    assert status_at(dataclasses.replace(join, address="192.0.2.1:7000")).live

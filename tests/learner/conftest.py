@@ -24,7 +24,7 @@ def read(inputs, tmp_path):
     def read(path, content=None, **data):
         if content is not None:
             (tmp_path / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        (cache,) = (it.cache for it in inputs(path, **data).all_rows().values())
+        (cache,) = (it.cache for it in inputs(path, **data).data.all_rows().values())
         return [cache[index] for index in range(len(cache))]
 
     return read

@@ -71,7 +71,10 @@ def test_a_base_model_tuned_with_chatml_stops(task_of, tmp_path, method, base):
         tuning={"method": method},
         train={"lr": 0.01, "epochs": 40, "batch_size": 7},
     )
-    assert set(task.vocabulary.markers) == set(MARKERS) and task.vocabulary.stops == MARKERS[1:]
+    assert (
+        set(task.data.base.vocabulary.markers) == set(MARKERS)
+        and task.data.base.vocabulary.stops == MARKERS[1:]
+    )
     directory = trained(task, tmp_path)
     for merge in {True, method == "full"}:
         results.export_run(directory, out := tmp_path / f"out-{merge}", ExportOptions(merge))
@@ -89,9 +92,9 @@ def test_a_base_model_tuned_with_chatml_stops(task_of, tmp_path, method, base):
 
 
 def test_a_chat_model_and_plain_text_get_no_new_tokens(task_of, model, tmp_path):
-    assert not task_of(model, data={"chat_template": "chatml"}).vocabulary.markers
+    assert not task_of(model, data={"chat_template": "chatml"}).data.base.vocabulary.markers
     base = base_model(tmp_path / "base", MARKERS, tiny.CHATML)
-    chosen = task_of(base, [{"text": "a"}]).vocabulary
+    chosen = task_of(base, [{"text": "a"}]).data.base.vocabulary
     assert not chosen.markers and chosen.stops == ("</s>",)
 
 
@@ -101,10 +104,12 @@ def test_trained_rows_are_computed_as_peft_does(task_of, tmp_path, tied, saved):
     base, tuning = base_model(tmp_path / "base", tied=tied), {"modules_to_save": saved}
     task, found = task_of(base, data={"chat_template": "chatml"}, tuning=tuning), []
     for is_fused in (False, True):
-        net = models.tune(models.load(task.recipe, task.base, "auto"), task.recipe, task.base)
+        net = models.tune(
+            models.load(task.recipe, task.data.base, "auto"), task.recipe, task.data.base
+        )
         if is_fused:
             fused.fuse_adapters(net)
-        ids = torch.tensor([only(task.all_rows())[0].input_ids])
+        ids = torch.tensor([only(task.data.all_rows())[0].input_ids])
         net(input_ids=ids, labels=ids).loss.backward()
         found.append({name: it.grad for name, it in net.named_parameters() if it.requires_grad})
     assert any("tokens" in name for name in found[0]) or (tied and saved)
@@ -158,7 +163,7 @@ def test_check_knows_the_targets_and_the_length(task_of, model):
         task_of(model, tuning={"targets": ["c_attn"]}).survey(0)
     task = task_of(model, tuning={"targets": "all-linear"})
     assert task.size() == task_of(model).size()
-    assert "lowered from 2,048 to 256, the model's max_position" in task.survey(0)["notes"][0]
+    assert "lowered from 2,048 to 256, the model's max_position" in task.survey(0).facts["notes"][0]
     with pytest.raises(SkerryError, match="no such folder, and the Hub is out of reach"):
         task_of("models/lama").survey(0)
 
@@ -186,7 +191,7 @@ BAD = {"prompt": "bad", "completion": "Yes."}
 def test_many_unfit_rows_are_refused_before_the_run(task_of, tmp_path):
     base = base_model(tmp_path / "base", MARKERS, PICKY)
     with pytest.raises(SkerryError, match=r"6 of 18 rows .*a.jsonl, line 1: the chat template"):
-        task_of(base, [BAD] * 6 + ROWS[:12]).training_rows().require_targets()
+        task_of(base, [BAD] * 6 + ROWS[:12]).training_rows().require_few_unfit()
 
 
 def test_an_unfit_row_and_a_huge_one_cost_a_run_nothing(cluster, tmp_path):
@@ -258,8 +263,8 @@ def test_an_export_is_scored_on_the_revision_that_it_was_trained_on(
 
 def test_the_cache_forgets_what_no_run_has_used(task_of, model, tmp_path):
     for text in ("old", "new"):
-        task_of(model, [{"text": text}]).all_rows()
+        task_of(model, [{"text": text}]).data.all_rows()
     for path in (tmp_path / "cache").rglob("*"):
         os.utime(path, (0, 0))
-    task_of(model, [{"text": "new"}]).all_rows()
+    task_of(model, [{"text": "new"}]).data.all_rows()
     assert cache.prune() > 0 and len(list(tmp_path.glob("cache/rows/*"))) == 1

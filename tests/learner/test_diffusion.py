@@ -257,7 +257,7 @@ def test_a_long_caption_is_named_and_a_missing_weight_is_refused(tmp_path):
     first, *rest = map(json.loads, listing.read_text().splitlines())
     rows = [first | {"text": "red " * 200, "mask": "a.png"}, *rest]
     listing.write_text("\n".join(map(json.dumps, rows)))
-    notes = " ".join(task_from(recipe).survey(0)["notes"])
+    notes = " ".join(task_from(recipe).survey(0).facts["notes"])
     assert "1 captions, such as" in notes and "not trained on: mask" in notes
     (path,) = tmp_path.glob("base/text_encoder/*.safetensors")
     kept = {name: it.clone() for name, it in [*safetensors.torch.load_file(path).items()][1:]}

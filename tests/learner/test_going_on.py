@@ -51,7 +51,7 @@ def test_a_mix_gives_each_source_its_share_and_its_own_loss(tmp_path, model):
     seen = Counter(job.dataset.place(it) for it in range(3 * len(job.dataset)))
     assert len(job.dataset) == 40 and len(seen) == 40
     assert {(source, count) for (source, _), count in seen.items()} == {(0, 1), (1, 9)}
-    assert "word" in job.task.tokenizer.decode(job.dataset.example(39, 0).input_ids)
+    assert "word" in job.task.data.tokenizer.decode(job.dataset.example(39, 0).input_ids)
     found = job.measure(8)
     low, high = sorted(found.figures.values())
     assert found.figures.keys() == {"loss of sums.jsonl", "loss of words.csv"}

@@ -27,10 +27,10 @@ def small_batches(monkeypatch):
 def test_workers_read_what_one_process_does(inputs, read, tmp_path, request):
     rows = [*ROWS, {"id": 5, "messages": [{"role": "user", "content": "Hi"}]}]
     tiny.write_jsonl(tmp_path / "a.jsonl", rows)
-    alone = read("a.jsonl"), inputs("a.jsonl").survey(0)
+    alone = read("a.jsonl"), inputs("a.jsonl").survey(0).facts
     shutil.rmtree(tmp_path / "cache")
     request.getfixturevalue("small_batches")
-    assert (read("a.jsonl"), inputs("a.jsonl").survey(0)) == alone
+    assert (read("a.jsonl"), inputs("a.jsonl").survey(0).facts) == alone
     assert alone[1]["columns"] == {"used": ["prompt", "completion", "messages"], "left": ["id"]}
 
 
@@ -65,7 +65,7 @@ def test_a_sample_stands_for_many_rows_unless_all_are_asked_for(inputs, tmp_path
     monkeypatch.setattr(survey, "MOST_ROWS", 299)
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 150)
     tiny.write_jsonl(tmp_path / "a.jsonl", ROWS[:200] + [{"prompt": "a", "completion": ""}] * 100)
-    sampled, exact = (inputs("a.jsonl").survey(1, every_row) for every_row in (False, True))
+    sampled, exact = (inputs("a.jsonl").survey(1, every_row).facts for every_row in (False, True))
     assert (exact["tokenized"], exact["dropped"]) == (300, {"no answer": 100})
     assert sampled["tokenized"] == 150 and "estimated from 150 rows" in sampled["notes"][-1]
     assert not any("estimated" in it for it in exact["notes"])

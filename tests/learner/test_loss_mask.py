@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
 from skerry.learner.data import chat_template
 from skerry.learner.data.readers import BadRow
 from skerry.learner.data.shapes import Shapes

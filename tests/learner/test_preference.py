@@ -45,7 +45,9 @@ def recipe(tmp_path, model):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_pair(recipe, form):
     job = ranked.load(recipe([FORMS[form]]))
-    texts = [job.task.tokenizer.decode(it.input_ids) for it in job.dataset.example(0, None).sides]
+    texts = [
+        job.task.data.tokenizer.decode(it.input_ids) for it in job.dataset.example(0, None).sides
+    ]
     opening = "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n"
     assert texts == [f"{opening}{it}<|im_end|>\n" for it in ("4", "Five")]
 
@@ -93,4 +95,4 @@ def test_the_loss_and_its_gradient_are_trls(recipe, model, tmp_path, method, is_
     for mine, other in pairs:
         torch.testing.assert_close(mine.grad, other.grad, atol=1e-4, rtol=1e-3)
     logged = [trainer._metrics["train"][f"rewards/{it}"][-1] for it in ("accuracies", "margins")]
-    assert [it / 5 for it in job.objective.figures(examples)] == pytest.approx(logged, rel=1e-3)
+    assert [it / 5 for it in job.passes.score(examples)[1:]] == pytest.approx(logged, rel=1e-3)

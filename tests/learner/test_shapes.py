@@ -106,7 +106,7 @@ def test_named_columns_win(read):
 )
 def test_rows_that_are_tokenized_already(inputs, tmp_path, row):
     tiny.write_jsonl(tmp_path / "a.jsonl", [row, {"input_ids": [5, 6]}, {"input_ids": [5, 9999]}])
-    rows = only(inputs("a.jsonl").all_rows())
+    rows = only(inputs("a.jsonl").data.all_rows())
     assert (rows[0].input_ids, rows[0].labels, rows[1].labels) == ([5, 6, 7], [-100, 6, 7], [5, 6])
     assert "token id 9999" in rows[2]
 
@@ -152,13 +152,13 @@ def test_a_turn_that_is_marked_is_not_trained(read, mark):
 def test_what_would_change_the_lesson_is_refused_until_it_is_ignored(inputs, read, name, row):
     with pytest.raises(SkerryError, match=rf'{name}.*`data.ignore_columns: \["{name}"\]`'):
         read("a.jsonl", lines(row))
-    assert name in inputs("a.jsonl", ignore_columns=name).survey(0)["columns"]["left"]
+    assert name in inputs("a.jsonl", ignore_columns=name).survey(0).facts["columns"]["left"]
 
 
 def test_what_is_harmless_or_repeated_is_only_named(inputs, tmp_path):
     more = {"id": 1, "source": PROSE, "text": f"{PROSE} Add => 3", "reviewed": True}
     tiny.write_jsonl(tmp_path / "a.jsonl", [PAIR | more | {"label": it} for it in range(3)])
-    report = inputs("a.jsonl").survey(0)
+    report = inputs("a.jsonl").survey(0).facts
     assert report["columns"] == {"used": ["prompt", "completion"], "left": [*more, "label"]}
     assert "id, source, text, reviewed, label" in report["notes"][0]
 
@@ -182,10 +182,10 @@ def test_other_refusals(read, rows, message):
 
 def test_empty_cells_are_not_trained(inputs, tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nAdd,3\n,4\nAdd,NaN\nAdd,nan\n")
-    assert inputs("a.csv").survey(0)["dropped"] == {"an empty question": 1, "no answer": 2}
+    assert inputs("a.csv").survey(0).facts["dropped"] == {"an empty question": 1, "no answer": 2}
     turns = [CHAT[1], CHAT[2] | {"content": math.nan}, *CHAT[3:]]
     task = inputs(tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}]))
-    assert tiny.targets(task.tokenizer, only(task.all_rows())[0]) == ["3<|im_end|>"]
+    assert tiny.targets(task.data.tokenizer, only(task.data.all_rows())[0]) == ["3<|im_end|>"]
 
 
 def tool_row(name, **turn):

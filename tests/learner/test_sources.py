@@ -109,7 +109,7 @@ def test_each_file_of_a_folder_is_read_or_named(inputs, tmp_path, trained, skipp
     for name in trained + skipped:
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "data" / name).write_text(JSONL)
-    report = inputs("data").survey(0)
+    report = inputs("data").survey(0).facts
     assert report["files"]["read"] == trained and set(report["files"]["skipped"]) == set(skipped)
     assert all(name in "".join(report["notes"]) for name in skipped)
 
@@ -183,10 +183,12 @@ def test_plain_text_is_cut_into_rows_and_none_of_it_is_lost(inputs, tmp_path):
     text = "A short line.\n\n" * 20 + "word " * 100 + "\n" + "é" * 200
     (tmp_path / "book.txt").write_bytes(text.replace("\n", "\r\n").encode())
     found = inputs("book.txt", max_length=64)
-    examples = [only(found.all_rows())[index] for index in range(len(only(found.all_rows())))]
+    examples = [
+        only(found.data.all_rows())[index] for index in range(len(only(found.data.all_rows())))
+    ]
     assert all(example.full_length <= 64 for example in examples)
     ids = [token for example in examples for token in example.input_ids]
-    assert found.tokenizer.decode(ids) == text + "<|im_end|>"
+    assert found.data.tokenizer.decode(ids) == text + "<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -294,7 +296,7 @@ def test_a_prefetched_model_loads_without_a_question_to_the_hub(model, tmp_path,
 GROWTH = """
 import sys, tracemalloc
 from pathlib import Path
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
 from skerry.learner.data.row_cache import RowCache
 for path in sys.argv[1:]:
     tracemalloc.start()
@@ -325,8 +327,8 @@ def test_llama_factorys_demo_files(inputs, template):
     def answers(name):
         found = inputs(PUBLIC / name, chat_template=choice)
         object.__setattr__(found.encoder, "max_length", 10**6)
-        rows = only(found.all_rows())
-        return [tiny.targets(found.tokenizer, rows[index]) for index in range(len(rows))]
+        rows = only(found.data.all_rows())
+        return [tiny.targets(found.data.tokenizer, rows[index]) for index in range(len(rows))]
 
     alpaca = json.loads((PUBLIC / "alpaca_en_demo.json").read_text())
     for row, spans in zip(alpaca, answers("alpaca_en_demo.json"), strict=True):

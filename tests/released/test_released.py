@@ -16,7 +16,7 @@ from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import amend, load_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.learner.client.inputs import RunInputs
-from skerry.learner.tasks.language.task import LanguageTask
+from skerry.learner.tasks.registry import task_for
 from skerry.learner.training.job import train_alone
 from skerry.syncer.mirror import restore
 from testbed.harness import LEARNER, SKERRY, Cluster, call, run
@@ -62,7 +62,7 @@ def test_the_public_surface_has_lost_nothing(root):
 )
 def test_a_run_opens_and_exports_the_same_bits(root, name):
     directory, old = RunDir(root / name / "run"), expected(root / name)
-    assert released_part(admin.status_of(directory), old["status"]) == old["status"]
+    assert released_part(admin.status_of(directory).as_dict(), old["status"]) == old["status"]
     assert directory.read().terms == old["terms"]
     results.export_run(directory, root / "again")
     assert pinned.tensor_digest(root / "again") == old["export"]
@@ -156,7 +156,7 @@ def test_an_export_loads_scores_the_same_and_may_be_replaced(root):
 @only_in("v2")
 def test_a_mirror_is_read_and_restored(root, tmp_path):
     old, url = expected(root / "lora"), f"file://{root}/mirror"
-    assert restore.status_of(url)["global_step"] == old["status"]["global_step"]
+    assert restore.status_of(url).global_step == old["status"]["global_step"]
     restore.restore(url, target := tmp_path / "restored")
     shutil.rmtree(root / "model")  # The mirror holds the inputs too.
     results.export_run(RunDir(pinned.fill_in(target)), root / "again")
@@ -174,5 +174,5 @@ def test_a_released_run_keeps_the_rows_that_it_began_with(root):
     recipe = load_recipe(root / "lora/recipe.yaml", [f"data.path={folder}"])
     begun = new_run("fleet", amend(recipe, root, [f"data.path={folder}/*"]))
     directory.write(dataclasses.replace(begun, recipe=recipe, format=1))
-    task = LanguageTask(RunInputs(directory.continuation(new_run("fleet", recipe))))
+    task = task_for(RunInputs(directory.continuation(new_run("fleet", recipe))))
     assert len(task.training_rows()) == 1 + 3

@@ -1,5 +1,6 @@
 """The dashboard and the report, in a real browser."""
 
+import dataclasses
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from skerry.common import documents
 from skerry.common.config import costs
 from skerry.common.config.run_dir import RunDir
 from skerry.common.protocol.messages import Action, Order
+from skerry.common.status import Sample
 from skerry.syncer.monitoring import dashboard
 from skerry.syncer.monitoring.history import History
 from testbed.harness import KEEP_ALL, SKERRY, call, wait_for
@@ -110,8 +112,8 @@ def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
     directory = RunDir(pinned.restore("v1", tmp_path / "v1") / "lora/run")
     directory.costs_file.write_bytes(documents.dump(costs.Costs(12.3, 0.2, 4.0, 50.0)))
     status, long = admin.status_of(directory), "a-long-name" * 12
-    status["learners"][0] |= {"name": long, "gpu_use": 0.87}
-    status["held_out"]["samples"] = [{"prompt": "Why?", "answer": TAG, "base_answer": "Hm."}]
+    status.learners[0] = dataclasses.replace(status.learners[0], name=long, gpu_use=0.87)
+    status.held_out.samples[:] = [Sample("Why?", TAG, "Hm.")]
     with directory.events_file.open("a") as file:
         end = json.loads(directory.events_file.read_text().splitlines()[-1])["time"]
         events = [

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from skerry.cli.watch import admin
 from skerry.common.protocol.join import load_join
 from skerry.common.protocol.messages import Action, Order
+from skerry.common.status import LearnerStatus
 from skerry.syncer.monitoring import display
 from skerry.syncer.monitoring.history import History
 from skerry.syncer.monitoring.learner_warnings import learner_warnings
@@ -153,7 +154,8 @@ def test_warnings(trouble, words):
     healthy = {"name": "a", "state": "training", "step_seconds": 1, "interval_steps": 24}
     healthy |= {"gpu_use": 0.9, "merged_steps": 1000, "wasted_steps": 0, "has_bad_loss": False}
     healthy |= {"clipped_share": 0.1}
-    found = list(learner_warnings([healthy, healthy, healthy | trouble], 24))
+    learners = [LearnerStatus(**it) for it in (healthy, healthy, healthy | trouble)]
+    found = list(learner_warnings(learners, 24))
     assert [words in it for it in found] == [True] if words else not found
 
 
@@ -163,5 +165,5 @@ def test_the_table_leaves_out_most_of_300_learners_that_have_left():
         {"name": "a", "state": "idle", "reason": None},
         gone[0] | {"name": "b", "state": "evicted"},
     )
-    names = [it["name"] for it in display.shown([*gone, *more])]
+    names = [it.name for it in display.shown([LearnerStatus(**it) for it in (*gone, *more)])]
     assert len(names) == 17 and names[-2:] == ["a", "b"]

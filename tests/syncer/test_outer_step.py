@@ -13,7 +13,7 @@ from skerry.common.tensors.codec import FragmentState, Payload
 from skerry.common.tensors.layout import TensorSpec
 from skerry.learner.core.plan import Apply, Plan
 from skerry.learner.device.ranks import Ranks
-from skerry.learner.weights import fragments
+from skerry.learner.weights.blended import BlendedWeights
 from skerry.syncer import outer_step
 from skerry.syncer.core.records import Contribution, Joined, Merged
 from skerry.syncer.storage import recovery, store
@@ -116,12 +116,14 @@ def test_the_norms_and_cosines_of_a_round(round_):
 @pytest.mark.parametrize("own_share", [0.0, 0.5, 0.8])
 def test_blend_and_overwrite(own_share):
     model = torch.nn.Linear(8, 8, bias=False)
-    held = fragments.Weights(model, layout.split([TensorSpec("weight", (8, 8))], 1), Ranks(), False)
+    held = BlendedWeights(
+        model, layout.split([TensorSpec("weight", (8, 8))], 1), Ranks(), False, own_share=own_share
+    )
     update = torch.randn(64)
     published = model.weight.detach() + update.view(8, 8)
     model.weight.data += torch.randn(8, 8)
     expected = own_share * model.weight.detach() + (1 - own_share) * published
-    held.carry_out(Plan((Apply(0, Payload.exact(update.numpy()), False, None, True, own_share),)))
+    held.carry_out(Plan((Apply(0, Payload.exact(update.numpy()), False, None, True),)))
     torch.testing.assert_close(model.weight.detach(), expected, atol=1e-6 * bool(own_share), rtol=0)
     assert torch.equal(held.anchors[0].values.view(8, 8), published)
 

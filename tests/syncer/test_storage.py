@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from skerry.common.config.recipe import Recipe, Snapshots
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import Snapshots
 from skerry.common.config.run import Run, Spec
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError

@@ -30,7 +30,7 @@ def export(trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
     manifest, buffers = companion.unpack(trained.companion, folder)
     base = _base_name(trained, manifest)
     if manifest.is_adapter:
-        if not (trained.run.recipe.script or options.merge):
+        if not (trained.run.recipe.kind.runs_script or options.merge):
             _save(tensors, folder / "model.safetensors")  # As a loop's own code reads it.
         return _adapter(tensors | buffers, manifest, base, folder, options)
     tensors |= buffers
@@ -43,7 +43,7 @@ def export(trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
         tensors |= {name: spill.copy(stock[name], dtype) for name in lacking}
     config = json.loads((folder / "config.json").read_text()) | {"dtype": options.dtype}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    if trained.run.recipe.script:
+    if trained.run.recipe.kind.runs_script:
         huggingface_hub.save_torch_state_dict(
             tensors, folder, max_shard_size=options.max_shard_size
         )

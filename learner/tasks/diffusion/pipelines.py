@@ -13,7 +13,8 @@ import torch
 import transformers
 from torch import nn
 
-from skerry.common.config.recipe import ALL_LINEAR, Data, Recipe
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import ALL_LINEAR, Data
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts.base import Base, loading
 from skerry.learner.data.images import Buckets

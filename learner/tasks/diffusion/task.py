@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skerry.common.errors import listed
+from skerry.common.errors import listed, printable
 from skerry.common.process import progress
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import prefetch
@@ -20,6 +20,7 @@ from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core import rows
 from skerry.learner.data import images
+from skerry.learner.data.examples import Rows
 from skerry.learner.data.image_index import ImageIndex, ImageRow
 from skerry.learner.data.images import Size
 from skerry.learner.device import parallel, placement
@@ -28,7 +29,14 @@ from skerry.learner.device.precision import compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
 from skerry.learner.tasks import fused
-from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
+from skerry.learner.tasks.interface import (
+    MicroBatch,
+    Objective,
+    Prepared,
+    Survey,
+    TaskInterface,
+    split,
+)
 from . import export as diffusion_export
 from .latents import Encoded, Latents
 from .objective import Denoising, Noised, Process
@@ -40,7 +48,7 @@ _SCORED_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Rows(Rows):
     task: "DiffusionTask"
     items: Sequence[ImageRow]
 
@@ -68,12 +76,10 @@ class DiffusionTask(TaskInterface):
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
-        base = PipelineBase.find(*self._where, self.inputs.trust_remote_code)
-        return Pipeline(dataclasses.replace(base, is_lenient=self.inputs.run.is_lenient))
+        return Pipeline(self._base())
 
-    @property
-    def revision(self) -> str | None:
-        return self.pipeline.base.revision
+    def _base(self) -> PipelineBase:
+        return PipelineBase.find(*self._where, self.inputs.trust_remote_code)
 
     @functools.cached_property
     def latents(self) -> Latents:
@@ -100,12 +106,12 @@ class DiffusionTask(TaskInterface):
         return _Rows(self, [items[rows.shuffled(len(items), part, it)] for it in indexes])
 
     def training_rows(self) -> _Rows:
-        return self._part(self.split(len(self._all.items))[0])
+        return self._part(split(len(self._all.items), self.inputs, self.data).training)
 
     def held_out_rows(self) -> _Rows | None:
         if self.inputs.pinned("eval"):
             return _Rows(self, self._index_of("eval").items)
-        part = self.split(len(self._all.items))[1]
+        part = split(len(self._all.items), self.inputs, self.data).held_out
         return self._part(part) if part else None
 
     def notes(self) -> list[str]:
@@ -152,9 +158,8 @@ class DiffusionTask(TaskInterface):
             fused.fuse_adapters(pipeline.tune(model, recipe))
             placed = placement.place_module(recipe, model, ranks, memory)
         objective = Denoising(model, Process(pipeline), memory.device, dtype, largest)
-        return Prepared(
-            objective, placed, largest.tokens, self._size(largest.tokens, dtype.itemsize).row_bytes
-        )
+        row_bytes = self._size(largest.tokens, dtype.itemsize).row_bytes
+        return Prepared(objective, placed, largest.tokens, row_bytes, pipeline.base.revision)
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         largest, pipeline = self._encode(self.held_out_rows()), self.pipeline
@@ -209,8 +214,8 @@ class DiffusionTask(TaskInterface):
         self._encode(self.training_rows(), self.held_out_rows())
         return folder
 
-    def survey(self, examples: int, every_row: bool = False) -> dict[str, Any]:
-        """It decodes every file, and loads no weights."""
+    def survey(self, examples: int, every_row: bool = False) -> Survey:
+        """Decodes every file, and loads no weights."""
         buckets, items = self.pipeline.buckets(self.data), self._all.items
         target = Process(self.pipeline).target
         self.size()
@@ -223,7 +228,7 @@ class DiffusionTask(TaskInterface):
         for item in self._index_of("eval").items if self.inputs.pinned("eval") else ():
             images.load(item, buckets), item.text()
         rows = zip(items[:examples], captions, sizes, strict=False)
-        return super().survey(examples) | {
+        facts: dict[str, Any] = super().survey(examples).facts | {
             "rows": len(items),
             "usable": len(items),
             "objective": target,
@@ -233,3 +238,17 @@ class DiffusionTask(TaskInterface):
             ],
             "notes": self.notes(),
         }
+        lines = [
+            *("{file}, {size}: {caption}".format(**example) for example in facts["examples"]),
+            "{rows:,} rows: {training_rows:,} to train, {held_out_rows:,} held out".format(**facts),
+            *(f"{count:,} at {size}" for size, count in facts["buckets"].items()),
+            *facts["notes"],
+        ]
+        return Survey(facts, list(map(printable, lines)))
+
+
+class Format1Task(DiffusionTask):
+    """For a run that began in format 1, which did not look for missing weights."""
+
+    def _base(self) -> PipelineBase:
+        return dataclasses.replace(super()._base(), allows_missing_weights=True)

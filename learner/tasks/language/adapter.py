@@ -13,7 +13,8 @@ import safetensors
 
 from skerry.common.config.pinning import file_digest
 from skerry.common.config.publishing import read_record
-from skerry.common.config.recipe import Recipe, Tuning
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import Tuning
 from skerry.common.config.run import Exported, Vocabulary
 from skerry.common.errors import SkerryError, first_line, listed
 from skerry.learner.artifacts.base import Base

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from skerry.common.config.recipe import Recipe
+from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
@@ -40,16 +42,13 @@ def load_export(folder: Path, recipe: Recipe, base: Base) -> Any:
 
 
 def model_of(what: Trained | Path | None, recipe: Recipe, base: Base) -> Any:
-    """With a run's weights, with an export's, or as it was before the run."""
+    """Loads the model with a run's weights, with an export's, or as it was before the run."""
     if isinstance(what, Trained):
         return trained_model(what, base)
     if what:
         return load_export(what, recipe, base)
-    return (
-        models.tune(base_model(recipe, base), recipe, base)
-        if base.adapter
-        else base_model(recipe, base)
-    )
+    model = base_model(recipe, base)
+    return models.tune(model, recipe, base) if base.adapter else model
 
 
 def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
@@ -58,45 +57,70 @@ def trained_model(trained: Trained, base: Base, untuned: Any = None) -> Any:
     return trained.load_into(models.tune(untuned or base_model(recipe, base), recipe, base))
 
 
-def export(base: Base, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
-    recipe, dtype = trained.run.recipe, getattr(torch, options.dtype)
-    is_adapter = recipe.tuning.method != "full" and not options.merge
-    model, tokenizer = trained_model(trained, base), base.tokenizer()
-    ids = torch.tensor([tokenizer(_PROBE_TEXT)["input_ids"][:16]])
-    expected = _logits(model, ids)
-    if recipe.tuning.method != "full" and options.merge:
-        model = _merged(model)
-    reload_check.convert(model, dtype, everything=not is_adapter)
-    if is_adapter:
-        assert recipe.model is not None
-        if recipe.model.known_as:
-            model.peft_config["default"].base_model_name_or_path = recipe.model.known_as
+class LanguageExport:
+    def __init__(self, base: Base, trained: Trained, options: ExportOptions) -> None:
+        self._base, self._trained, self._options = base, trained, options
+        self._recipe, self._tokenizer = trained.run.recipe, base.tokenizer()
+        self._is_adapter = self._recipe.tuning.method != "full" and not options.merge
+        self._probe = torch.tensor([self._tokenizer(_PROBE_TEXT)["input_ids"][:16]])
+
+    def write(self, folder: Path) -> list[str]:
+        """Returns what the checks found, in words."""
+        model = trained_model(self._trained, self._base)
+        expected = _logits(model, self._probe)
+        if self._recipe.tuning.method != "full" and self._options.merge:
+            model = _merged(model)
+        self._write_weights(model, folder)
+        self._write_other_files(model.config, folder)
+        del model
+        return list(self._check(folder, expected))
+
+    def _write_weights(self, model: Any, folder: Path) -> None:
+        base, dtype = self._base, getattr(torch, self._options.dtype)
+        reload_check.convert(model, dtype, everything=not self._is_adapter)
+        if not self._is_adapter:
+            model.save_pretrained(folder, max_shard_size=self._options.max_shard_size)
+            return
+        if known_as := self._recipe.value_of("model.known_as"):
+            model.peft_config["default"].base_model_name_or_path = known_as
         model.save_pretrained(folder, save_embedding_layers=adapter.holds_embeddings(base))
         if base.overrides:
             base.config().save_pretrained(folder / "base")
-    else:
-        model.save_pretrained(folder, max_shard_size=options.max_shard_size)
-    tokenizer.chat_template = trained.spec.chat_template or tokenizer.chat_template
-    vocabulary.write_stops(base, tokenizer, folder)
-    if model.config.get_text_config() is not model.config:
-        for file in (it for pattern in _SIDE_FILES for it in base.folder(False).glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    (folder / "README.md").write_text(model_card(trained, is_adapter), encoding="utf-8")
-    del model
 
-    found = _logits(load_export(folder, recipe, base), ids)
-    findings = [reload_check.require_same(expected, found, options.dtype, "its logits")]
-    exported = Base(str(folder), None, base.trust_remote_code)
-    findings.append(vocabulary.check_stops(base.vocabulary.stops, exported, base.is_lenient))
-    if is_adapter and base.overrides:
-        findings.append("peft does not apply model.config: load the base with the config in base/.")
-    if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
-        quantized = models.load_4_bit(
-            models.portable(recipe), base, torch.float32, torch.device("cpu")
-        )
-        gap = reload_check.gap(expected, _logits(trained_model(trained, base, quantized), ids))
-        findings.append(f"On the 4-bit base that it was trained on, they differ by {gap:.3%}.")
-    return findings
+    def _write_other_files(self, config: Any, folder: Path) -> None:
+        base, tokenizer = self._base, self._tokenizer
+        tokenizer.chat_template = self._trained.spec.chat_template or tokenizer.chat_template
+        vocabulary.write_stops(base, tokenizer, folder)
+        if config.get_text_config() is not config:
+            for pattern in _SIDE_FILES:
+                for file in base.folder(weights=False).glob(pattern):
+                    shutil.copyfile(file, folder / file.name)
+        card = model_card(self._trained, self._is_adapter)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+    def _check(self, folder: Path, expected: Tensor) -> Iterator[str]:
+        base, recipe, stops = self._base, self._recipe, self._base.vocabulary.stops
+        found = _logits(load_export(folder, recipe, base), self._probe)
+        yield reload_check.require_same(expected, found, self._options.dtype, "its logits")
+        if stop := vocabulary.missed_stop(stops, Base(str(folder), None, base.trust_remote_code)):
+            yield self._without_stop(
+                f"Answers were trained to end with {stop}, which is not one of the stop ids."
+            )
+        elif stops:
+            yield f"It stops at {' and '.join(stops)}."
+        else:
+            yield "The tokenizer has no EOS to stop at."
+        if self._is_adapter and base.overrides:
+            yield "peft does not apply model.config: load the base with the config in base/."
+        if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):
+            cpu = torch.device("cpu")
+            quantized = models.load_4_bit(models.portable(recipe), base, torch.float32, cpu)
+            found = _logits(trained_model(self._trained, base, quantized), self._probe)
+            gap = reload_check.gap(expected, found)
+            yield f"On the 4-bit base that it was trained on, they differ by {gap:.3%}."
+
+    def _without_stop(self, problem: str) -> str:
+        raise SkerryError(f"{problem} Nothing was written.")
 
 
 @torch.no_grad()

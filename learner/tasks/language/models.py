@@ -7,7 +7,8 @@ import torch
 import transformers
 from torch import nn
 
-from skerry.common.config.recipe import ALL_LINEAR, Recipe, Tuning
+from skerry.common.config.recipe import Recipe
+from skerry.common.config.recipe_sections import ALL_LINEAR, Tuning
 from skerry.common.errors import SkerryError, first_line
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, loading

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
 from skerry.learner.artifacts.trained import Trained
 from skerry.learner.data.preferences import Pair, PairEncoder, PreferenceShapes
@@ -19,8 +20,9 @@ from skerry.learner.device import parallel
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared
+from skerry.learner.tasks.interface import MapPasses, MicroBatch, Objective, Prepared
 from skerry.learner.weights.fragments import local
+from .data import LanguageData
 from .objective import CausalLM
 from .task import LanguageTask
 
@@ -57,10 +59,6 @@ class Preference(Objective[Pair]):
         self.model, self.device, self.dtype = policy.model, policy.device, policy.dtype
         self.policy, self.can_checkpoint = policy, policy.can_checkpoint
         self._reference, self._beta = reference, beta
-        self._scoring: CausalLM | None = None
-        """The reference, during its passes."""
-        self._before: dict[int, Tensor] = {}
-        self._margins: dict[int, Tensor] = {}
         # The model's own dropout would be noise between it and its reference.
         for name, module in policy.model.named_modules():
             if isinstance(module, nn.Dropout) and "lora_" not in name:
@@ -83,50 +81,64 @@ class Preference(Objective[Pair]):
 
     def filler(self, length: int) -> Pair:
         side = self.policy.filler(max(2, length // 2))
-        return Pair(side.input_ids, side.labels, rejected=side)
+        no_lead = torch.zeros((), device=self.device)
+        return Pair(side.input_ids, side.labels, rejected=side, reference_lead=no_lead)
 
-    def begin(self, examples: Sequence[Pair], run: Callable[[], object]) -> None:
-        self._before, self._margins, was_training = {}, {}, self.model.training
+    def prepare(self, examples: Sequence[Pair], map_passes: MapPasses[Pair]) -> list[Pair]:
+        """Gives each pair the reference model's lead."""
+
+        def with_leads(pairs: Sequence[Pair]) -> list[Pair]:
+            leads = zip(pairs, _leads(reference, pairs), strict=True)
+            return [dataclasses.replace(pair, reference_lead=lead) for pair, lead in leads]
+
+        was_training = self.model.training
         try:
-            with self._reference() as self._scoring:
+            with self._reference() as reference:
                 self.model.eval()
-                run()
+                return map_passes(with_leads, examples)
         finally:
-            self._scoring = None
             self.model.train(was_training)
 
     def loss(self, examples: Sequence[Pair], factor: float = 1.0) -> Tensor:
-        sides = [side for it in examples for side in it.sides]
-        chosen, rejected = (self._scoring or self.policy).losses(sides).view(-1, 2).unbind(1)
-        leads, keys = rejected - chosen, [id(it) for it in examples]
-        if self._scoring:
-            self._before.update(zip(keys, leads, strict=True))
-            return leads.sum()
-        before = torch.stack([self._before.get(it, leads.new_zeros(())) for it in keys])
-        margins = self._beta * (leads - before)
-        self._margins.update(zip(keys, margins.detach(), strict=True))
-        return -factor * nn.functional.logsigmoid(margins).sum()
+        return -factor * logsigmoid(self._margins(examples)).sum()
 
-    def figures(self, examples: Sequence[Pair]) -> list[float]:
+    def score(self, examples: Sequence[Pair]) -> Tensor:
         """A tie counts as half, so that an untrained model has an accuracy of 0.5."""
-        margins = [self._margins[id(it)].item() for it in examples]
-        return [sum((it > 0) + (it == 0) / 2 for it in margins), sum(margins)]
+        margins = self._margins(examples)
+        wins = (margins > 0).sum() + (margins == 0).sum() / 2
+        return torch.stack([-logsigmoid(margins).sum(), wins, margins.sum()])
+
+    def _margins(self, pairs: Sequence[Pair]) -> Tensor:
+        reference_leads = torch.stack([pair.reference_lead for pair in pairs])
+        return self._beta * (_leads(self.policy, pairs) - reference_leads)
+
+
+def _leads(model: CausalLM, pairs: Sequence[Pair]) -> Tensor:
+    """For each pair, the chosen answer's log-probability less that of the rejected one."""
+    losses = model.losses([side for pair in pairs for side in pair.sides])
+    chosen, rejected = losses.view(-1, 2).unbind(1)
+    return rejected - chosen
+
+
+class PreferenceData(LanguageData):
+    SHAPES, ENCODER = PreferenceShapes, PairEncoder
+    TEACHES_BASE_STOP = False
 
 
 class PreferenceTask(LanguageTask):
-    SHAPES, ENCODER = PreferenceShapes, PairEncoder
+    DATA = PreferenceData
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
-        it = super().prepare(ranks, memory)
-        policy = it.objective
+        prepared = super().prepare(ranks, memory)
+        policy = prepared.objective
         assert isinstance(policy, CausalLM)
-        reference = InitialWeights(policy, it.placed.strategy.parameters)
-        objective = Preference(policy, reference, self.recipe.dpo.beta)
-        return Prepared(objective, it.placed, 2 * it.longest, 2 * it.row_bytes)
-
-    def _language_model(self, objective: Objective[Any]) -> CausalLM:
-        assert isinstance(objective, Preference)
-        return objective.policy
+        reference = InitialWeights(policy, prepared.placed.strategy.parameters)
+        return dataclasses.replace(
+            prepared,
+            objective=Preference(policy, reference, self.recipe.dpo.beta),
+            longest=2 * prepared.longest,
+            row_bytes=2 * prepared.row_bytes,
+        )
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         """An export may be merged, so here the reference is a model of its own."""

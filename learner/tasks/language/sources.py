@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
-from skerry.common.config.recipe import Data
+from skerry.common.config.recipe_sections import Data
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.dataset import Dataset
 from skerry.learner.data.row_cache import RowCache, TextCutter
 from skerry.learner.data.shapes import Shapes
 from skerry.learner.data.tokenized import Encoder
-from skerry.learner.tasks.interface import split
+from skerry.learner.tasks.interface import Split, split
 
 
 class Source:
@@ -25,15 +25,15 @@ class Source:
         return self._read("data", self.data.split)
 
     def training(self, encoder: Encoder) -> Dataset:
-        return Dataset(self.cache, encoder, self._split()[0])
+        return Dataset(self.cache, encoder, self._split().training)
 
     def held_out(self, encoder: Encoder) -> Dataset | None:
         if self._inputs.pinned("eval"):
             return Dataset(self._held_out_cache, encoder)
-        return Dataset(self.cache, encoder, part) if (part := self._split()[1]) else None
+        return Dataset(self.cache, encoder, part) if (part := self._split().held_out) else None
 
-    def _split(self) -> tuple[range | None, range | None]:
-        return split(len(self.cache), 0 if self._inputs.pinned("eval") else self.data.holdout_rows)
+    def _split(self) -> Split:
+        return split(len(self.cache), self._inputs, self.data)
 
     @functools.cached_property
     def _held_out_cache(self) -> RowCache:
@@ -46,7 +46,7 @@ class Source:
     def _read(self, role: str, part: str | None) -> RowCache:
         run = self._inputs.run
         files = list(zip(self._inputs.files(role), run.content(role), strict=True))
-        return RowCache(files, self.data, self._cutter, part, run.is_lenient, self._shapes)
+        return RowCache(files, self.data, self._cutter, part, self._shapes)
 
 
 def of_run(

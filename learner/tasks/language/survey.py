@@ -1,4 +1,4 @@
-"""Counts a language task's rows, and says in words what the user may not expect of them."""
+"""Counts a language task's rows, tokens and targets, for `skerry check`."""
 
 import bisect
 import itertools
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from skerry.common.errors import listed
 from skerry.common.process import progress
-from skerry.learner.artifacts.base import Base
 from skerry.learner.data.dataset import Dataset
-from skerry.learner.data.tokenized import Encoder, Example
+from skerry.learner.data.mixture import Mixture
+from skerry.learner.data.tokenized import Example
+from .data import LanguageData
 
 MOST_ROWS, SAMPLE_ROWS = 100_000, 10_000
 """Tokenizing more than the first takes minutes, so a sample then stands for the rows."""
@@ -54,7 +54,26 @@ def _shown(example: Example) -> dict[str, Any]:
     return chosen | ({"rejected": other[0]} if other else {})
 
 
-def count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[str, Any]:
+def facts(data: LanguageData, examples: int, every_row: bool) -> dict[str, Any]:
+    sources, training = data.all_rows(), data.training_rows()
+    found = _count(sources, examples, every_row)
+    _add_shares(
+        found["sources"], training.counts if isinstance(training, Mixture) else [len(training)]
+    )
+    caches = [rows.cache for rows in sources.values()]
+    own_files = {
+        name: rows for name, rows in data.held_out_sets().items() if rows.cache not in caches
+    }
+    if own_files:
+        found["held_out_dropped"] = _count(own_files, 0, every_row)["dropped"]
+    found["columns"] = {
+        "used": list(dict.fromkeys(name for cache in caches for name in cache.summary.used)),
+        "left": list(dict.fromkeys(name for cache in caches for name in cache.summary.left)),
+    }
+    return found
+
+
+def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[str, Any]:
     """Tokenizes the rows, and keeps only counts. It shows `examples` rows of each source."""
     chosen, tally = _chosen_rows(sources, every_row), _Tally()
     shown: list[dict[str, Any]] = []
@@ -65,7 +84,7 @@ def count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[s
             for index in chosen[name]:
                 work.rows += 1
                 if not isinstance(found := dataset[index], Example):
-                    tally.drop(found, dataset.where(index), weight)
+                    tally.drop(found.reason, dataset.where(index), weight)
                     continue
                 tally.lengths[found.full_length] += weight
                 tally.tokens += weight * found.tokens
@@ -91,7 +110,7 @@ def count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[s
     }
 
 
-def add_shares(sources: list[dict[str, Any]], counts: Sequence[int]) -> None:
+def _add_shares(sources: list[dict[str, Any]], counts: Sequence[int]) -> None:
     """`counts` are each source's rows in one epoch."""
     targets = [n * it["target_tokens"] / it["rows"] for it, n in zip(sources, counts, strict=True)]
     for it, count, own in zip(sources, counts, targets, strict=True):
@@ -103,49 +122,3 @@ def _quantile(counts: dict[int, float], share: float) -> int:
     values = sorted(counts)
     running = list(itertools.accumulate(counts[value] for value in values))
     return values[bisect.bisect_left(running, share * running[-1])] if values else 0
-
-
-def of_data(training: Dataset, held_out: Dataset | None) -> list[str]:
-    cache, notes = training.cache, []
-    if left := cache.summary.left:
-        notes.append(f"These columns or keys are not trained on: {listed(left)}.")
-    plain = [cache.paths[it].name for it in cache.summary.plain_files]
-    if plain and len(plain) < len(cache.paths):
-        notes.append(f"Beside the rows, these files are trained as plain text: {listed(plain)}.")
-    if empty := [it.name for it, n in zip(cache.paths, cache.summary.rows, strict=True) if not n]:
-        notes.append(f"These files have no rows: {listed(empty)}.")
-    if "input_ids" in cache.summary.shapes:
-        notes.append(
-            "Rows are tokenized already. Their input_ids and labels are taken as they are."
-        )
-    if held_out and (shared := held_out.count_among(cache)):
-        notes.append(
-            f"{shared:,} of the {len(held_out):,} held-out rows are also training rows, so the "
-            "held-out loss is too hopeful."
-        )
-    return notes
-
-
-def of_tokens(base: Base, encoder: Encoder) -> list[str]:
-    """Some of it is known only of the rows that the encoder has seen."""
-    notes = [f"The chat template does not support {it}." for it in sorted(encoder.notes)]
-    if new := [*base.vocabulary.markers, *base.vocabulary.words]:
-        notes.append(
-            f"These tokens are new to the model, and their embeddings train: {listed(new)}."
-        )
-    name = encoder.tokenizer.convert_ids_to_tokens
-    for stop, more in encoder.closing.items():
-        notes.append(
-            f"After a last {name(stop)} the adapter also learns {name(more)}, at which the base "
-            "model's generation config stops."
-        )
-    for stays_text, fate in ((True, "stay text"), (False, "are read as those tokens")):
-        if typed := sorted(it for it, stays in encoder.typed.items() if stays == stays_text):
-            notes.append(f"Special tokens that are typed in the rows {fate}: {listed(typed)}.")
-    added = encoder.tokenizer.added_tokens_decoder
-    if beyond := [it.content for at, it in added.items() if at >= encoder.embedding_rows]:
-        notes.append(
-            f"The embedding lacks these tokens, and a row with one is dropped: {listed(beyond)}. "
-            "List them in model.add_tokens to train them."
-        )
-    return notes

@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -38,36 +38,52 @@ def _stop_ids(generation: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def _frame(tokenizer: Any, template: str | None) -> tuple[list[str], list[str]]:
-    """A template's markers, and those among them that end an answer."""
+class Frame(NamedTuple):
+    markers: tuple[str, ...]
+    """The tokens with which a template frames the turns."""
+    stops: tuple[str, ...]
+    """The tokens that end an answer."""
+
+
+def frame(tokenizer: Any, template: str | None, is_chat: bool) -> Frame:
+    """Plain text has no markers, and stops at the EOS."""
+    found = _frame_of_template(tokenizer, template) if is_chat else Frame((), ())
+    return (
+        found
+        if found.stops or not tokenizer.eos_token
+        else Frame(found.markers, (tokenizer.eos_token,))
+    )
+
+
+def _frame_of_template(tokenizer: Any, template: str | None) -> Frame:
     finder = AnswerFinder(Template(tokenizer, template, set()), tokenizer.eos_token)
-    special = (it.content for it in tokenizer.added_tokens_decoder.values() if it.special)
-    found = [*_MARKER.findall(finder.sample), *(it for it in special if it in finder.sample)]
-    stops = [it for it in finder.stops if it]
-    return list(dict.fromkeys([*found, *stops])), stops
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    markers = _MARKER.findall(finder.sample) + [
+        token for token in special if token in finder.sample
+    ]
+    stops = tuple(filter(None, finder.stops))
+    return Frame(tuple(dict.fromkeys([*markers, *stops])), stops)
 
 
 def choose(base: Base, template: str | None, is_chat: bool, words: tuple[str, ...]) -> Vocabulary:
     """`template` is None for the model's own."""
     tokenizer, rows = base.stock_tokenizer(), embedding_rows(base)
-    if tokenizer.vocab_size > rows + len(tokenizer.added_tokens_decoder) and not base.is_lenient:
+    if tokenizer.vocab_size > rows + len(tokenizer.added_tokens_decoder):
         raise SkerryError(
             f"The tokenizer of {base.name} has {len(tokenizer):,} tokens, and its embedding only "
             f"{rows:,} rows. It is another model's tokenizer."
         )
-    markers, stops = _frame(tokenizer, template) if is_chat else ([], [])
-    stops = stops or [tokenizer.eos_token] * bool(tokenizer.eos_token)
-    if base.is_lenient:
-        return Vocabulary(stops=tuple(stops))
+    markers, stops = frame(tokenizer, template, is_chat)
     ids, known = tokenizer.get_vocab(), {tokenizer.bos_token, tokenizer.eos_token}
     if tokenizer.chat_template and markers:
         with contextlib.suppress(SkerryError):  # Its own template may be why another is chosen.
-            own, own_stops = _frame(tokenizer, None)
+            own, own_stops = _frame_of_template(tokenizer, None)
             stock = {tokenizer.eos_token_id, *_stop_ids(_stock_generation(base))}
-            known |= set(own) if all(ids.get(it, -1) in stock for it in own_stops[:1]) else set()
+            if not own_stops or ids.get(own_stops[0], -1) in stock:
+                known.update(own)
     new = [it for it in dict.fromkeys(markers + stops) if it not in known or ids.get(it, 0) >= rows]
     own_words = (it for it in dict.fromkeys(words) if it not in new)
-    return Vocabulary(tuple(new), tuple(own_words), tuple(stops))
+    return Vocabulary(tuple(new), tuple(own_words), stops)
 
 
 def trained_ids(base: Base) -> list[int]:
@@ -109,7 +125,7 @@ def closing(base: Base, tokenizer: Any) -> dict[int, int]:
     stock, added = _stop_ids(_stock_generation(base)), tokenizer.added_tokens_decoder
     usable = [it for it in stock if it in added]
     stops = tokenizer.convert_tokens_to_ids(list(base.vocabulary.stops))
-    return {it: usable[0] for it in stops if it not in stock and usable and not base.is_lenient}
+    return {it: usable[0] for it in stops if it not in stock and usable}
 
 
 def adapter_ids(base: Base) -> list[int]:
@@ -134,15 +150,11 @@ def write_stops(base: Base, tokenizer: Any, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
 
-def check_stops(stops: tuple[str, ...], exported: Base, is_lenient: bool) -> str:
+def missed_stop(stops: tuple[str, ...], exported: Base) -> str | None:
+    """The first of the trained stops at which the export's generation would go on."""
     tokenizer, stop_ids = exported.stock_tokenizer(), _stop_ids(_stock_generation(exported))
     for stop in stops:
         ids = tokenizer(stop, add_special_tokens=False)["input_ids"]
         if len(ids) != 1 or ids[0] not in stop_ids:
-            problem = f"Answers were trained to end with {stop}, which is not one of the stop ids."
-            if is_lenient:
-                return f"WARNING: {problem} Pass it to generate() in stop_strings."
-            raise SkerryError(f"{problem} Nothing was written.")
-    return (
-        f"It stops at {' and '.join(stops)}." if stops else "The tokenizer has no EOS to stop at."
-    )
+            return stop
+    return None

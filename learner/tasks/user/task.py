@@ -20,12 +20,13 @@ from skerry.learner.artifacts import hub_kernels
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.core import rows
+from skerry.learner.data.examples import Rows
 from skerry.learner.device import placement
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.precision import autocast, compute_dtype
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
-from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface
+from skerry.learner.tasks.interface import MicroBatch, Objective, Prepared, TaskInterface, split
 from .base_class import Task
 
 _TRAINED_FILE = "skerry-trained.safetensors"
@@ -42,7 +43,7 @@ class SeededRow:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Rows(Rows):
     rows: Sequence[Any]
     part: range | None
 
@@ -121,12 +122,12 @@ class UserTask(TaskInterface):
         return rows
 
     def training_rows(self) -> _Rows:
-        return _Rows(self._rows, self.split(len(self._rows))[0])
+        return _Rows(self._rows, split(len(self._rows), self.inputs, self.recipe.data).training)
 
     def held_out_rows(self) -> _Rows | None:
         if self.user_object.eval_files:
             return _Rows(self.user_object.rows(self.user_object.eval_files), None)
-        part = self.split(len(self._rows))[1]
+        part = split(len(self._rows), self.inputs, self.recipe.data).held_out
         return _Rows(self._rows, part) if part else None
 
     def _model(self) -> nn.Module:
@@ -163,6 +164,3 @@ class UserTask(TaskInterface):
         trainable = sum(it.numel() for it in parameters if it.requires_grad)
         frozen = sum(it.numel() for it in parameters) - trainable
         return ModelSize(trainable, 2 * frozen, 0, trainable + frozen)
-
-    def prefetch(self) -> Path | None:
-        return self.inputs.folder("model")

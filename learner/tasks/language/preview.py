@@ -1,0 +1,60 @@
+"""Turns a survey of a language task's rows into what `skerry check` prints."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.rule import Rule
+from rich.text import Text
+
+from skerry.common.errors import listed, printable
+from skerry.learner.data.shapes import IGNORED
+
+_COUNTS = (
+    "{rows:,} rows: {usable:,} usable, {training_rows:,} to train, {held_out_rows:,} held out\n"
+    "{tokens:,} tokens, of which {target_tokens:,} are targets\n"
+    "Length: median {median:,}, 95th percentile {p95:,}, longest {max:,}\n"
+    "{truncated:,} rows are cut to {max_length:,} tokens"
+)
+_SHARE = (
+    "{name}: {row_share:.1%} of the rows trained and {target_share:.1%} of the targets. An "
+    "epoch takes {rows_per_epoch:,} rows from its {rows:,}"
+)
+
+
+def of(facts: dict[str, Any], tokenizer: Any) -> Iterator[RenderableType]:
+    for number, example in enumerate(facts["examples"], 1):
+        sides = {f"Row {number}": example}
+        if "rejected" in example:
+            sides = {
+                f"Row {number}, chosen": example,
+                f"Row {number}, rejected": example["rejected"],
+            }
+        for title, side in sides.items():
+            yield Rule(f"{title}, with its targets between ⟦ and ⟧")
+            yield _marked(side["input_ids"], side["labels"], tokenizer)
+    yield Rule()
+    yield _COUNTS.format(**facts, **facts["lengths"])
+    yield from map(printable, _details(facts))
+
+
+def _marked(ids: list[int], labels: list[int], tokenizer: Any) -> Text:
+    text = Text()
+    for is_target, places in itertools.groupby(range(len(ids)), lambda at: labels[at] != IGNORED):
+        part = printable(tokenizer.decode([ids[at] for at in places]))
+        text.append(f"⟦{part}⟧" if is_target else part, "bold green" if is_target else "dim")
+    return text
+
+
+def _details(facts: dict[str, Any]) -> Iterator[str]:
+    for reason, count in facts["dropped"].items():
+        yield f"{count:,} dropped, with {reason}: {'; '.join(facts['dropped_at'][reason])}"
+    for reason, count in facts.get("held_out_dropped", {}).items():
+        yield f"{count:,} held-out rows dropped, with {reason}"
+    if len(facts["sources"]) > 1:
+        yield from (_SHARE.format(**source) for source in facts["sources"])
+    yield f"Files read ({facts['files']['count']:,}): {listed(facts['files']['read'])}"
+    if used := facts["columns"]["used"]:
+        yield f"Columns used: {listed(used)}"
+    yield from facts["notes"]
