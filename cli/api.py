@@ -75,7 +75,7 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     trust_remote_code: bool = False,
 ) -> None:
-    """As `skerry export`."""
+    """Writes the run's model to `out`, as `skerry export` does."""
     from skerry.learner.artifacts.trained import ExportOptions
 
     if dtype not in ("float32", "bfloat16", "float16"):

@@ -338,7 +338,10 @@ def compare(
     comparison = Comparison(
         sweep, TrialRunner(out, nproc, trust_remote_code, keep_runs), baseline_from
     )
-    comparison.describe() if dry_run else comparison.run()
+    if dry_run:
+        comparison.describe()
+    else:
+        comparison.run()
 
 
 @app.command()

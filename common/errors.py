@@ -60,7 +60,7 @@ def kind_of(error: BaseException | None) -> type[SkerryError]:
     while error:
         if isinstance(code := getattr(getattr(error, "response", None), "status_code", None), int):
             return RetryableError if code in (408, 429) or code >= 500 else SkerryError
-        names = {it.__name__ for it in type(error).__mro__}
+        names = {kind.__name__ for kind in type(error).__mro__}
         if names & {"ConnectionError", "TimeoutError", "TransportError"}:
             return SkerryError if "OfflineModeIsEnabled" in names else RetryableError
         error = error.__cause__ or error.__context__
@@ -74,7 +74,8 @@ def first_line(error: BaseException) -> str:
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def printable(text: str) -> str:

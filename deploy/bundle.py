@@ -25,7 +25,7 @@ def write_wheel(folder: Path) -> Path:
     """Builds a wheel from the installed files, so it needs no source tree and no index."""
     own = metadata.distribution("skerry")
     info = f"skerry-{own.version}.dist-info"
-    roots = {f"skerry/{it}": Path(str(resources.files(f"skerry.{it}"))) for it in _PACKAGES}
+    roots = {f"skerry/{name}": Path(str(resources.files(f"skerry.{name}"))) for name in _PACKAGES}
     files = {
         f"{package}/{file.relative_to(root)}": file.read_bytes()
         for package, root in roots.items()
@@ -62,10 +62,12 @@ def _pinned(package: str) -> str:
 def _extra_packages(recipe: Recipe, output: str) -> set[str]:
     places = recipe.data.places if recipe.data else []
     schemes = {
-        it.partition("://")[0] for it in (*places, output, recipe.mirror.url or "") if "://" in it
+        place.partition("://")[0]
+        for place in (*places, output, recipe.mirror.url or "")
+        if "://" in place
     }
     is_needed = {
-        "datasets": any(not Path(it).is_absolute() for it in places),
+        "datasets": any(not Path(place).is_absolute() for place in places),
         **dict.fromkeys(recipe.kind.packages, True),
         "bitsandbytes": recipe.tuning.method == "qlora" or recipe.train.optimizer == "adamw_8bit",
         "flash-linear-attention": importlib.util.find_spec("fla"),  # If this machine has it.
@@ -75,7 +77,7 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
     }
     if recipe.kind.reads_pictures:  # A list of pictures may name any bucket.
         schemes |= {"s3", "gs"}
-    buckets = {_BUCKET_PACKAGES[it] for it in schemes if it in _BUCKET_PACKAGES}
+    buckets = {_BUCKET_PACKAGES[scheme] for scheme in schemes if scheme in _BUCKET_PACKAGES}
     return buckets | {package for package, needed in is_needed.items() if needed}
 
 
@@ -83,13 +85,15 @@ def write_build(folder: Path, recipe: Recipe, output: str) -> None:
     """Writes `setup.sh`, and the wheel and requirements that it installs."""
     folder.mkdir(parents=True, exist_ok=True)
     wheel = write_wheel(folder)
-    required = (it for it in metadata.requires("skerry") or () if "extra ==" not in it)
-    packages = {re.split(r"[^\w.-]", it)[0] for it in required} | _extra_packages(recipe, output)
+    required = (line for line in metadata.requires("skerry") or () if "extra ==" not in line)
+    packages = {re.split(r"[^\w.-]", line)[0] for line in required} | _extra_packages(
+        recipe, output
+    )
     # The bucket packages each need one exact version of fsspec.
-    pins = [_pinned(it) for it in sorted(packages - {"torch", "fsspec"})]
+    pins = [_pinned(package) for package in sorted(packages - {"torch", "fsspec"})]
     (folder / "requirements.txt").write_text("\n".join([f"./{wheel.name}", *pins, ""]))
     # A script's own versions win on its learners.
-    (folder / "script.txt").write_text("".join(f"{it}\n" for it in recipe.script_requirements))
+    (folder / "script.txt").write_text("".join(f"{line}\n" for line in recipe.script_requirements))
     (folder / "torch.txt").write_text(_pinned("torch") + "\n")
     (folder / "python.txt").write_text("{}.{}\n".format(*sys.version_info))
     (folder / "setup.sh").write_bytes(

@@ -24,6 +24,7 @@ from skerry.common.errors import (
     SkerryError,
 )
 from skerry.common.process import exits
+from skerry.common.process.arguments import as_flags
 from skerry.common.process.hardware import SKERRY
 from skerry.common.process.supervisor import Supervisor
 from skerry.common.protocol import channel
@@ -46,8 +47,7 @@ class Head:
         self._args, self._directory, self._supervisor = args, RunDir(args.run_dir), supervisor
         recipe = args.run_dir / "recipe.yaml" if args.restore else args.recipe
         command = [*SKERRY, "syncer", str(recipe), f"--run-dir={args.run_dir}"]
-        flags = ((name, getattr(args, name)) for name in ("listen", "advertise", "http"))
-        command += [f"--{name}={value}" for name, value in flags if value]
+        command += as_flags(listen=args.listen, advertise=args.advertise, http=args.http)
         self._syncer = supervisor.add("syncer", command)
         self._finisher = supervisor.add("finish", [*SKERRY, "finish", str(args.run_dir)])
         self._meter: Meter | None = None
@@ -78,7 +78,10 @@ class Head:
                 return
 
     def _prepare(self) -> None:
-        """The syncer does not answer before this has passed, so no GPU is rented yet."""
+        """Checks the output and the mirror, and restores the run.
+
+        No GPU is rented until this passes.
+        """
         args, directory = self._args, self._directory
         try:
             destinations.require_usable(args.output)
@@ -153,8 +156,8 @@ class Head:
     def _export(self, best: bool) -> None:
         args, problem, delay = self._args, self._directory.export_problem, 2.0
         cache, deadline = self._directory.path / "export-cache", time.monotonic() + _EXPORT_SECONDS
-        command = ["export", str(args.run_dir), f"--out={args.output}", *["--best"] * best]
-        command += ["--merge"] * args.merge + ["--trust-remote-code"] * args.trust_remote_code
+        flags = as_flags(best=best, merge=args.merge, trust_remote_code=args.trust_remote_code)
+        command = ["export", str(args.run_dir), f"--out={args.output}", *flags]
         while failure := self._skerry(*command, SKERRY_CACHE=str(cache)):
             # A failed upload leaves a copy of the model there, and many would fill the disk.
             shutil.rmtree(cache, ignore_errors=True)
@@ -175,7 +178,10 @@ class Head:
 
 
 def _is_used(status: Status) -> bool:
-    """An operator's pause may last. One that a blow-up has caused may never be noticed."""
+    """Whether the run is worth its head.
+
+    An operator's pause is, and a pause by a blow-up is not.
+    """
     has_learners = any(learner.is_present for learner in status.learners)
     return not status.blown_up and (status.paused or has_learners)
 

@@ -11,9 +11,11 @@ import os
 import signal
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from skerry.common.errors import EXIT_MISCONFIGURED, EXIT_RETRYABLE, RetryableError, SkerryError
 from skerry.common.process import exits, hardware
+from skerry.common.process.arguments import as_flags
 from skerry.common.process.supervisor import Child, KeepsFailingError, Supervisor, stop
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join, load_join
@@ -31,6 +33,11 @@ class _Ending(SkerryError):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class _Answer(NamedTuple):
+    join: Join
+    is_finished: bool
 
 
 def fit(wanted: int, nodes: int, present: int) -> int:
@@ -53,10 +60,9 @@ class Node:
 
     def run(self, supervisor: Supervisor) -> None:
         args, healthy_stretches = self._args, 0
-        flags = [f"--join={args.join}"] * bool(args.join)
-        flags += ["--trust-remote-code"] * args.trust_remote_code
+        flags = as_flags(join=args.join, trust_remote_code=args.trust_remote_code)
         prefetch = supervisor.add(args.name, [*hardware.SKERRY, "prefetch", *flags])
-        flags += [f"--name={args.name}", *["--require-gpu"] * (not args.cpu)]
+        flags += as_flags(name=args.name, require_gpu=not args.cpu)
         learner = supervisor.add(args.name, [*self._torchrun(), *flags])
         while join := self._await_syncer():
             began, failed = time.monotonic(), prefetch
@@ -65,7 +71,8 @@ class Node:
                 hardware.wait_until_free(self._gpus)
                 if self._succeeds(failed := learner, join):
                     break
-            healthy_stretches += time.monotonic() - began > _HEALTHY_SECONDS
+            if time.monotonic() - began > _HEALTHY_SECONDS:
+                healthy_stretches += 1
             try:
                 time.sleep(2 * supervisor.count_failure(failed, healthy_stretches))
             except KeepsFailingError as error:
@@ -77,7 +84,9 @@ class Node:
         deadline, delay = time.monotonic() + 60 * self._args.patience_minutes, 1.0
         while not self._succeeds(prefetch, join):
             failure = prefetch.failure
-            if failure.exit_code != EXIT_RETRYABLE or self._ask() != (join, False):
+            if failure.exit_code != EXIT_RETRYABLE or self._ask() != _Answer(
+                join, is_finished=False
+            ):
                 return False
             if time.monotonic() > deadline:
                 raise _Ending(f"The download keeps failing. {failure.cause}", EXIT_FAILING)
@@ -91,13 +100,13 @@ class Node:
         flags += [f"--master-addr={args.first_node}", f"--master-port={args.port}"]
         return hardware.torchrun(self._ranks, rendezvous=flags)
 
-    def _ask(self) -> tuple[Join, bool] | None:
-        """Where the syncer is, and whether the run is finished. None if it does not answer."""
+    def _ask(self) -> _Answer | None:
+        """None if the syncer does not answer."""
         with contextlib.suppress(RetryableError):
             if self._args.join is None or self._args.join.exists():
                 join = load_join(self._args.join)
                 status, self._heard_at = channel.status_at(join), time.monotonic()
-                return join, status.is_finished
+                return _Answer(join, status.is_finished)
         if time.monotonic() - self._heard_at > 60 * self._args.patience_minutes:
             silence = f"The syncer has not answered for {self._args.patience_minutes:g} minutes."
             raise _Ending(f"{silence} Giving up.", self._args.deserted_code)
@@ -107,13 +116,13 @@ class Node:
         """None once the run is finished."""
         while (answer := self._ask()) is None:
             time.sleep(1.0)
-        return None if answer[1] else answer[0]
+        return None if answer.is_finished else answer.join
 
     def _succeeds(self, child: Child, join: Join) -> bool:
         child.start()
         while (code := child.poll(_POLL_SECONDS)) is None:
-            if (answer := self._ask()) and answer[0] != join:
-                log.info("The syncer has moved to %s.", answer[0].address)
+            if (answer := self._ask()) and answer.join != join:
+                log.info("The syncer has moved to %s.", answer.join.address)
                 stop([child])
                 return False
         return code == 0

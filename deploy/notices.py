@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Callable
 
 ADDRESS_VARIABLE = "SKERRY_METADATA_URL"
-"""In place of the clouds' usual address, or `off`."""
+"""Names another address for the metadata service, or turns the watch `off`."""
 
 _POLL_SECONDS = 2.0
 
@@ -19,7 +19,7 @@ Ask = Callable[[str, str, dict[str, str]], str]
 
 
 def _on_aws(ask: Ask) -> bool:
-    """The path is missing until there is a notice."""
+    """Whether there is a notice. Until there is one, the path is missing and this raises."""
     token = ask("PUT", "/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
     headers = {"X-aws-ec2-metadata-token": token}
     return "action" in json.loads(ask("GET", "/latest/meta-data/spot/instance-action", headers))
@@ -31,12 +31,12 @@ def _on_gcp(ask: Ask) -> bool:
 
 
 def _on_azure(ask: Ask) -> bool:
-    """The events are those of a whole group of machines."""
+    """Whether there is a notice for this machine. The events are those of its whole group."""
     headers, path = {"Metadata": "true"}, "/metadata/instance/compute/name"
     listed = json.loads(ask("GET", "/metadata/scheduledevents?api-version=2020-07-01", headers))
-    events = [it for it in listed["Events"] if it["EventType"] == "Preempt"]
+    events = [event for event in listed["Events"] if event["EventType"] == "Preempt"]
     name = events and ask("GET", f"{path}?api-version=2021-02-01&format=text", headers)
-    return any(name in it["Resources"] for it in events)
+    return any(name in event["Resources"] for event in events)
 
 
 CLOUDS = {"aws": _on_aws, "gcp": _on_gcp, "azure": _on_azure}

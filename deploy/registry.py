@@ -55,16 +55,18 @@ class Launched:
 
 
 def known() -> list[Launched]:
-    runs = (documents.parse(Launched, it.read_bytes(), it) for it in _root().glob(f"*/{_FILE}"))
-    return sorted(runs, key=lambda it: it.time)
+    runs = (
+        documents.parse(Launched, path.read_bytes(), path) for path in _root().glob(f"*/{_FILE}")
+    )
+    return sorted(runs, key=lambda run: run.time)
 
 
 def find(name: str) -> Launched | None:
-    return next((it for it in reversed(known()) if name in (it.name, it.id)), None)
+    return next((run for run in reversed(known()) if name in (run.name, run.id)), None)
 
 
 def require(name: str) -> Launched:
     if found := find(name):
         return found
-    names = ", ".join(it.name for it in known()) or "none"
+    names = ", ".join(run.name for run in known()) or "none"
     raise SkerryError(f"No run called {name!r} was launched from here. Known runs: {names}.")

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from skerry.common import documents
 from skerry.common.config.recipe import Recipe
+from skerry.common.process.arguments import as_flags
 from .pricing.gpus import Machines
 from .pricing.meter import Rates
 
 PORT, HTTP_PORT = 7000, 7080
 
 EXIT_FAILING = 70
-"""Of a node whose learner keeps failing for no known reason. Another machine might do."""
+"""A node's exit code if its learner keeps failing for no known reason. Another machine might do."""
 RESTARTS = 3
 """How many other machines a learner then gets."""
 
@@ -27,7 +28,7 @@ def new_id(name: str) -> str:
 
 @dataclass(frozen=True)
 class Secrets:
-    """Environment variables."""
+    """The secret environment variables of the head, and of the learners."""
 
     head: Mapping[str, str] = field(default_factory=dict, repr=False)
     learners: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -48,7 +49,7 @@ class Request:
     learner_disk_gb: int = 256
     secrets: Secrets = field(default_factory=Secrets)
     head: str | None = None
-    """CLOUD or CLOUD/REGION."""
+    """Where the head runs, as CLOUD or CLOUD/REGION."""
     image: str | None = None
     head_image: str | None = None
     namespace: str | None = None
@@ -66,21 +67,30 @@ class Request:
 
     @property
     def named_learners(self) -> dict[str, Machines]:
-        return {f"learner-{index}": it for index, it in enumerate(self.learners)}
+        return {f"learner-{index}": machines for index, machines in enumerate(self.learners)}
 
     def head_arguments(self) -> list[str]:
         """Python's arguments. The scheduler adds the recipe, run directory and addresses."""
-        arguments = ["-m", "skerry.deploy.head", f"--output={self.output}"]
-        arguments += [f"--give-up-hours={self.give_up_hours}", *["--merge"] * self.merge]
-        arguments += [f"--restore={self.recipe.mirror.url}"] * self.restores
-        arguments += [f"--rates={documents.dump(self.rates).decode()}"] if self.rates else []
-        arguments += [f"--max-dollars={self.max_dollars}"] * bool(self.max_dollars)
-        return arguments + ["--trust-remote-code"] * self.trust_remote_code
+        flags = as_flags(
+            output=self.output,
+            give_up_hours=self.give_up_hours,
+            merge=self.merge,
+            restore=self.recipe.mirror.url if self.restores else None,
+            rates=documents.dump(self.rates).decode() if self.rates else None,
+            max_dollars=self.max_dollars,
+            trust_remote_code=self.trust_remote_code,
+        )
+        return ["-m", "skerry.deploy.head", *flags]
 
     def node_arguments(self, name: str, rank_variable: str, deserted_code: int) -> list[str]:
         """Python's arguments. The scheduler adds the join file and the first node's address."""
-        it = self.named_learners[name]
-        arguments = ["-m", "skerry.deploy.node", f"--name={name}", f"--ranks={it.count}"]
-        arguments += [f"--nodes={it.nodes}", f"--node-rank-from={rank_variable}"] * (it.nodes > 1)
-        arguments += [f"--deserted-code={deserted_code}", *["--cpu"] * (not it.gpus)]
-        return arguments + ["--trust-remote-code"] * self.trust_remote_code
+        machines = self.named_learners[name]
+        flags = as_flags(name=name, ranks=machines.count)
+        if machines.nodes > 1:
+            flags += as_flags(nodes=machines.nodes, node_rank_from=rank_variable)
+        flags += as_flags(
+            deserted_code=deserted_code,
+            cpu=not machines.gpus,
+            trust_remote_code=self.trust_remote_code,
+        )
+        return ["-m", "skerry.deploy.node", *flags]

@@ -4,25 +4,31 @@ import json
 import re
 import typing
 
-from skerry.common.config import recipe
+from skerry.common.config import recipe_sections
 from skerry.common.config.recipe import keys
 
 INTRODUCTION = """\
 # The recipe
 
-<!-- Written by `make generate` from common/config/recipe.py. -->
+<!-- Written by `make generate` from the schema in common/config/. -->
 
-A recipe is a YAML file. Only `model.name` and `data.path` (or `data.mix`) are required.
-Every command that takes a
-recipe also takes `--set a.b=value`, where a path is relative to the working directory. An unknown
-key is an error that names the nearest known one.
+A recipe is a YAML file. Only `model.name` and `data.path` (or `data.mix`) are required. An unknown
+key is an error that names the nearest known one. [Comparing](comparing.md) has a few more settings.
 
-A run resumes under a changed recipe unless the change touches `task`, `model`, `tuning`, `data`,
-`train.seed`, `sync.fragments` or `sync.layout`; but `model.dtype`, `model.attn_implementation` and
-`data.packing` may change. Files are compared by content, so they may move. A larger budget
-reopens a finished run. Running learners exit with code 75 if `sync.blend`, or a `train` key other
-than a budget, has changed.
+To change a key for one command, pass `--set a.b=value`. A path there is relative to the working
+directory, and one in the file is relative to the file.
+
+To change a key of a run that has begun, restart its syncer with the new recipe:
+
+- `task`, `model`, `tuning`, `data`, `train.seed`, `sync.fragments` and `sync.layout` cannot change,
+  except for `model.dtype`, `model.attn_implementation`, `model.kernels` and `data.packing`. Files
+  are compared by content, so they may move.
+- A larger budget reopens a finished run.
+- If another key of `train` has changed, running learners exit with code 75, to start again with it.
 """
+
+# docs/comparing.md has these keys and values.
+FOR_COMPARISONS = {"sync.blend", "outer.correction", "rda", "e3m0"}
 
 
 def choices(annotation):
@@ -34,15 +40,18 @@ def choices(annotation):
 def page():
     lines, section = [INTRODUCTION], None
     for key, info in keys():
+        if key in FOR_COMPARISONS:
+            continue
         if section != (section := re.split("[._]", key)[0]):
-            about = getattr(recipe, section.capitalize(), None)
+            about = getattr(recipe_sections, section.capitalize(), None)
             lines += [f"\n## {section}\n", f"{about.__doc__}\n" if about else ""]
             lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         default = "unset" if info.default is None else "required"
         if not info.is_required() and info.default is not None:
             default = "`" + json.dumps(info.get_default(call_default_factory=True)).strip('"') + "`"
-        named = [f"`{choice}`" for choice in choices(info.annotation)]
-        options = f" One of {', '.join(named)}." if len(named) > 1 else ""
+        named = [f"`{it}`" for it in choices(info.annotation) if it not in FOR_COMPARISONS]
+        # The meaning of `task` describes each choice.
+        options = f" One of {', '.join(named)}." if len(named) > 1 and key != "task" else ""
         lines.append(f"| `{key}` | {default} | {' '.join(info.description.split())}{options} |")
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
 

@@ -111,16 +111,16 @@ class Checks:
         stock = models.tune(models.load(job.recipe, base, torch.float32), job.recipe, base)
         for row in rows:
             ids, labels = torch.tensor([row.input_ids]), torch.tensor([row.labels])
-            share = row.targets / sum(it.targets for it in rows)
+            share = row.targets / sum(row.targets for row in rows)
             (share * stock(input_ids=ids, labels=labels).loss).backward()
-        ours, theirs = (_whole_gradient(it) for it in (fast.model, stock))
+        ours, theirs = (_whole_gradient(model) for model in (fast.model, stock))
         gap = float((ours - theirs).norm() / theirs.norm())
         limit = 1e-3 if fast.dtype == torch.float32 else 0.05
         _require(gap < limit, f"The gradient is off by {gap:.1%}.")
         return gap
 
     def memory(self) -> str:
-        """On a GPU it keeps to a gigabyte, so that the probe and an overflow are both quick."""
+        """Checks the probe and the recovery from an overflow. On a GPU both keep to a gigabyte."""
         memory = self._memory
         if not memory.can_probe:
             return f"a CPU is not probed: by an estimate, a pass takes {self._job().passes.limit}"
@@ -145,7 +145,11 @@ class Checks:
 def _whole_gradient(model: torch.nn.Module) -> Tensor:
     grads = (parameter.grad for parameter in fragments.trainable(model).values())
     return torch.cat(
-        [getattr(it, "full_tensor", it.detach)().cpu().view(-1) for it in grads if it is not None]
+        [
+            getattr(grad, "full_tensor", grad.detach)().cpu().view(-1)
+            for grad in grads
+            if grad is not None
+        ]
     )
 
 

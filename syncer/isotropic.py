@@ -21,7 +21,10 @@ from skerry.common.tensors.layout import Layout
 BAND = 64
 """Rows. Stored logs are replayed with it, and with the next two."""
 _DAMPING = 0.02
-"""Of the mean squared singular value. Directions below that are mostly the codec's noise."""
+"""Added to each squared singular value, as a share of their mean.
+
+Directions below that are mostly the codec's noise.
+"""
 _STEADY_COSINES = {4: (0.65, 0.85), 8: (0.45, 0.75)}
 """By interval: the cosines with the momentum between which a direction's damping fades out.
 
@@ -35,8 +38,13 @@ _libraries = functools.cache(ThreadpoolController)
 def equalize(
     layout: Layout, fragment: int, delta: Floats, momentum: Floats, interval: float
 ) -> None:
-    """In place. BLAS keeps to one thread, so that the bits do not depend on the core count."""
-    bands = list(zip(*(_bands(layout, fragment, it) for it in (delta, momentum)), strict=True))
+    """Changes `delta` in place.
+
+    BLAS keeps to one thread, so that the bits are the same on any number of cores.
+    """
+    bands = list(
+        zip(*(_bands(layout, fragment, values) for values in (delta, momentum)), strict=True)
+    )
     steady = [
         np.interp(interval, list(_STEADY_COSINES), column)
         for column in zip(*_STEADY_COSINES.values(), strict=True)
@@ -68,7 +76,7 @@ def _bands(layout: Layout, fragment: int, delta: Floats) -> Iterator[Floats]:
 
 
 def _equalize(steady: list[float], bands: tuple[Floats, Floats]) -> None:
-    """A singular value that is zero stays zero."""
+    """Equalizes one band in place. A singular value that is zero stays zero."""
     band, momentum = bands
     gram = band @ band.T
     if not 1e-30 < (mean := float(np.trace(gram)) / len(gram)) < 1e30:
@@ -86,7 +94,7 @@ def _equalize(steady: list[float], bands: tuple[Floats, Floats]) -> None:
 
 
 def _cosines(rows: Floats, earlier: Floats) -> Floats:
-    """Of each row. One with no history has not overshot, and gets 1."""
+    """Each row's cosine with its history. A row with no history has not overshot, and gets 1."""
     dots, sizes, earlier_sizes = (
         np.einsum("ij,ij->i", *pair) for pair in ((rows, earlier), (rows, rows), (earlier, earlier))
     )

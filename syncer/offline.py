@@ -40,7 +40,11 @@ def frozen(directory: RunDir) -> FrozenDisk:
     live, attempts = Disk(directory.path), _ATTEMPTS
     while True:
         kept = snapshots.revisions(live)
-        names = [f"{it}/{name}" for it in map(snapshots.folder, kept) for name in live.names(it)]
+        names = [
+            f"{folder}/{name}"
+            for folder in map(snapshots.folder, kept)
+            for name in live.names(folder)
+        ]
         names += map(journal.segment_name, journal.segments(live))
         attempts -= 1
         try:

@@ -21,7 +21,7 @@ def step(
     layout: Layout, record: Merged, pushes: Sequence[Payload], state: FragmentState, into: Payload
 ) -> None:
     """Move `state` by one round, and encode the broadcast."""
-    weighted = [(it.weight, push) for it, push in zip(record.pushes, pushes, strict=True)]
+    weighted = [(logged.weight, push) for logged, push in zip(record.pushes, pushes, strict=True)]
     mean = None
     if record.rda or record.heloco:
         mean = other_merges.merge(layout, record, weighted, state.momentum)
@@ -40,16 +40,18 @@ def agreement(record: Merged, pushes: Sequence[Payload], momentum: Floats) -> Ag
     deltas = [codec.decode(push.select(blocks)) for push in pushes]
     units = [unit(delta) for delta in deltas]
     count, summed = len(units), np.sum(units, axis=0)
-    mean = np.sum([it.weight * d for it, d in zip(record.pushes, deltas, strict=True)], axis=0)
+    mean = np.sum(
+        [logged.weight * d for logged, d in zip(record.pushes, deltas, strict=True)], axis=0
+    )
     crossed = dot(summed, summed) - sum(dot(own, own) for own in units)
     pairs = [(i, j) for i in range(count) for j in range(i + 1, count)]
     return Agreement(
-        norms=tuple(it.rms * math.sqrt(len(momentum)) for it in record.pushes),
+        norms=tuple(push.rms * math.sqrt(len(momentum)) for push in record.pushes),
         cosines=tuple(
             round(dot(units[i], units[j]), 4) for i, j in pairs if count <= _PAIRS_LISTED_UP_TO
         ),
         with_others=tuple(
-            round((dot(it, summed) - dot(it, it)) / (count - 1), 4) for it in units if count > 1
+            round((dot(own, summed) - dot(own, own)) / (count - 1), 4) for own in units if count > 1
         ),
         mean_cosine=round(crossed / (2 * len(pairs)), 4) if pairs else None,
         momentum_cosine=round(

@@ -36,3 +36,34 @@ def test_the_docs_name_modules_that_exist():
     text = (ROOT / "CONTRIBUTING.md").read_text() + (ROOT / "docs/architecture.md").read_text()
     named = re.findall(r"`([\w/]+\.py)`", text)
     assert named and [it for it in named if not any(path.match(it) for path in modules)] == []
+
+
+def test_the_docs_link_to_pages_and_headings_that_exist():
+    def headings(page):
+        titles = re.findall(r"(?m)^#+ (.+)", page.read_text())
+        return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in titles}
+
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [
+        (page, *link)
+        for page in pages
+        for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > 50
+    for page, name, heading in links:
+        target = page.parent / name if name else page
+        assert target.exists() and (not heading or heading in headings(target)), (
+            page,
+            name,
+            heading,
+        )
+
+
+def test_only_the_descriptions_know_the_tasks_names_and_only_two_boundaries_format_1():
+    def files_with(pattern):
+        return {
+            it.name for it in source_files("*.py") if re.search(pattern, (ROOT / it).read_text())
+        }
+
+    assert files_with(r"\.task (==|!=|in \(|not in)|\[.task.\] ==") == set()
+    assert files_with(r"format == 1") == {"run_dir.py", "registry.py"}

@@ -1,1 +1,1 @@
-"""`make bench`: Skerry beside torchft's DiLoCo and plain DDP. docs/speed.md has the method."""
+"""`make bench`: Skerry beside torchft's DiLoCo and plain DDP. docs/measurements.md has more."""

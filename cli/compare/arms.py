@@ -47,7 +47,11 @@ ARMS = {
 
 
 def choose(names: str) -> dict[str, Arm]:
-    chosen = list(ARMS) if names == "all" else [it.strip() for it in names.split(",") if it.strip()]
+    chosen = (
+        list(ARMS)
+        if names == "all"
+        else [name.strip() for name in names.split(",") if name.strip()]
+    )
     for name in chosen or [""]:
         if name not in ARMS:
             raise SkerryError(f"There is no arm {name!r}. Choose from: all, {', '.join(ARMS)}.")

@@ -49,18 +49,22 @@ def percent(share: float | None) -> str:
 
 
 def summarize(results: Sequence[Result]) -> list[Line]:
-    baselines = {it.seed: it.loss or math.nan for it in results if it.arm == BASELINE}
+    baselines = {
+        result.seed: result.loss or math.nan for result in results if result.arm == BASELINE
+    }
     lines = []
     for arm in dict.fromkeys(result.arm for result in results):
         own = [result for result in results if result.arm == arm]
         lines.append(
             Line(
                 arm,
-                loss=statistics.fmean(it.loss or math.nan for it in own),
-                gaps=[100 * ((it.loss or math.nan) / baselines[it.seed] - 1) for it in own],
-                interval=statistics.fmean(it.interval or 0 for it in own),
-                bytes=statistics.fmean(it.bytes_up + it.bytes_down for it in own),
-                seconds=statistics.fmean(it.seconds for it in own),
+                loss=statistics.fmean(result.loss or math.nan for result in own),
+                gaps=[
+                    100 * ((result.loss or math.nan) / baselines[result.seed] - 1) for result in own
+                ],
+                interval=statistics.fmean(result.interval or 0 for result in own),
+                bytes=statistics.fmean(result.bytes_up + result.bytes_down for result in own),
+                seconds=statistics.fmean(result.seconds for result in own),
             )
         )
     return lines
@@ -70,9 +74,9 @@ def write(folder: Path, results: Sequence[Result], tuning: Sequence[Result], hal
     """Writes report.md and plot.png, and returns the table. `half` had half of the rows."""
     gap_at_half = 100 * ((half.loss or math.nan) / (results[0].loss or math.nan) - 1)
     lines = summarize(results)
-    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *(_cells(it, gap_at_half) for it in lines)]
+    rows = [_HEADINGS, ("---",) * len(_HEADINGS), *(_cells(line, gap_at_half) for line in lines)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    tried = ", ".join(f"{it.loss or math.nan:.4f} at {it.lr:g}" for it in tuning)
+    tried = ", ".join(f"{result.loss or math.nan:.4f} at {result.lr:g}" for result in tuning)
     notes = (
         f"Every trial has the same rows, total batch and budget, and train.lr {results[0].lr:g}. "
         f"On the first seed the baseline's loss was {tried}, and on half of the rows "

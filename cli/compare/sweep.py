@@ -43,7 +43,9 @@ class Comparison:
         if earlier and not (earlier / RESULTS).is_file():
             raise SkerryError(f"--baseline-from: {earlier} has no {RESULTS}.")
         reused = (
-            [it for it in _read_results(earlier) if it.arm in (BASELINE, HALF)] if earlier else []
+            [result for result in _read_results(earlier) if result.arm in (BASELINE, HALF)]
+            if earlier
+            else []
         )
         self._known = {result.key: result for result in (*reused, *self._own)}
         self._trials(sweep.recipe.peak_lr)  # Refuses a batch that does not divide, before any work.
@@ -94,7 +96,7 @@ class Comparison:
 
     def describe(self) -> None:
         tuning = self._tuning_trials()
-        done = [self._known[it.key] for it in tuning if it.key in self._known]
+        done = [self._known[trial.key] for trial in tuning if trial.key in self._known]
         is_settled = len(tuning) in (1, len(done))
         lr = _best(done).lr if done else tuning[0].run.recipe.peak_lr
         for trial in [*tuning, self._on_half(lr), *self._trials(lr)[1:]]:
@@ -127,20 +129,22 @@ class Comparison:
             print(f"== {trial.name}, seed {train.seed}, lr {train.lr:g}", flush=True)
             self._known[trial.key] = self._runner.measure(trial)
         result = dataclasses.replace(self._known[trial.key], arm=trial.name)
-        if not any((it.key, it.arm) == (result.key, result.arm) for it in self._own):
+        if not any((own.key, own.arm) == (result.key, result.arm) for own in self._own):
             self._own.append(result)
-            lines = b"".join(documents.dump(it) + b"\n" for it in self._own)
+            lines = b"".join(documents.dump(own) + b"\n" for own in self._own)
             documents.replace_file(self._runner.out / RESULTS, lines)
         self._runner.clear(trial)
         return result
 
 
 def _best(results: Sequence[Result]) -> Result:
-    return min(results, key=lambda it: math.inf if it.loss is None else it.loss)
+    return min(results, key=lambda result: math.inf if result.loss is None else result.loss)
 
 
 def _read_results(folder: Path) -> list[Result]:
     path = folder / RESULTS
     lines = path.read_bytes().splitlines() if path.exists() else []
     numbered = enumerate(lines, 1)
-    return [documents.parse(Result, it, f"{path}, line {n},") for n, it in numbered if it.strip()]
+    return [
+        documents.parse(Result, line, f"{path}, line {n},") for n, line in numbered if line.strip()
+    ]

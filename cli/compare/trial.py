@@ -15,6 +15,7 @@ from skerry.common.config.recipe_file import write_recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.process import hardware
+from skerry.common.process.arguments import as_flags
 from skerry.common.process.supervisor import complete
 from skerry.common.status import Status
 from skerry.common.tensors import thread_pool
@@ -97,7 +98,7 @@ class TrialRunner:
             "export", [*skerry, "export", str(directory.path), "--out", export], directory
         )
         printed = self._complete("eval", [*skerry, "eval", export, "--json"], directory)
-        score = next(it for it in reversed(printed.splitlines()) if it.startswith('{"loss"'))
+        score = next(line for line in reversed(printed.splitlines()) if line.startswith('{"loss"'))
         return Result(
             key=trial.key,
             arm=trial.name,
@@ -121,7 +122,8 @@ class TrialRunner:
         fleet = LocalFleet(
             trial.run.recipe, directory, trial.learners, self.nproc, self.trust_remote_code
         )
-        fleet.slowdowns = [max(arm.speeds) / speed for speed in arm.speeds]
+        for index, speed in enumerate(arm.speeds):
+            fleet.more_flags[index] = as_flags(slowdown=max(arm.speeds) / speed)
         fleet.run(_Killer(fleet, arm.kill_every))
 
     def _train_baseline(self, trial: Trial, directory: RunDir) -> None:
@@ -134,7 +136,7 @@ class TrialRunner:
         self._complete(BASELINE, command, directory, **share)
 
     def _complete(self, name: str, command: list[str], directory: RunDir, **share: str) -> str:
-        command = command + ["--trust-remote-code"] * self.trust_remote_code
+        command = command + as_flags(trust_remote_code=self.trust_remote_code)
         return complete(name, command, directory.logs, math.inf, **share)
 
 

@@ -155,9 +155,11 @@ def launch(
     else:
         sources = {key: context.get_parameter_source(key) for key in context.params}
         typed = {
-            _FIELDS.get(key, key) for key, it in sources.items() if it and it.name != "DEFAULT"
+            _FIELDS.get(key, key)
+            for key, source in sources.items()
+            if source and source.name != "DEFAULT"
         }
-        changes = {key: it for key, it in vars(flags).items() if key in typed}
+        changes = {key: value for key, value in vars(flags).items() if key in typed}
         launcher = Launcher.resuming(str(resume), changes, dry_run)
     if out:
         launcher.write(out)
@@ -196,7 +198,8 @@ def down(
 
     run = registry.require(name)
     interface.down(SCHEDULERS[run.engine], run, force)
-    print(f"{run.name} is down." + f" Its files stay in {run.run_dir}" * bool(run.run_dir))
+    files = f" Its files stay in {run.run_dir}" if run.run_dir else ""
+    print(f"{run.name} is down.{files}")
     if run.mirror:
         print(f"Its mirror stays in {run.mirror}, until you delete it.")
 

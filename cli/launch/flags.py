@@ -71,7 +71,7 @@ class LaunchFlags:
             for name in names:
                 if getattr(self, name) and scheduler != self.on:
                     raise SkerryError(f"--{name.replace('_', '-')} needs --on {scheduler}.")
-        if not all("=" in it for it in self.node_selector):
+        if not all("=" in selector for selector in self.node_selector):
             raise SkerryError("--node-selector takes LABEL=VALUE.")
 
 

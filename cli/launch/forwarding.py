@@ -35,7 +35,9 @@ def secrets_for(recipe: Recipe, flags: LaunchFlags) -> Secrets:
                 "WARNING: the learners get your Hub token to download the model, and it may be "
                 "able to write. --learner-hf-token VARIABLE gives them one that only reads."
             )
-    return Secrets({name: it for name, it in head.items() if it} | shared | own, shared | learners)
+    return Secrets(
+        {name: value for name, value in head.items() if value} | shared | own, shared | learners
+    )
 
 
 def _value(name: str, flag: str) -> str:
@@ -48,7 +50,9 @@ def _value(name: str, flag: str) -> str:
 
 
 def _of_wandb() -> dict[str, str | None]:
-    found = {it: os.environ.get(it) for it in ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY")}
+    found = {
+        name: os.environ.get(name) for name in ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY")
+    }
     host = urlsplit(found["WANDB_BASE_URL"] or "https://api.wandb.ai").netloc
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         path = os.environ.get("NETRC") or Path.home() / ".netrc"
@@ -61,9 +65,9 @@ def _of_wandb() -> dict[str, str | None]:
 
 
 def _needs_token(recipe: Recipe) -> bool:
-    """The head serves all but the Hub's models. A task class may download anything."""
+    """Whether a learner needs a Hub token: for a gated model, or for a task class's downloads."""
     names = recipe.model and recipe.model.name, recipe.data and recipe.data.chat_template
-    for name in (it for it in names if it and is_hub_id(it)):
+    for name in (name for name in names if name and is_hub_id(name)):
         try:
             huggingface_hub.auth_check(name, token=False)
         except huggingface_hub.errors.OfflineModeIsEnabled:

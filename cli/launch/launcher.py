@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from skerry.cli.plan import summary
 from skerry.common import documents
@@ -25,7 +25,7 @@ from skerry.deploy.schedulers import SCHEDULERS, interface, skypilot
 from skerry.learner.script import environment
 from .flags import Asked, LaunchFlags
 from .forwarding import secrets_for
-from .quote import Quote, overhead
+from .quote import MachineSizes, Quote, overhead
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,20 @@ def confirm(yes: bool) -> None:
         raise SkerryError("Nothing was launched. To launch without the question, pass --yes.")
 
 
+class Resumed(NamedTuple):
+    """An earlier launch, whose head is replaced."""
+
+    run: Launched
+    asked: Asked
+
+
 class Launcher:
     def __init__(
         self,
         recipe: Recipe,
         flags: LaunchFlags,
         is_dry: bool = False,
-        resumed: tuple[Launched, Asked] | None = None,
+        resumed: Resumed | None = None,
     ) -> None:
         flags.check()
         environment.require_startable(recipe, flags.trust)
@@ -57,8 +64,8 @@ class Launcher:
             environment.require_packages(recipe)
         self._recipe, self._flags, self._is_dry, self._resumed = recipe, flags, is_dry, resumed
         self._scheduler, self._secrets = SCHEDULERS[flags.on], secrets_for(recipe, flags)
-        learners = [parse_machines(it) for it in flags.gpus]
-        learners = [it.spread(flags.gpus_per_node or it.count) for it in learners]
+        learners = [parse_machines(text) for text in flags.gpus]
+        learners = [learner.spread(flags.gpus_per_node or learner.count) for learner in learners]
         self._scheduler.check(self._request(learners, None))
         self._quote = self._estimate()
         if flags.budget is not None:
@@ -77,7 +84,7 @@ class Launcher:
 
     @classmethod
     def resuming(cls, name: str, changes: dict[str, Any], is_dry: bool) -> Self:
-        """With the earlier launch's flags, and these in place of some."""
+        """Builds a launcher from an earlier launch's flags, with `changes` in place of some."""
         run = registry.require(name)
         if not run.notes_file.exists() or not (run.mirror or run.run_dir):
             raise SkerryError(f"{run.name} was launched without a mirror, and cannot be resumed.")
@@ -88,14 +95,16 @@ class Launcher:
             raise SkerryError("--resume cannot move a run to or from Slurm. See `skerry restore`.")
         fleet: dict[str, Any] = {"gpus": (), "budget": None}
         changes = fleet | changes if changes.keys() & fleet else changes
-        return cls(asked.recipe, dataclasses.replace(asked.flags, **changes), is_dry, (run, asked))
+        return cls(
+            asked.recipe, dataclasses.replace(asked.flags, **changes), is_dry, Resumed(run, asked)
+        )
 
     def _estimate(self) -> Quote | None:
         """Sizes the model and the data. A dry run uses only what this machine has cached."""
         flags, recipe = self._flags, self._recipe
         egress_price = flags.egress_price if flags.on == "skypilot" else None
         if self._resumed:
-            known = self._resumed[1].size
+            known = self._resumed.asked.size
             return Quote(recipe, known, None, egress_price) if known else None
         if recipe.kind.has_own_loop:
             return None
@@ -108,7 +117,7 @@ class Launcher:
             return None
         places = recipe.data.places if recipe.data else ()
         # Remote data may be large, and readable only from the head.
-        is_local = all(Path(it).is_absolute() for it in places)
+        is_local = all(Path(place).is_absolute() for place in places)
         rows = summary.count_rows(recipe, flags.trust) if is_local and not self._is_dry else None
         return Quote(recipe, size, rows, egress_price)
 
@@ -128,23 +137,25 @@ class Launcher:
         assert self._quote is not None
         if self._is_dry and not self._flags.prices:
             raise SkerryError("A dry run contacts nothing, so its --budget needs --prices.")
-        clouds = {str(it.machines.cloud) for it in self._offers}
+        clouds = {str(offer.machines.cloud) for offer in self._offers}
         clouds = clouds if self._flags.prices else skypilot.usable(clouds)
-        offers = [it for it in self._offers if it.machines.cloud in clouds]
+        offers = [offer for offer in self._offers if offer.machines.cloud in clouds]
         return self._quote.best_fleet(dollars, offers, self._flags.max_learners)
 
     def _rates(self, request: Request) -> Rates | None:
         flags, learners = self._flags, {}
         is_rented = flags.on == "skypilot"
-        for name, it in request.named_learners.items():
-            price = prices.price_of(it, self._offers)
-            if price is None and is_rented and not it.gpus:
-                price = _CPU_DOLLARS * it.nodes * it.count
+        for name, machines in request.named_learners.items():
+            price = prices.price_of(machines, self._offers)
+            if price is None and is_rented and not machines.gpus:
+                price = _CPU_DOLLARS * machines.nodes * machines.count
             if price is None and flags.max_dollars:
-                raise SkerryError(f"--max-dollars needs the price of {it}. Give it in --prices.")
+                raise SkerryError(
+                    f"--max-dollars needs the price of {machines}. Give it in --prices."
+                )
             if price is None:
                 if self._offers:
-                    log.warning("No price is known for %s, so no dollars will be shown.", it)
+                    log.warning("No price is known for %s, so no dollars will be shown.", machines)
                 return None
             learners[name] = price
         head = overhead(request.head_memory_gb)
@@ -166,9 +177,7 @@ class Launcher:
         if not (output := flags.output or (run_dir and str(run_dir / "export"))):
             raise SkerryError("Give --output: a bucket URL or hf://OWNER/NAME for the model.")
         named = recipe.log.model_copy(update={"name": recipe.log.name or flags.name})
-        head_memory, head_disk, disk = (
-            quote.sizes(learners, flags.merge) if quote else (16, 100, 256)
-        )
+        sizes = quote.sizes(learners, flags.merge) if quote else MachineSizes()
         request = Request(
             name=flags.name,
             id=new_id(flags.name),
@@ -178,15 +187,15 @@ class Launcher:
             merge=flags.merge,
             trust_remote_code=flags.trust,
             give_up_hours=flags.give_up_hours,
-            head_memory_gb=head_memory,
-            head_disk_gb=head_disk,
-            learner_disk_gb=disk,
+            head_memory_gb=sizes.head_memory_gb,
+            head_disk_gb=sizes.head_disk_gb,
+            learner_disk_gb=sizes.learner_disk_gb,
             secrets=self._secrets,
             head=flags.head and flags.head.replace("@", "/"),
             image=flags.image,
             head_image=flags.head_image,
             namespace=flags.namespace,
-            node_selector=dict(it.split("=", 1) for it in flags.node_selector),
+            node_selector=dict(selector.split("=", 1) for selector in flags.node_selector),
             tolerations=tuple(flags.toleration),
             pull_secrets=tuple(flags.pull_secret),
             service_account=flags.service_account,
@@ -208,11 +217,14 @@ class Launcher:
             raise SkerryError(f"{out} is not empty. Name a new folder with --out.")
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._scheduler.write(self.request, out.absolute())
-        print(f"Wrote {', '.join(sorted(it.name for it in out.iterdir()))} to {out}")
+        print(f"Wrote {', '.join(sorted(path.name for path in out.iterdir()))} to {out}")
 
     def launch(self, yes: bool) -> Launched:
-        earlier = self._resumed[0] if self._resumed else None
-        self._require_resumable(earlier) if earlier else interface.require_new(self.request.name)
+        earlier = self._resumed.run if self._resumed else None
+        if earlier:
+            self._require_resumable(earlier)
+        else:
+            interface.require_new(self.request.name)
         self._scheduler.require_tools()
         self._scheduler.require_features(self.request)
         confirm(yes or self._flags.budget is None)
@@ -236,7 +248,10 @@ class Launcher:
         return run
 
     def _with_usable_mirror(self) -> Request:
-        """One that the recipe names is left to the head, which may have other credentials."""
+        """Drops a default mirror that cannot be written.
+
+        One that the recipe names is left to the head.
+        """
         if (url := self.request.recipe.mirror.url) and not self._recipe.mirror.url:
             try:
                 destinations.require_writable(url)

@@ -27,6 +27,15 @@ def overhead(head_memory_gb: int) -> float:
     return _DOLLARS_PER_GB_HOUR * max(16, head_memory_gb) + _CONTROLLER_DOLLARS
 
 
+@dataclass(frozen=True)
+class MachineSizes:
+    """The defaults are for a model whose size is not known."""
+
+    head_memory_gb: int = 16
+    head_disk_gb: int = 100
+    learner_disk_gb: int = 256
+
+
 @dataclass
 class Quote:
     recipe: Recipe
@@ -35,22 +44,30 @@ class Quote:
     egress_price: float | None
     """None on a cluster of the user's own."""
 
-    def fits(self, it: Machines) -> bool:
-        """Allows for an anchor in host memory. An unknown GPU is assumed to fit."""
-        state = gpu_state_bytes(self.recipe, self.size, it.nodes * it.count, with_anchor=False)
-        row = self.size.least_row_bytes(self.recipe.train.gradient_checkpointing)
-        return it.kind is None or state + row <= CAP * it.kind.gigabytes * 1e9
+    def fits(self, machines: Machines) -> bool:
+        """Whether the model fits, with its anchor in host memory.
 
-    def _teraflops(self, it: Machines) -> float:
-        """Counts no more ranks than a step has rows."""
-        ranks = min(it.nodes * it.count, self.recipe.batch)
-        return ranks * (it.kind.teraflops if it.kind else 100)
+        An unknown GPU is taken to fit.
+        """
+        state = gpu_state_bytes(
+            self.recipe, self.size, machines.nodes * machines.count, with_anchor=False
+        )
+        row = self.size.least_row_bytes(self.recipe.train.gradient_checkpointing)
+        return machines.kind is None or state + row <= CAP * machines.kind.gigabytes * 1e9
+
+    def _teraflops(self, machines: Machines) -> float:
+        """The compute of those ranks that a step has rows for."""
+        ranks = min(machines.nodes * machines.count, self.recipe.batch)
+        return ranks * (machines.kind.teraflops if machines.kind else 100)
 
     def _forecast(self, learners: Sequence[Machines]) -> Forecast:
-        """Frozen weights take 4 operations a token, and those that train 6."""
+        """Predicts the run.
+
+        A token takes 4 operations for a frozen weight, and 6 for one that trains.
+        """
         tokens = self.recipe.batch * self.size.tokens_per_row
         work = (4 * self.size.parameters + 2 * self.size.trainable) * tokens
-        each = [self._teraflops(it) for it in learners]
+        each = [self._teraflops(learner) for learner in learners]
         # A total batch is dealt by speed. With a batch for each, the slowest sets the pace.
         speed = _USED_SHARE_OF_FLOPS * 1e12 * (sum if self.recipe.has_total_batch else min)(each)
         seconds = min(1e5, max(_SHORTEST_STEP_SECONDS, work / speed))
@@ -64,16 +81,16 @@ class Quote:
         )
         return forecast(self.recipe, self.size, self.rows, setting)
 
-    def sizes(self, learners: Sequence[Machines], merge: bool) -> tuple[int, int, int]:
-        """In GB: the head's memory and disk, and a learner's disk. The head exports too."""
+    def sizes(self, learners: Sequence[Machines], merge: bool) -> MachineSizes:
+        """The head also needs room for the export."""
         found, model = self._forecast(learners), 4e-9 * self.size.parameters
         copies = 3 if merge or self.recipe.tuning.method == "full" else 1
         memory = math.ceil(1.2e-9 * found.head_memory_bytes + 6)
         disk = math.ceil(1.2e-9 * found.head_disk_bytes + copies * model + 50)
-        return memory, disk, max(150, math.ceil(2 * model + 100))
+        return MachineSizes(memory, disk, max(150, math.ceil(2 * model + 100)))
 
     def _overhead(self, learners: Sequence[Machines]) -> float:
-        return overhead(self.sizes(learners, merge=False)[0])
+        return overhead(self.sizes(learners, merge=False).head_memory_gb)
 
     def best_fleet(self, dollars: float, offers: Sequence[Offer], most: int) -> list[Machines]:
         """Rent, egress and the head together stay within `dollars` an hour."""
@@ -81,13 +98,13 @@ class Quote:
         # A learner's steps are shortest, and its egress is highest, in the largest fleet.
         candidates = [
             budget.Candidate(
-                it.machines,
-                self._teraflops(it.machines),
-                it.dollars_per_hour,
-                self._forecast([it.machines] * most).egress_dollars_per_hour / most,
+                offer.machines,
+                self._teraflops(offer.machines),
+                offer.dollars_per_hour,
+                self._forecast([offer.machines] * most).egress_dollars_per_hour / most,
             )
-            for it in without_regions(offers)
-            if it.machines.kind and self.fits(it.machines)
+            for offer in without_regions(offers)
+            if offer.machines.kind and self.fits(offer.machines)
         ]
         if not candidates:
             raise SkerryError(
@@ -96,24 +113,26 @@ class Quote:
             )
         overhead = self._overhead([candidates[0].machines] * most)
         if not (chosen := budget.choose(candidates, dollars - overhead, most)):
-            cheapest = min(candidates, key=lambda it: it.rent + it.egress)
+            cheapest = min(candidates, key=lambda candidate: candidate.rent + candidate.egress)
             raise SkerryError(
                 f"The cheapest fleet that fits the model, {cheapest.machines}, takes a --budget of "
                 f"{math.ceil(100 * (cheapest.rent + cheapest.egress + overhead)) / 100:.2f}."
             )
-        return [it.machines for it in chosen]
+        return [candidate.machines for candidate in chosen]
 
     def describe(self, learners: Sequence[Machines], rates: Rates | None) -> str:
         found, lines = self._forecast(learners), {}
-        for index, it in enumerate(learners):
+        for index, machines in enumerate(learners):
             rent = f", ${rates.learners[f'learner-{index}']:.2f} an hour" if rates else ""
-            lines[f"learner-{index}"] = f"{it}{rent}"
-            if not self.fits(it):
-                log.warning("The model may not fit %s. See `skerry plan`.", it)
-            if it.nodes * it.count > self.recipe.batch:
-                log.warning("%s has more GPUs than the batch has rows.", it)
-        memory, disk, _ = self.sizes(learners, merge=False)
-        lines["head"] = f"{memory} GB of memory and {disk} GB of disk, or more"
+            lines[f"learner-{index}"] = f"{machines}{rent}"
+            if not self.fits(machines):
+                log.warning("The model may not fit %s. See `skerry plan`.", machines)
+            if machines.nodes * machines.count > self.recipe.batch:
+                log.warning("%s has more GPUs than the batch has rows.", machines)
+        sizes = self.sizes(learners, merge=False)
+        lines["head"] = (
+            f"{sizes.head_memory_gb} GB of memory and {sizes.head_disk_gb} GB of disk, or more"
+        )
         lines["interval"] = f"about {found.interval_steps} steps, in {found.codec}"
         lines["batch"] = f"about {found.total_batch_size:,} rows in a step of the whole fleet"
         for warning in found.warnings:

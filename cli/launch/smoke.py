@@ -21,6 +21,7 @@ from skerry.common.config.recipe_file import amend, write_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.process import hardware
+from skerry.common.process.arguments import as_flags
 from skerry.common.process.supervisor import complete
 from skerry.common.status import Status
 from skerry.deploy.pricing.gpus import parse_machines
@@ -64,15 +65,17 @@ class Smoke:
         self.out.mkdir(parents=True, exist_ok=True)
         outcomes: list[Outcome] = []
         sized = map(self._estimate, dict.fromkeys(models))
-        for outcome in sorted(sized, key=lambda it: it.parameters or 0):
+        for outcome in sorted(sized, key=lambda outcome: outcome.parameters or 0):
             outcomes.append(outcome if outcome.result else self._try(outcome))
             print(f"{outcome.model}: {outcomes[-1].result}. {outcomes[-1].reason}", flush=True)
             _write(self.out, outcomes)
-        if failed := [it.model for it in outcomes if it.result == "failed"]:
+        if failed := [outcome.model for outcome in outcomes if outcome.result == "failed"]:
             raise SkerryError(f"Failed: {', '.join(failed)}. See {self.out / 'report.md'}")
 
     def _recipe(self, model: str, folder: Path) -> Recipe:
-        ranks = [it.nodes * it.count for it in map(parse_machines, self.flags.gpus)]
+        ranks = [
+            machines.nodes * machines.count for machines in map(parse_machines, self.flags.gpus)
+        ]
         ranks = ranks or [self._local_ranks()] * 2
         batch = max(2, *ranks)
         name = ALIASES.get(model.lower(), (model,))[0]
@@ -138,7 +141,7 @@ class Smoke:
         }
         for name, arguments in commands.items():
             command = [*hardware.SKERRY, name, *map(str, arguments)]
-            command += ["--trust-remote-code"] * self.flags.trust
+            command += as_flags(trust_remote_code=self.flags.trust)
             complete(name, command, directory.logs, deadline, **environment)
         return admin.status_of(directory)
 
@@ -199,7 +202,7 @@ def _judged(outcome: Outcome, status: Status | None) -> Outcome:
 
 
 def _write(out: Path, outcomes: Sequence[Outcome]) -> None:
-    lines = "".join(json.dumps(vars(it)) + "\n" for it in outcomes)
+    lines = "".join(json.dumps(vars(outcome)) + "\n" for outcome in outcomes)
     documents.replace_file(out / "results.jsonl", lines.encode())
     headings = "Model", "Size", "Result", "Held-out loss", "Peak memory", "Seconds", "Reason"
     rows = [headings, ("---",) * len(headings), *map(_cells, outcomes)]
@@ -207,16 +210,18 @@ def _write(out: Path, outcomes: Sequence[Outcome]) -> None:
     documents.replace_file(out / "report.md", f"# Smoke test\n\n{table}".encode())
 
 
-def _cells(it: Outcome) -> tuple[str, ...]:
+def _cells(outcome: Outcome) -> tuple[str, ...]:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", " ".join(text.split()))
 
     return (
-        plain(it.model),
-        show_size(it.parameters) if it.parameters else "",
-        it.result,
-        f"{it.base_loss:.3f} to {it.loss:.3f}" if it.loss and it.base_loss else "",
-        f"{it.peak_memory_bytes / 1e9:.1f} GB" if it.peak_memory_bytes else "",
-        f"{it.seconds:.0f}",
-        plain(it.reason),
+        plain(outcome.model),
+        show_size(outcome.parameters) if outcome.parameters else "",
+        outcome.result,
+        f"{outcome.base_loss:.3f} to {outcome.loss:.3f}"
+        if outcome.loss and outcome.base_loss
+        else "",
+        f"{outcome.peak_memory_bytes / 1e9:.1f} GB" if outcome.peak_memory_bytes else "",
+        f"{outcome.seconds:.0f}",
+        plain(outcome.reason),
     )

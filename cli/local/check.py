@@ -62,7 +62,7 @@ def _steps(recipe: Recipe, report: dict[str, Any], learners: int) -> dict[str, A
 
 def _check_script(inputs: RunInputs, as_json: bool) -> None:
     environment.require_packages(inputs.run.recipe)
-    command, names = environment.command_line(inputs), [it.name for it in inputs.run.files]
+    command, names = environment.command_line(inputs), [file.name for file in inputs.run.files]
     text = f"Each learner runs {shlex.join(command)}\nIt gets these files: {listed(names)}"
     print(json.dumps({"command": command, "files": names}) if as_json else printable(text))
 

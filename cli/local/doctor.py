@@ -58,17 +58,17 @@ class Doctor:
         self._folder, self._show = folder, show
         self._recipe = samples.write_tiny_recipe(folder)
         self._gpus = hardware.visible_gpus()
-        self._cards = {f"GPU {index}": it for index, it in enumerate(self._gpus)} or {"CPU": ""}
+        self._cards = {f"GPU {index}": gpu for index, gpu in enumerate(self._gpus)} or {"CPU": ""}
         self.rows: list[Row] = []
 
     def run(self) -> None:
-        """The cards are checked side by side."""
+        """Runs every check, on all cards side by side."""
         module, recipe = "skerry.learner.checks", str(self._recipe)
         checks = "-m", module, recipe
         alone = {name: [sys.executable, *checks, self._out(name), *_ALONE] for name in self._cards}
         for name, child in self._children("checks", alone, _ALONE_SECONDS).items():
             self._read(name, child, _ALONE)
-        sound = [it.device for it in self.rows if (it.check, it.result) == ("device", "passed")]
+        sound = [row.device for row in self.rows if (row.check, row.result) == ("device", "passed")]
         run = *hardware.SKERRY, "run", recipe, "--learners=2"
         fleets = {name: [*run, f"--run-dir={self._folder / name}"] for name in sound}
         for name, child in self._children("fleet", fleets, _FLEET_SECONDS).items():
@@ -101,7 +101,9 @@ class Doctor:
                 children[name] = child = supervisor.add(f"{kind} {name}", command, **environment)
                 supervisor.callback(child.kill)
                 child.start()
-            while time.monotonic() < deadline and None in [it.poll() for it in children.values()]:
+            while time.monotonic() < deadline and None in [
+                child.poll() for child in children.values()
+            ]:
                 time.sleep(0.1)
         return children
 
@@ -132,7 +134,7 @@ class Doctor:
     def _judge(
         self, device: str, check: str, child: Child, passed: bool, detail: str | None
     ) -> None:
-        """Without `detail`, the child ended before it could give one."""
+        """Adds the check's row. `detail` is None if the child ended before it could report."""
         if passed:
             self._add(Row(device, check, "passed", detail or ""))
             return
@@ -159,7 +161,7 @@ def doctor(as_json: bool) -> bool:
         "driver": hardware.driver_version() or "none",
     }
     if not as_json:
-        print(", ".join(f"{name} {it}" for name, it in versions.items()), flush=True)
+        print(", ".join(f"{name} {version}" for name, version in versions.items()), flush=True)
     with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
         visit = Doctor(Path(scratch), lambda row: as_json or print(row, flush=True))
         visit.run()

@@ -19,6 +19,7 @@ from skerry.common.config.recipe_file import write_recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.common.process import hardware
+from skerry.common.process.arguments import as_flags
 from skerry.common.process.supervisor import STOP_SECONDS, Child, Supervisor, stop
 from skerry.common.status import Status
 from skerry.common.tensors import thread_pool
@@ -49,8 +50,8 @@ class LocalFleet:
         self._signal: int | None = None
         self._evicted: set[str] = set()
         self.learners: list[Child] = []
-        self.slowdowns: list[float] = []
-        """For each learner, a factor on its step time."""
+        self.more_flags: dict[int, list[str]] = {}
+        """Further flags for some of the learners, by their index."""
 
     def run(self, observe: Callable[[Status], None] = lambda _: None) -> None:
         """Return when the run is finished. However it ends, no process is left."""
@@ -59,13 +60,14 @@ class LocalFleet:
             daemon.resume(run, self._directory)
         self._directory.logs.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
-            is_main = threading.current_thread() is threading.main_thread()
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * is_main:
-                if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
-                    stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
+            for number in _signals_to_catch():
+                stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
             supervisor = stack.enter_context(Supervisor(self._directory.logs))
             syncer = self._syncer(supervisor)
-            stack.callback(lambda: stop(self.learners, STOP_SECONDS * (syncer.poll() is None)))
+            # With no syncer, the learners have nowhere to push their work.
+            stack.callback(
+                lambda: stop(self.learners, STOP_SECONDS if syncer.poll() is None else 0)
+            )
             syncer.start()
             self._supervise(supervisor, syncer, observe)
         if self._signal is not None:
@@ -121,7 +123,7 @@ class LocalFleet:
         if child not in self.learners or not (status := admin.live_status(self._directory)):
             return child.name in self._evicted
         out = {each.name: each.reason for each in status.learners if each.state == "evicted"}
-        if all(it.name in out for it in self.learners) and not status.is_finished:
+        if all(learner.name in out for learner in self.learners) and not status.is_finished:
             raise SkerryError(
                 f"Every learner is evicted, {child.name} since {out[child.name]}. Mend the cause, "
                 "such as train.lr, and let each back in with `skerry admit`."
@@ -145,12 +147,22 @@ class LocalFleet:
         self._console.print(*re.findall(r"The dashboard is at \S+", log)[-1:])
         for index, variables in enumerate(self._environments):
             name, command = f"learner-{index}", hardware.torchrun(self._nproc)
-            command += [f"--join={self._directory.join_file}", f"--name={name}"]
-            command += ["--trust-remote-code"] * self._trust
-            command += [f"--slowdown={factor}" for factor in self.slowdowns[index : index + 1]]
+            command += as_flags(
+                join=self._directory.join_file, name=name, trust_remote_code=self._trust
+            )
+            command += self.more_flags.get(index, [])
             learners.append(supervisor.add(name, command, **variables))
             learners[-1].start()
         return learners
+
+
+def _signals_to_catch() -> list[signal.Signals]:
+    """Only the main thread can catch any. Under nohup, SIGHUP stays ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 def _one_line(status: Status) -> str:

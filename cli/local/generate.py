@@ -34,7 +34,10 @@ class Asking:
 
 
 def generate(target: Path, prompts: Sequence[str], how: Asking) -> None:
-    """With no prompts, each line of the input is the next turn of one chat."""
+    """Prints each prompt's answer.
+
+    With no prompts, each line of the input is a turn of one chat.
+    """
     speakers = _speakers(target, how)
     opening = [said("system", how.system)] if how.system else []
     chats: dict[str, list[Turn]] = dict.fromkeys(speakers, opening)
@@ -47,9 +50,9 @@ def generate(target: Path, prompts: Sequence[str], how: Asking) -> None:
         if how.as_json:
             print(json.dumps({"prompt": prompt, **answers}), flush=True)
             continue
-        lines = [f"> {prompt}"] * (len(prompts) > 1)
-        labels = {"answer": "tuned: " * how.with_base, "base_answer": "base:  "}
-        lines += [labels[name] + it for name, it in answers.items()]
+        lines = [f"> {prompt}"] if len(prompts) > 1 else []
+        labels = {"answer": "tuned: " if how.with_base else "", "base_answer": "base:  "}
+        lines += [labels[name] + answer for name, answer in answers.items()]
         print(printable("\n".join(lines)), flush=True)
 
 
@@ -88,7 +91,7 @@ def _speakers(target: Path, how: Asking) -> dict[str, Speaker]:
 
 
 def _stock_speakers(folder: Path, how: Asking) -> dict[str, Speaker]:
-    """For a folder that transformers or peft loads."""
+    """Loads a folder that is not from a built-in task, with stock transformers or peft."""
     import peft
 
     own, adapter = Base(str(folder), None, how.trust_remote_code), folder / "adapter_config.json"

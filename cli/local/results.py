@@ -67,7 +67,7 @@ def load_trained(directory: RunDir, moment: Moment = "latest") -> "Trained":
 
 
 def export_target(target: str, out: str, options: "ExportOptions", moment: Moment) -> None:
-    """`skerry down` then knows that a launched run's head no longer holds the only copy."""
+    """Exports a run. A launched one that is finished is marked as fetched, for `skerry down`."""
     source = copies.source_of(target)
     with copies.opened(source) as directory:
         export_run(directory, out, options, moment)
@@ -105,11 +105,18 @@ def open_target(target: Path, trust: bool) -> tuple[RunInputs | None, "Trained |
 
 
 def _with_base_of(run: Exported, export: Path) -> Exported:
-    """On another machine, the export itself tells where its base is, or stands in for it."""
-    own = [it for it in run.files if it.role in ("model", "adapter", "template")]
+    """Mends the paths of a base model or a template that this machine lacks.
+
+    An adapter's config names its base, and a whole model stands in for its own.
+    """
+    own = [file for file in run.files if file.role in ("model", "adapter", "template")]
     if not (model := run.recipe.model) or not run.recipe.kind.is_language:
         return run
-    lost = {it.role for it in own if not (Path(it.path).is_absolute() and Path(it.path).exists())}
+    lost = {
+        file.role
+        for file in own
+        if not (Path(file.path).is_absolute() and Path(file.path).exists())
+    }
     if "model" in lost:
         config = export / "adapter_config.json"
         name = (
@@ -117,7 +124,7 @@ def _with_base_of(run: Exported, export: Path) -> Exported:
         )
         model = model.model_copy(update={"name": str(name)})
     recipe = run.recipe.model_copy(update={"model": model})
-    files = tuple(it for it in run.files if it.role not in lost)
+    files = tuple(file for file in run.files if file.role not in lost)
     if "template" in lost and recipe.data:
         data = recipe.data.model_copy(
             update={"chat_template": str(export.absolute() / "chat_template.jinja")}
@@ -146,7 +153,7 @@ def score(target: Path, how: Scoring) -> "Score":
         return held_out.Score(loss, count, count, found.figures)
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
-    if lost := next((it for it in run.files if not Path(it.path).is_absolute()), None):
+    if lost := next((file for file in run.files if not Path(file.path).is_absolute()), None):
         raise SkerryError(f"{lost.name} is not near {target}. Name the run's recipe with --recipe.")
     task = task_for(dataclasses.replace(inputs, run=run))
     if (rows := task.held_out_rows()) is None:

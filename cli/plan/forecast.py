@@ -15,13 +15,13 @@ from skerry.syncer.storage import spill, store
 
 _PROCESS_BYTES = 300_000_000
 _USABLE_SHARE = 0.7
-"""Of a link: headers, acknowledgements and the gaps between transfers take the rest."""
+"""The share of a link that deltas can use. Headers, acknowledgements and gaps take the rest."""
 _MERGED_VALUES_PER_SECOND, _EQUALIZED_VALUES_PER_SECOND = 250e6, 100e6
 """How fast one core of a head validates, merges and logs pushes, and makes a delta isotropic."""
 
 
 def parse_rate(text: str, flag: str) -> float:
-    """Bytes a second."""
+    """Reads a rate such as 100Mbit, and returns bytes a second."""
     pattern = r"(\d+(?:\.\d+)?)\s*([kKmMgG])(i?)(B|[Bb]ytes?|b|[Bb]its?)?(?:/s|ps)?"
     if not (match := re.fullmatch(pattern, text.strip())) or not float(match[1]):
         raise SkerryError(f"{flag} must be a rate such as 100Mbit, 1Gbps or 20MB/s, not {text!r}.")
@@ -55,12 +55,12 @@ class Forecast:
     head_memory_bytes: int
     head_disk_bytes: int
     gpu_memory_bytes: int
-    """For each GPU with one row in a pass, sharded and checkpointed if the recipe allows."""
+    """Each GPU's memory with one row in a pass, sharded and checkpointed if the recipe allows."""
     gpu_memory_bytes_without_checkpointing: int
     gpu_state_bytes: int
     """The part of that memory which holds weights, gradients, optimizer state and anchor."""
     bytes_up_per_sync: int
-    """For one learner, at most."""
+    """The most that one learner sends."""
     bytes_down_per_sync: int
     shortest_interval_steps: int
     limited_by: str
@@ -70,7 +70,7 @@ class Forecast:
     egress_dollars_per_hour: float
     steps_per_learner: int | None
     total_bytes: int | None
-    """Over all learners and both ways, with the first upload."""
+    """The bytes of all learners in both directions, with the first upload."""
     total_egress_dollars: float | None
     warnings: tuple[str, ...]
     total_batch_size: int
@@ -80,8 +80,9 @@ class Forecast:
 def gpu_state_bytes(recipe: Recipe, size: ModelSize, ranks: int, with_anchor: bool = True) -> int:
     sizes = Footprint(size.trainable, size.frozen_bytes, 0, ranks, recipe.optimizer)
     sharded = recipe.train.shard != "ddp" and recipe.tuning.method != "qlora"
-    with_anchor = with_anchor and recipe.train.anchor != "cpu"
-    return int(sizes.state_bytes(sharded) + with_anchor * sizes.anchor_bytes(sharded))
+    if with_anchor and recipe.train.anchor != "cpu":
+        return int(sizes.state_bytes(sharded) + sizes.anchor_bytes(sharded))
+    return int(sizes.state_bytes(sharded))
 
 
 def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting) -> Forecast:
@@ -95,11 +96,14 @@ def forecast(recipe: Recipe, size: ModelSize, rows: int | None, setting: Setting
         step *= batch.growth
     steps = recipe.run_rows(rows or 0, size.tokens_per_row) / batch.rows
     merging = (learners + 2) * values / _MERGED_VALUES_PER_SECOND
-    merging += (recipe.is_isotropic and learners > 1) * values / _EQUALIZED_VALUES_PER_SECOND
+    if recipe.is_isotropic and learners > 1:
+        merging += values / _EQUALIZED_VALUES_PER_SECOND
     timing = pacing.Timing(step, 1 / link, merging / setting.head_cores / step)
     interval, codec = pacing.choose(recipe, [fragment] * count, steps, timing)
-    up, down = (wire_size(it, values) for it in (codec, sync.down_codec(codec)))
-    last_up, last_down = (encoded_size(finer(it), values) for it in (codec, sync.down_codec(codec)))
+    up, down = (wire_size(name, values) for name in (codec, sync.down_codec(codec)))
+    last_up, last_down = (
+        encoded_size(finer(name), values) for name in (codec, sync.down_codec(codec))
+    )
     pipeline = pacing.pipeline(sync, count, interval, timing)
     seconds = {
         # A fragment's next push waits for its broadcast, and both for a step boundary.

@@ -50,36 +50,36 @@ def show_plan(
     print(json.dumps(vars(found), indent=2) if as_json else describe(found, setting))
 
 
-def describe(it: Forecast, setting: Setting) -> str:
-    plain = it.gpu_memory_bytes_without_checkpointing
+def describe(found: Forecast, setting: Setting) -> str:
+    card = f"take a card of {decimal(int(found.gpu_memory_bytes / CAP))} or more"
+    if (plain := found.gpu_memory_bytes_without_checkpointing) > found.gpu_memory_bytes:
+        card += f", or of {decimal(int(plain / CAP))} to do without checkpointing"
+    state, with_row = decimal(found.gpu_state_bytes), decimal(found.gpu_memory_bytes)
+    up, down = decimal(found.bytes_up_per_sync), decimal(found.bytes_down_per_sync)
+    memory, disk = decimal(found.head_memory_bytes), decimal(found.head_disk_bytes)
     facts = {
-        "trainable": f"{it.trainable_params:,} parameters",
-        "head": f"{decimal(it.head_memory_bytes)} of memory, {decimal(it.head_disk_bytes)} of disk",
-        "each GPU": (
-            f"{decimal(it.gpu_state_bytes)} of state, {decimal(it.gpu_memory_bytes)} with one row: "
-            f"take a card of {decimal(int(it.gpu_memory_bytes / CAP))} or more"
-            + f", or of {decimal(int(plain / CAP))} to do without checkpointing"
-            * (plain > it.gpu_memory_bytes)
-        ),
+        "trainable": f"{found.trainable_params:,} parameters",
+        "head": f"{memory} of memory, {disk} of disk",
+        "each GPU": f"{state} of state, {with_row} with one row: {card}",
         "each sync": (
-            f"{decimal(it.bytes_up_per_sync)} up and {decimal(it.bytes_down_per_sync)} down for "
-            f"each learner, in {it.codec}, with the {it.merge} merge"
+            f"{up} up and {down} down for each learner, in {found.codec}, with the "
+            f"{found.merge} merge"
         ),
         "interval": (
-            f"{it.interval_steps} steps; {it.shortest_interval_steps} at the shortest, because of "
-            f"{it.limited_by}"
+            f"{found.interval_steps} steps; {found.shortest_interval_steps} at the shortest, "
+            f"because of {found.limited_by}"
         ),
-        "egress": f"${it.egress_dollars_per_hour:,.2f} an hour",
+        "egress": f"${found.egress_dollars_per_hour:,.2f} an hour",
+        "batch": f"{found.total_batch_size:,} rows in a step of the whole fleet",
     }
-    facts["batch"] = f"{it.total_batch_size:,} rows in a step of the whole fleet"
-    if it.total_bytes is not None:
+    if found.total_bytes is not None:
         facts["whole run"] = (
-            f"{it.steps_per_learner:,} steps, {decimal(it.total_bytes)}, "
-            f"${it.total_egress_dollars:,.2f} of egress"
+            f"{found.steps_per_learner:,} steps, {decimal(found.total_bytes)}, "
+            f"${found.total_egress_dollars:,.2f} of egress"
         )
     facts["assuming"] = (
         f"{setting.learners} learners, steps of {setting.step_seconds:.3g} s, "
         f"{setting.link * 8e-6:,g} Mbit/s, ${setting.egress_price:g} a GB"
     )
-    lines = [*facts.items(), *(("warning", text) for text in it.warnings)]
+    lines = [*facts.items(), *(("warning", text) for text in found.warnings)]
     return "\n".join(f"{label:<10} {text}" for label, text in lines)

@@ -117,9 +117,9 @@ def extend(
 ) -> None:
     """Raise the budget, even of a finished run. The learning rate follows the new progress."""
     counts = max_tokens, max_rounds, max_steps
-    if not all(0 < it < 2**62 for it in (epochs, *counts) if it is not None):
+    if not all(0 < total < 2**62 for total in (epochs, *counts) if total is not None):
         raise SkerryError("A budget must be a positive number.")
-    tokens, rounds, steps = (None if it is None else int(it) for it in counts)
+    tokens, rounds, steps = (None if count is None else int(count) for count in counts)
     order = Order(Action.EXTEND, "", epochs, tokens, rounds, steps)
     print(f"Extended at global step {_give(run, order)}.")
 

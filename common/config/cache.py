@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 
 
 def state_folder() -> Path:
-    """For the records of launches and exports, which are never pruned."""
+    """The folder for the records of launches and exports, which are never pruned."""
     default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "skerry"
     return Path(os.environ.get("SKERRY_STATE") or default).absolute()
 
@@ -30,12 +30,15 @@ def touch(entry: Path) -> None:
 def prune(days: float = UNUSED_DAYS) -> int:
     """Removes the entries that nothing has used for so long. Returns their bytes."""
     limit, freed = time.time() - 86400 * days, 0
-    for entry in (it for kind in _KINDS for it in cache_folder().glob(f"{kind}/*")):
+    for entry in (path for kind in _KINDS for path in cache_folder().glob(f"{kind}/*")):
         with contextlib.suppress(OSError):
             if entry.stat().st_mtime > limit:
                 continue
-            files = [it.stat() for it in (entry, *entry.rglob("*")) if it.is_file()]
-            if all(max(it.st_atime, it.st_mtime) <= limit for it in files):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-                freed += sum(it.st_size for it in files)
+            files = [path.stat() for path in (entry, *entry.rglob("*")) if path.is_file()]
+            if all(max(file.st_atime, file.st_mtime) <= limit for file in files):
+                if entry.is_dir():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
+                freed += sum(file.st_size for file in files)
     return freed

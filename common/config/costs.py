@@ -12,7 +12,7 @@ from .run_dir import RunDir
 
 @dataclass
 class Costs:
-    """In dollars."""
+    """A run's costs so far, in dollars."""
 
     machines: float = 0.0
     egress: float = 0.0

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _PROBE = ".skerry-probe"
 _UNFINISHED = ".skerry-unfinished"
-"""It is in a bucket during an upload, so that one which was cut off is known, and replaced."""
+"""A marker that lies in a bucket during an upload, so that a broken upload may be replaced."""
 # Weights of another kind would be loaded in place of the new ones. Other files stay.
 _REPLACED = "adapter_*", "model*.safetensors*", "config.json", "model_index.json", "pytorch_lora_*"
 
@@ -55,7 +55,7 @@ def require_usable(out: str) -> None:
     """Refuse now what an export would refuse at the end of a long run. It writes no model."""
     if "://" not in out:
         if (path := Path(out).expanduser()).exists():
-            names = [it.name for it in path.iterdir()] if path.is_dir() else ["-"]
+            names = [child.name for child in path.iterdir()] if path.is_dir() else ["-"]
             _require_replaceable(out, names)
     elif out.startswith("hf://"):
         with _writing(out):
@@ -96,7 +96,7 @@ def _writing(out: str) -> Iterator[None]:
 
 
 def _require_replaceable(out: str, names: list[str]) -> None:
-    if not {RUN_FILE, _UNFINISHED} & {*names} and any(not it.startswith(".") for it in names):
+    if not {RUN_FILE, _UNFINISHED} & {*names} and any(not name.startswith(".") for name in names):
         raise SkerryError(f"{out} exists, and is not an earlier export. Name another folder.")
 
 
@@ -113,7 +113,7 @@ def _repository(out: str) -> tuple[Any, str]:
             raise
         raise SkerryError(f"Cannot write to {out}: HF_TOKEN may not write there.") from None
     found = api.model_info(name)
-    names = [it.rfilename for it in found.siblings or () if it.rfilename != "README.md"]
+    names = [file.rfilename for file in found.siblings or () if file.rfilename != "README.md"]
     _require_replaceable(out, names)
     if not found.private:
         log.warning("WARNING: %s is a PUBLIC repository. Anyone can download the model.", out)
@@ -122,7 +122,7 @@ def _repository(out: str) -> tuple[Any, str]:
 
 def _to_hub(stage: Path, out: str) -> None:
     api, name = _repository(out)
-    replaced = [*_REPLACED, *(f"{it.name}/*" for it in stage.iterdir() if it.is_dir())]
+    replaced = [*_REPLACED, *(f"{path.name}/*" for path in stage.iterdir() if path.is_dir())]
     api.upload_folder(repo_id=name, folder_path=stage, delete_patterns=replaced)
 
 
@@ -132,7 +132,7 @@ def _make_folder(system: Any, out: str, path: str) -> None:
 
 
 def has_folders(url: str) -> bool:
-    """A bucket needs none, and to make one there would also make a bucket that is mistyped."""
+    """Whether folders must be made there. In a bucket that would also create a mistyped bucket."""
     return url.partition("://")[0] not in ("s3", "s3a", "gs", "gcs", "abfs", "az", "memory")
 
 
@@ -148,15 +148,15 @@ def _bucket(out: str) -> tuple[Any, str]:
     system, root = _folder(out)
     with contextlib.suppress(FileNotFoundError):
         # A console makes a folder as an empty object, which is listed inside itself.
-        inside = (it for it in system.ls(root, detail=False) if it.rstrip("/") != root)
-        _require_replaceable(out, [Path(it).name for it in inside])
+        inside = (path for path in system.ls(root, detail=False) if path.rstrip("/") != root)
+        _require_replaceable(out, [Path(path).name for path in inside])
     return system, root
 
 
 def _to_bucket(stage: Path, out: str) -> None:
     system, root = _bucket(out)
     system.pipe_file(f"{root}/{_UNFINISHED}", b"")
-    old = {Path(it).name for pattern in _REPLACED for it in system.glob(f"{root}/{pattern}")}
+    old = {Path(path).name for pattern in _REPLACED for path in system.glob(f"{root}/{pattern}")}
     for file in sorted(stage.rglob("*")):
         target = f"{root}/{file.relative_to(stage)}"
         if file.is_file():

@@ -48,12 +48,12 @@ def names_in(folder: Path) -> Iterator[str]:
     """Follows links, and enters each folder once."""
     seen = set()
     for parent, children, files in os.walk(folder, onerror=_refuse, followlinks=True):
-        children.sort(key=lambda it: (os.path.islink(os.path.join(parent, it)), it))
+        children.sort(key=lambda child: (os.path.islink(os.path.join(parent, child)), child))
         if (real := os.path.realpath(parent)) in seen:
             children.clear()
             continue
         seen.add(real)
-        yield from (os.path.relpath(os.path.join(parent, it), folder) for it in files)
+        yield from (os.path.relpath(os.path.join(parent, file), folder) for file in files)
 
 
 def _refuse(error: OSError) -> None:
@@ -68,8 +68,8 @@ def is_hidden(name: str) -> bool:
 def choose(folder: str, names: list[str], split: str | None) -> tuple[list[str], Skipped]:
     """`split` is set where the user chose one."""
     skipped: Skipped = {}
-    shown = sorted(it for it in names if not is_hidden(it))
-    has_tables = any(format_of(it) not in (None, "text") for it in shown)
+    shown = sorted(name for name in names if not is_hidden(name))
+    has_tables = any(format_of(name) not in (None, "text") for name in shown)
     for name in shown:
         last = PurePosixPath(name).name
         if not format_of(name):
@@ -78,7 +78,7 @@ def choose(folder: str, names: list[str], split: str | None) -> tuple[list[str],
             has_tables and _PERHAPS_ABOUT_THE_DATA.fullmatch(last)
         ):
             skipped[name] = "by its name, not data"
-    if not (found := [it for it in shown if it not in skipped]):
+    if not (found := [name for name in shown if name not in skipped]):
         raise SkerryError(f"{folder} holds no data files ({', '.join(FORMATS)}).")
     if not (chosen := _of_split(found, split)):
         raise SkerryError(f"{folder} has no files of the split {split!r}: {', '.join(found[:5])}")
@@ -89,7 +89,7 @@ def choose(folder: str, names: list[str], split: str | None) -> tuple[list[str],
 def _of_split(names: list[str], split: str | None) -> list[str]:
     def named(splits: tuple[str, ...], pattern: str) -> list[str]:
         word = re.compile(pattern.format(f"({'|'.join(map(re.escape, splits))})(ing)?"), re.I)
-        return [it for it in names if word.search(it)]
+        return [name for name in names if word.search(name)]
 
     anywhere = "(?<![a-z]){}(?![a-z])"
     # Beside files of no split, a word in the middle of a name is part of a topic.
@@ -101,4 +101,4 @@ def _of_split(names: list[str], split: str | None) -> list[str]:
     if training and (split or named(HELD_OUT, pattern)):
         return training
     held_out = set(named(HELD_OUT, r"(^|/){}([\d_-]|of)*(\.|/)"))
-    return [it for it in names if it not in held_out] or names
+    return [name for name in names if name not in held_out] or names

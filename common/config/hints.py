@@ -70,8 +70,10 @@ def hint(given: str, known: Sequence[str]) -> str:
         return f"Did you mean {_BY_FOREIGN_NAME[name]}?"
 
     def likeness(key: str) -> tuple[bool, float]:
-        pairs = (given, key), (name, key.rpartition(".")[2])
-        return name == pairs[1][1], sum(difflib.SequenceMatcher(None, *it).ratio() for it in pairs)
+        """A key of the same name in another section comes first."""
+        own_name = key.rpartition(".")[2]
+        of_keys = difflib.SequenceMatcher(None, given, key).ratio()
+        return name == own_name, of_keys + difflib.SequenceMatcher(None, name, own_name).ratio()
 
     sections = sorted({key.split(".")[0] for key in known})
     return f"Did you mean {max([*known, *sections], key=likeness)}?"

@@ -57,7 +57,9 @@ def data_files(
         return [path / name for name in names], skipped
     if path.exists() or not re.search(r"[*?[]", location):
         return [path], {}
-    matches = sorted(it for it in glob.glob(location, recursive=True) if os.path.isfile(it))
+    matches = sorted(
+        match for match in glob.glob(location, recursive=True) if os.path.isfile(match)
+    )
     if not matches:
         raise SkerryError(f"No file matches {location}.")
     return [Path(match) for match in matches], {}
@@ -69,7 +71,7 @@ def of_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[
         return folders.choose(folder, names, split)
     if not (found := media.of_folder(folder, names, split)):
         raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
-    others = sorted(it for it in set(names).difference(found) if not folders.is_hidden(it))
+    others = sorted(name for name in set(names).difference(found) if not folders.is_hidden(name))
     return found, dict.fromkeys(others, f"not a picture or caption of the split {split or 'train'}")
 
 
@@ -123,7 +125,9 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
         if not path.exists():
             folder.mkdir(exist_ok=True)
             # A picture that is a file of the Hub's cache would reach no learner.
-            if any(type(it).__name__ in ("Image", "Video") for it in rows.features.values()):
+            if any(
+                type(feature).__name__ in ("Image", "Video") for feature in rows.features.values()
+            ):
                 rows = rows.with_format("arrow").map(
                     datasets.table.embed_table_storage, batched=True
                 )
@@ -147,7 +151,7 @@ def _from_bucket(url: str, split: str | None, choose: Chooser) -> tuple[list[Pat
     except SkerryError:
         raise
     except Exception as error:  # Each cloud's SDK has failures of its own.
-        known = [Path(it) for it in json.loads(listing.read_text())] if listing.exists() else []
+        known = [Path(name) for name in json.loads(listing.read_text())] if listing.exists() else []
         if not known or not all(file.exists() for file in known):
             raise kind_of(error)(
                 f"Cannot read {url}: {type(error).__name__}: {first_line(error)}"
@@ -162,7 +166,7 @@ def _remote_files(
     system: Any, path: str, url: str, split: str | None, choose: Chooser
 ) -> tuple[list[str], Skipped]:
     if "*" in path:
-        if matches := sorted(it for it in system.glob(path) if system.isfile(it)):
+        if matches := sorted(match for match in system.glob(path) if system.isfile(match)):
             return matches, {}
         raise SkerryError(f"No file matches {url}.")
     if format_of(path.partition("?")[0]) or not system.isdir(path):

@@ -20,7 +20,10 @@ def suffix(name: str) -> str:
 
 
 def is_media(name: str) -> bool:
-    """Includes HEIC, so that such a file is refused by name and not skipped."""
+    """Whether the file is a picture or a clip.
+
+    HEIC counts, so that it is refused and not skipped.
+    """
     return suffix(name) in PICTURES | CLIPS | _UNREADABLE
 
 
@@ -30,8 +33,10 @@ def is_metadata(name: str) -> bool:
 
 def of_folder(folder: str, names: list[str], split: str | None) -> list[str]:
     """The folder's pictures, clips and captions; of one split, if each has a subfolder."""
-    shown = (it for it in names if not any(p.startswith((".", "__")) for p in it.split("/")))
-    found = sorted(it for it in shown if is_media(it) or is_metadata(it) or suffix(it) in CAPTIONS)
+    shown = (name for name in names if not any(p.startswith((".", "__")) for p in name.split("/")))
+    found = sorted(
+        name for name in shown if is_media(name) or is_metadata(name) or suffix(name) in CAPTIONS
+    )
     tops = {name.partition("/")[0].lower() for name in found if "/" in name}
     wanted = split or ("train" if "train" in tops and tops.intersection(HELD_OUT) else None)
     if wanted and (wanted.lower() in tops or wanted != "train"):

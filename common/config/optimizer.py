@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class InnerOptimizer:
     state_bytes: int
-    """For each parameter."""
+    """The optimizer's bytes for each parameter."""
     cold_steps: int
     """Steps over which a late joiner ramps its rate up, while its state is still empty."""
     is_isotropic: bool = False
-    """Whether its steps have equal singular values, so that the outer step need not make them."""
+    """Whether a step's singular values are equal already, so that the merge need not make them."""
 
 
 ADAMW = InnerOptimizer(state_bytes=8, cold_steps=8)

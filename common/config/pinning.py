@@ -38,7 +38,10 @@ AnyRun = TypeVar("AnyRun", bound=Run)
 
 
 def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool = True) -> Run:
-    """Pinning a local model reads all of its weights, and only a real run needs that."""
+    """Pins the recipe's files.
+
+    Without `with_model` it skips a local model, which is slow to hash.
+    """
     with _reading():
         found, skipped = _inputs(recipe, with_model, with_remote=True)
         listed = dict(itertools.islice(skipped.items(), _SKIPPED_LISTED))
@@ -47,8 +50,10 @@ def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool
 
 def with_data_of(run: Run, recipe: Recipe) -> Run:
     """The run's model with another recipe's data, for scoring."""
-    own = tuple(it for it in run.files if it.role not in _OF_DATA)
-    files = own + tuple(it for it in new_run(run.kind, recipe, False).files if it.role in _OF_DATA)
+    own = tuple(file for file in run.files if file.role not in _OF_DATA)
+    files = own + tuple(
+        file for file in new_run(run.kind, recipe, False).files if file.role in _OF_DATA
+    )
     changed = run.recipe.model_copy(update={"data": recipe.data})
     return dataclasses.replace(run, recipe=changed, files=files)
 
@@ -87,7 +92,7 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
         elif role == "script":
             document |= {
                 "script": first,
-                "script_files": [f"{folder}/script/{it}" for it in own[1:]],
+                "script_files": [f"{folder}/script/{name}" for name in own[1:]],
             }
         elif role == "template":
             document["data"]["chat_template"] = first
@@ -175,16 +180,19 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs
 def _part_inputs(
     data: Data, choose: Chooser, with_remote: bool
 ) -> tuple[dict[Role, list[Path]], Skipped]:
-    """Held-out files are not trained on, even if they lie among the others."""
+    """Finds one source's files.
+
+    Held-out files are not trained on, even if they lie among the rest.
+    """
     rows, skipped = _data_inputs(data, choose, with_remote)
-    if data.path and (held_out := {it.resolve() for it in rows.get("eval", ())}):
-        others = [it for it in rows.get("data", ()) if it.resolve() not in held_out]
-        formats = {folders.format_of(it.name) for it in held_out}
+    if data.path and (held_out := {path.resolve() for path in rows.get("eval", ())}):
+        others = [path for path in rows.get("data", ()) if path.resolve() not in held_out]
+        formats = {folders.format_of(path.name) for path in held_out}
         if others:
             rows["data"] = others
         elif not data.eval_path and formats != {"json"}:  # One JSON object may hold splits.
             raise SkerryError(f"data.eval_split: {data.path} has no other split.")
-        own = {it for it in skipped if (Path(data.path) / it).resolve() in held_out}
+        own = {name for name in skipped if (Path(data.path) / name).resolve() in held_out}
         skipped = {name: reason for name, reason in skipped.items() if name not in own}
     return rows, skipped
 
@@ -204,7 +212,7 @@ def _data_inputs(
 
 
 def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
-    """The script comes first."""
+    """The script, and then the files that the patterns match."""
     if not Path(script).is_file():
         raise SkerryError(f"script: there is no file {script}. Its arguments go in script_args.")
     paths = [Path(script)]
@@ -214,7 +222,9 @@ def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
             raise SkerryError(f"script_files: no file matches {pattern}.")
         for match in map(Path, sorted(matches)):
             names = sorted(folders.names_in(match)) if match.is_dir() else [""]
-            paths += (match / it for it in names if not re.search(r"(^|/)(\.|__pycache__)", it))
+            paths += (
+                match / name for name in names if not re.search(r"(^|/)(\.|__pycache__)", name)
+            )
     if len(paths) > _MOST_SCRIPT_FILES:
         raise SkerryError(f"script_files names over {_MOST_SCRIPT_FILES:,} files. Name fewer.")
     return list(dict.fromkeys(paths))
@@ -222,8 +232,10 @@ def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
 
 def require_model_folder(folder: Path, marker: str | None) -> None:
     if not folder.is_dir():
-        beside = [it.name for it in folder.parent.glob("*") if it.is_dir()]
-        near = "".join(f" Did you mean {it}?" for it in get_close_matches(folder.name, beside, 1))
+        beside = [path.name for path in folder.parent.glob("*") if path.is_dir()]
+        near = "".join(
+            f" Did you mean {name}?" for name in get_close_matches(folder.name, beside, 1)
+        )
         raise SkerryError(f"model.name: there is no folder {folder}.{near}")
     if marker and not (folder / marker).is_file():
         hints = (hint for name, hint in _OTHER_FOLDERS.items() if (folder / name).is_file())

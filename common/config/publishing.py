@@ -17,7 +17,7 @@ RUN_FILE = "skerry.json"
 """The run behind an export."""
 
 _PRIVATE = "mirror", "task_options", "script_args", "script_requirements"
-"""They may hold anything."""
+"""The sections that are never published, since they may hold secrets."""
 _LEAST_SHARED = 3
 """Parts of a path that make a project's folder, as in /home/NAME."""
 
@@ -27,9 +27,12 @@ def publishable(recipe: Recipe) -> Recipe:
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: it if key in ("eval", "log") else cleaned(it) for key, it in value.items()}
+            return {
+                key: item if key in ("eval", "log") else cleaned(item)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [cleaned(it) for it in value]
+            return [cleaned(item) for item in value]
         if isinstance(value, str) and "://" in value:
             return PurePosixPath(urlsplit(value).path).name or "remote"
         is_path = isinstance(value, str) and value.startswith("/") and value.count("/") > 1
@@ -49,7 +52,7 @@ def write_record(record: Exported, folder: Path, home: Path | None) -> None:
         is_near = len(shared.parts) >= _LEAST_SHARED
         return os.path.relpath(file.path, shared) if is_near else file.name
 
-    files = tuple(dataclasses.replace(it, path=place(it)) for it in record.files)
+    files = tuple(dataclasses.replace(file, path=place(file)) for file in record.files)
     # A task class is built from its options.
     recipe = publishable(record.recipe).model_copy(
         update={"task_options": record.recipe.task_options}

@@ -205,7 +205,10 @@ class Recipe(Section):
         return 24 if self.sync.interval_steps == "auto" else self.sync.interval_steps
 
     def fragments(self, parameters: int) -> int:
-        """A learner answers `sync.pipeline` rounds in a step, so over 16 lengthen the interval."""
+        """The fragments of a model.
+
+        Over 16 lengthen the interval, so only a huge model gets more.
+        """
         count = self.sync.fragments
         if count == "auto":
             count = max(4, min(16, math.ceil(parameters / 64e6)), math.ceil(parameters / 192e6))
@@ -220,7 +223,10 @@ class Recipe(Section):
         return min(limits) if rows and limits else None
 
     def run_rows(self, rows: int, tokens_per_row: float) -> float:
-        """As `total_rows`, and within a budget of tokens too. An unknown argument is 0."""
+        """The rows of the whole run, within a budget of tokens too.
+
+        Pass 0 for what is not known.
+        """
         total = self.total_rows(rows) or math.inf
         if self.train.max_tokens and tokens_per_row and not self.kind.has_own_loop:
             total = min(total, self.train.max_tokens / tokens_per_row)

@@ -53,7 +53,7 @@ def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
     if node not in known:
         is_mapping = isinstance(node, yaml.MappingNode)
         parts = itertools.chain(*node.value) if is_mapping else node.value
-        known[node] = 1 + sum(_expanded_size(it, known) for it in parts)
+        known[node] = 1 + sum(_expanded_size(part, known) for part in parts)
     return known[node]
 
 
@@ -86,13 +86,17 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         folders = [Path.cwd(), path.parent] if key in overridden else [path.parent]
         _locate_in(document.get(section) if section else document, name, key, folders)
     if isinstance(data := document.get("data"), dict) and isinstance(data.get("mix"), list):
-        data["mix"] = [{"path": it} if isinstance(it, str) else it for it in data["mix"]]
-        folders = [Path.cwd()] * ("data.mix" in overridden) + [path.parent]
+        data["mix"] = [
+            {"path": entry} if isinstance(entry, str) else entry for entry in data["mix"]
+        ]
+        folders = [Path.cwd(), path.parent] if "data.mix" in overridden else [path.parent]
         for source, name in itertools.product(data["mix"], ("path", "eval_path")):
             _locate_in(source, name, f"data.{name}", folders)
     if isinstance(listed := document.get("script_requirements"), str) and listed.endswith(".txt"):
         folder = Path.cwd() if "script_requirements" in overridden else path.parent
-        lines = (re.sub(r"(^|\s)#.*", "", it).strip() for it in _read(folder / listed).splitlines())
+        lines = (
+            re.sub(r"(^|\s)#.*", "", line).strip() for line in _read(folder / listed).splitlines()
+        )
         document["script_requirements"] = list(filter(None, lines))
     if isinstance(mirror := document.get("mirror"), dict) and isinstance(mirror.get("url"), str):
         folder = Path.cwd() if "mirror.url" in overridden else path.parent
@@ -125,7 +129,9 @@ def _read(path: Path) -> str:
         raise SkerryError(f"{path} is not text in UTF-8. Save it as that.") from None
     # Editors, web pages and chat leave fences, tabs and no-break spaces, which YAML refuses.
     text = re.sub(r"(?m)^```.*", "", text)
-    return re.sub(r"(?m)(^|(?<=:))\s+", lambda it: it[0].expandtabs(4).replace("\xa0", " "), text)
+    return re.sub(
+        r"(?m)(^|(?<=:))\s+", lambda space: space[0].expandtabs(4).replace("\xa0", " "), text
+    )
 
 
 def _kind(path: Path) -> str:

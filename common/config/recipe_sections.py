@@ -192,12 +192,14 @@ class Data(Section):
             parts.append(self.model_copy(update=shared | own))
         if self.eval_path:
             parts.append(self.model_copy(update={"mix": ()}))
-        return {f"{index}/": it for index, it in enumerate(parts)}
+        return {f"{index}/": part for index, part in enumerate(parts)}
 
     @property
     def places(self) -> list[str]:
         """Every path, URL and Hub id that rows come from."""
-        return [it for part in self.parts.values() for it in (part.path, part.eval_path) if it]
+        return [
+            place for part in self.parts.values() for place in (part.path, part.eval_path) if place
+        ]
 
 
 class Train(Section):

@@ -50,7 +50,10 @@ class Vocabulary:
     """What a run changes about a language model's tokens."""
 
     markers: tuple[str, ...] = ()
-    """Of the chat template. They become special tokens, and their rows train."""
+    """The chat template's markers that are new.
+
+    They become special tokens, and their rows train.
+    """
     words: tuple[str, ...] = ()
     """`model.add_tokens`. They become ordinary tokens, and their rows train."""
     stops: tuple[str, ...] = ()
@@ -120,7 +123,10 @@ class Run:
         return dataclasses.replace(other, head=self.head)
 
     def without_mirror(self) -> "Run":
-        """For learners and exports, since the mirror holds secrets."""
+        """The run as learners and exports may see it.
+
+        The mirror holds secrets, so its URL is left out.
+        """
         return dataclasses.replace(self, recipe=self.recipe.model_copy(update={"mirror": Mirror()}))
 
     def content(self, role: str) -> list[str]:
@@ -132,7 +138,7 @@ class Exported(Run):
     """The content of an export's `skerry.json`."""
 
     revision: str | None = None
-    """The base model's."""
+    """The base model's commit on the Hub."""
     vocabulary: Vocabulary | None = None
     eval_rows: int = 0
 
@@ -162,9 +168,11 @@ def with_defaults_of(begun: Recipe, recipe: Recipe) -> Recipe:
 
 
 def _reading_of(recipe: Recipe) -> list[object]:
-    """Of a mix, all but where its files are."""
+    """The weights and columns of a mix's sources. Where their files lie may change."""
     places = {"path", "split", "subset", "revision", "eval_path", "eval_split"}
-    return [it.model_dump(exclude=places) for it in (recipe.data.mix if recipe.data else ())]
+    return [
+        source.model_dump(exclude=places) for source in (recipe.data.mix if recipe.data else ())
+    ]
 
 
 def _misfit(problem: str) -> SkerryError:

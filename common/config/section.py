@@ -24,7 +24,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """Accept `1e9`, which YAML reads as text."""
+    """Accepts `1e9`, which YAML reads as text."""
     try:
         return float(value) if isinstance(value, str) and "e" in value.lower() else value
     except ValueError:
@@ -57,7 +57,7 @@ def _requirement(text: str) -> str:
 
 
 def _word(value: Any) -> Any:
-    """YAML reads `--epochs, 3` as text and a number."""
+    """Makes text of a number, since YAML reads the 3 in `[--epochs, 3]` as one."""
     return str(value) if isinstance(value, int | float) else value
 
 
@@ -89,6 +89,6 @@ class Section(BaseModel):
     @model_serializer(mode="wrap")
     def _without_new_defaults(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         fields = type(self).model_fields
-        defaults = {it: fields[it].get_default(call_default_factory=True) for it in fields}
+        defaults = {key: fields[key].get_default(call_default_factory=True) for key in fields}
         unset = [key for key in self.SINCE_FORMAT_2 if getattr(self, key) == defaults[key]]
-        return {key: it for key, it in serialize(self).items() if key not in unset}
+        return {key: value for key, value in serialize(self).items() if key not in unset}

@@ -45,9 +45,9 @@ class TaskKind:
     title: str
     """What the model card calls a whole model of this kind."""
     implementation: str | None = None
-    """Its `TaskInterface`, as MODULE:CLASS in `learner/tasks`. None if the user owns the loop."""
+    """The task's class, as MODULE:CLASS in `learner/tasks`. None if the user owns the loop."""
     implementation_for_format_1: str | None = None
-    """For a run that began in format 1, if that needs another class."""
+    """The class for a run that began in format 1, if that needs one of its own."""
 
     adapter_lr: float = 2e-4
     full_lr: float = 2e-5

@@ -67,9 +67,11 @@ def plain_errors() -> Iterator[None]:
 
 
 def exit_when_signalled() -> None:
-    """A shutdown sends SIGTERM and SIGHUP, and the second must not cut the clean-up short."""
+    """Exits at SIGTERM or SIGHUP. A shutdown sends both, so the second one is ignored."""
     numbers = [
-        it for it in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(it) != signal.SIG_IGN
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN
     ]
 
     def stop(*_: object) -> None:

@@ -69,7 +69,9 @@ def wait_until_free(gpus: list[str], seconds: float = 60.0) -> None:
     cards = _query("gpu=index,uuid") if gpus else []
     own = {uuid for index, uuid, *_ in cards if index in gpus or uuid.startswith(tuple(gpus))}
     deadline = time.monotonic() + seconds
-    while own and (pids := [it[1] for it in _query("compute-apps=gpu_uuid,pid") if it[0] in own]):
+    while own and (
+        pids := [pid for uuid, pid, *_ in _query("compute-apps=gpu_uuid,pid") if uuid in own]
+    ):
         if time.monotonic() > deadline:
             log.warning("Process %s still holds a GPU. Starting anyway.", ", ".join(pids))
             return
@@ -87,6 +89,6 @@ def divide_hardware(gpus: list[str], cores: int, learners: int, nproc: int) -> l
     groups = [gpus[first : first + nproc] for first in range(0, len(gpus) - nproc + 1, nproc)]
     cards = [",".join(groups[index % len(groups)]) for index in range(learners)]
     return [
-        threads | {"CUDA_VISIBLE_DEVICES": it, SHARERS_VARIABLE: str(cards.count(it))}
-        for it in cards
+        threads | {"CUDA_VISIBLE_DEVICES": card, SHARERS_VARIABLE: str(cards.count(card))}
+        for card in cards
     ]

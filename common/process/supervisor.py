@@ -33,7 +33,7 @@ class Child:
     environment: Mapping[str, str]
     failure_file: Path
     log: Path | None
-    """Without one it shares this process's output and session."""
+    """The file for the child's output. With None, it shares this process's output and session."""
     _process: subprocess.Popen[bytes] | None = None
     _workers: set[psutil.Process] = field(default_factory=set)
 
@@ -70,7 +70,10 @@ class Child:
             self._process.terminate()
 
     def is_running(self) -> bool:
-        """Includes its workers: torchrun exits before them if Slurm has signalled it too."""
+        """Whether the child or a worker of it runs.
+
+        Under Slurm, torchrun may exit before its workers.
+        """
         if self.poll() is None:
             return True
         for worker in list(self._workers):
@@ -80,7 +83,7 @@ class Child:
         return False
 
     def kill(self) -> None:
-        """Also kills its workers, which torchrun starts in sessions of their own."""
+        """Kills the child and its workers, which torchrun starts in sessions of their own."""
         if self._process and self.poll() is None:
             self._process.kill()
             self._process.wait()

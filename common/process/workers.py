@@ -19,7 +19,7 @@ _JOBS_WITHOUT_WORKERS = 4
 
 
 def _start_worker() -> None:
-    """A worker that outlived its parent would hold that one's locks."""
+    """Ties the worker to its parent, whose locks it would otherwise go on holding."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     end_with_parent(signal.SIGKILL)
@@ -28,7 +28,11 @@ def _start_worker() -> None:
 def in_order(
     work: Callable[[_Job], _Result], jobs: Iterable[_Job], cores: int
 ) -> Iterator[_Result]:
-    """As `map`, errors included. A few jobs start no process, and many are never all in memory."""
+    """Maps `work` over the jobs in other processes, and keeps the order of results and errors.
+
+    The first few jobs run here, so that a small input starts no process. Jobs are read only a
+    little ahead.
+    """
     jobs, workers = iter(jobs), min(cores, _MOST_WORKERS)
     yield from map(work, itertools.islice(jobs, _JOBS_WITHOUT_WORKERS if workers > 1 else None))
     running: deque[Future[_Result]] = deque()
@@ -39,8 +43,8 @@ def in_order(
             except StopIteration:
                 break
             except Exception:
-                yield from (it.result() for it in running)  # An earlier job's error comes first.
+                yield from (job.result() for job in running)  # An earlier job's error comes first.
                 raise
             if len(running) > 2 * workers:
                 yield running.popleft().result()
-        yield from (it.result() for it in running)
+        yield from (job.result() for job in running)

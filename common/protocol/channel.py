@@ -38,7 +38,7 @@ class Channel:
         self.stub: Any = skerry_pb2_grpc.SyncerStub(self._channel)
 
     def close(self) -> None:
-        """Also ends every call in progress."""
+        """Closes the connection, which ends every call in progress."""
         self._channel.close()
 
     def explain(self, error: grpc.RpcError) -> SkerryError:
@@ -54,7 +54,7 @@ class Channel:
             )
         cause = details.rpartition(": ")[2] or error.code().name
         way = f", directly or through {self._proxy}" if self._proxy else ""
-        advice = " Many proxies let only port 443 through." * ("code 403" in cause)
+        advice = " Many proxies let only port 443 through." if "code 403" in cause else ""
         return RetryableError(f"Cannot reach the syncer at {self.address}{way}: {cause}.{advice}")
 
     @contextlib.contextmanager

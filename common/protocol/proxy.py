@@ -14,7 +14,7 @@ import time
 from .join import split_address
 
 _VARIABLES = "grpc_proxy", "https_proxy", "http_proxy"
-"""In the order in which gRPC reads them."""
+"""The variables that name a proxy, in the order in which gRPC reads them."""
 _direct: set[str] = set()
 
 
@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
 
 def variable_for(address: str) -> str | None:
     """The variable that names the proxy to use, if one is needed."""
-    variable = next((it for it in _VARIABLES if os.environ.get(it)), None)
+    variable = next((name for name in _VARIABLES if os.environ.get(name)), None)
     if variable is None or address in _direct or _answers(address, int(time.monotonic() / 10)):
         return None
     return variable

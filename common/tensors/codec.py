@@ -140,7 +140,7 @@ def _check_span(payload: Payload, offset: int, size: int) -> None:
 
 
 def _scratch() -> Floats:
-    """It starts on a cache line, so that no vector straddles two."""
+    """Returns work space for a kernel, aligned to a cache line so that no vector straddles two."""
     room = np.zeros(kernels.SCRATCH + 16, np.float32)
     return room[-room.ctypes.data % 64 // 4 :]
 
@@ -193,7 +193,7 @@ def accumulate(payload: Payload, target: Floats) -> None:
 
 
 def weighted_sum(pushes: Sequence[tuple[float, Payload]]) -> Floats:
-    """On all cores. Pushes that are in files are read one at a time."""
+    """Sums the weighted pushes on all cores. Pushes that are in files are read one at a time."""
     size = pushes[0][1].values
     if any(push.values != size for _, push in pushes):
         raise ValueError("the pushes of one round differ in size")
@@ -205,7 +205,9 @@ def weighted_sum(pushes: Sequence[tuple[float, Payload]]) -> Floats:
             kernels.accumulate(push.raw, start, len(part), np.float32(weight), part.ctypes.data)
 
     # The order of the sums, and so their bits, is the same either way.
-    for group in ([it] for it in pushes) if any(it.release for _, it in pushes) else [pushes]:
+    for group in (
+        ([push] for push in pushes) if any(push.release for _, push in pushes) else [pushes]
+    ):
         thread_pool.spread(functools.partial(run, group), range(0, size, _VALUES_PER_TASK // 8))
         if release := group[0][1].release:
             release()
@@ -245,7 +247,7 @@ def outer_step(
         raise ValueError("the pushes of one round differ in size")
     sources = np.array([push.raw[:2] for _, push in pushes], np.int64).reshape(-1, 2)
     weights = np.array([share for share, _ in pushes], np.float32)
-    master, velocity, published = (_address(it, size) for it in vars(state).values())
+    master, velocity, published = (_address(array, size) for array in vars(state).values())
     rates = np.float32(lr), np.float32(momentum)
 
     def run(start: int) -> None:

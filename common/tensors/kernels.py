@@ -30,10 +30,13 @@ HALF, QUARTER = BLOCK // 2, BLOCK // 4
 KEPT = 3
 """The values of a block that `sparse` sends."""
 TERNARY_GAIN = np.float32(1.2)
-"""On the mean of the kept values. Work then arrives sooner, and feedback takes the excess back."""
+"""The scale is this times the kept values' mean.
+
+Work then arrives sooner, and error feedback takes the excess back.
+"""
 TILE = 2048
 SCRATCH = TILE + BLOCK + TILE // 4
-"""In floats: a tile, a block of work space, and a byte for each value of the tile."""
+"""The floats in a scratch buffer: a tile, a block of work space, and a byte for each value."""
 _STRIDE, _AHEAD = 256, 1024
 """A learner's kernels take this many values at a time, and ask for those that lie so far ahead.
 
@@ -123,7 +126,10 @@ def _odd_code(value: np.float32, threshold: np.float32) -> int:
 
 @_kernel
 def _coarse(scale: np.float32) -> int:
-    """As bfloat16 with 3 bits of mantissa, which is enough for 2-bit codes, and compresses."""
+    """Rounds a scale to bfloat16 with 3 bits of mantissa.
+
+    That is enough for 2-bit codes, and compresses well.
+    """
     bits = min(int(np.float32(scale).view(np.uint32)) & 0x7FFFFFFF, 0x7F800000)
     return 0 if scale < SMALLEST else int((bits + 0x80000) >> 20 << 4)
 

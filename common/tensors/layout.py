@@ -124,7 +124,7 @@ def _strided(tensors: Sequence[TensorSpec], fragments: int) -> tuple[tuple[Piece
             outside.append(index)
     spread = _contiguous([tensors[index] for index in outside], fragments) if outside else ()
     for pieces, more in zip(result, spread, strict=False):
-        pieces += [Piece(outside[it.tensor], it.start, it.stop) for it in more]
+        pieces += [Piece(outside[piece.tensor], piece.start, piece.stop) for piece in more]
     return tuple(tuple(pieces) for pieces in result if pieces)
 
 

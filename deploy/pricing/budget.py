@@ -14,23 +14,42 @@ class Candidate:
     teraflops: float
     rent: float
     egress: float
-    """Both are dollars an hour."""
+    """This and the rent are in dollars an hour."""
+
+
+@dataclass(frozen=True)
+class _Fleet:
+    dollars: float = 0.0
+    teraflops: float = 0.0
+    members: tuple[Candidate, ...] = ()
+
+    def __add__(self, other: "_Fleet") -> "_Fleet":
+        return _Fleet(
+            self.dollars + other.dollars,
+            self.teraflops + other.teraflops,
+            self.members + other.members,
+        )
+
+    @property
+    def order(self) -> tuple[float, float, int]:
+        """The cheapest first. At one price, the fastest, and then the smallest."""
+        return round(self.dollars, 6), -self.teraflops, len(self.members)
 
 
 def choose(candidates: Sequence[Candidate], dollars: float, most: int) -> tuple[Candidate, ...]:
     """Up to `most` learners. Of fleets with equal compute it takes the cheapest."""
-    Fleet = tuple[float, float, tuple[Candidate, ...]]
 
-    def unbeaten(fleets: list[Fleet]) -> list[Fleet]:
-        kept: list[Fleet] = []
-        for fleet in sorted(fleets, key=lambda it: (round(it[0], 6), -it[1], len(it[2]))):
-            if fleet[0] <= dollars + 1e-9 and (not kept or fleet[1] > kept[-1][1]):
+    def unbeaten(fleets: list[_Fleet]) -> list[_Fleet]:
+        """The affordable fleets that are faster than every cheaper one."""
+        kept: list[_Fleet] = []
+        for fleet in sorted(fleets, key=lambda fleet: fleet.order):
+            is_faster = not kept or fleet.teraflops > kept[-1].teraflops
+            if is_faster and fleet.dollars <= dollars + 1e-9:
                 kept.append(fleet)
         return kept
 
-    singles = unbeaten([(it.rent + it.egress, it.teraflops, (it,)) for it in candidates])
-    fleets: list[Fleet] = [(0.0, 0.0, ())]
+    singles = unbeaten([_Fleet(one.rent + one.egress, one.teraflops, (one,)) for one in candidates])
+    fleets = [_Fleet()]
     for _ in range(most):
-        grown = [(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a in fleets for b in singles]
-        fleets = unbeaten(fleets + grown)
-    return fleets[-1][2] if fleets else ()
+        fleets = unbeaten(fleets + [fleet + single for fleet in fleets for single in singles])
+    return fleets[-1].members if fleets else ()

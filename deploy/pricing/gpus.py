@@ -60,8 +60,10 @@ class Machines:
         return GPUS.get(self.gpu.lower())
 
     def __str__(self) -> str:
-        shape = f"{self.nodes}x" * (self.nodes > 1) + f"{self.count}x{self.gpu}"
-        return f"{self.cloud}:" * bool(self.cloud) + shape + f"@{self.region}" * bool(self.region)
+        cloud = f"{self.cloud}:" if self.cloud else ""
+        nodes = f"{self.nodes}x" if self.nodes > 1 else ""
+        region = f"@{self.region}" if self.region else ""
+        return f"{cloud}{nodes}{self.count}x{self.gpu}{region}"
 
     def spread(self, per_node: int) -> "Machines":
         """Spreads over the fewest nodes with equal parts: 8 ranks go on nodes of 6 as 2 x 4."""
@@ -71,7 +73,7 @@ class Machines:
             raise SkerryError(
                 f"--gpu {self} needs {self.count} GPUs on a node that has {per_node}."
             )
-        count = max(it for it in range(1, per_node + 1) if self.count % it == 0)
+        count = max(divisor for divisor in range(1, per_node + 1) if self.count % divisor == 0)
         return Machines(self.cloud, self.count // count, count, self.gpu, self.region)
 
 

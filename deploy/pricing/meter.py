@@ -16,7 +16,7 @@ class Rates:
 
     learners: dict[str, float] = field(default_factory=dict)
     head: float = 0.0
-    """With the scheduler's own machine."""
+    """The head's price, with that of the scheduler's own machine."""
     egress: float = 0.0
 
     @property
@@ -37,7 +37,10 @@ class Meter:
         return limit is not None and self.costs.spent + self._rates.reserve >= limit
 
     def read(self, status: Status | None, now: float) -> None:
-        """With no status, the learners are taken to wait for the syncer."""
+        """Adds the time since the last reading.
+
+        With no status, the learners are taken to be waiting.
+        """
         costs, seen_at = self.costs, self._seen_at
         costs.machines += costs.machines_per_hour * (now - self._read_at) / 3600
         self._read_at = now

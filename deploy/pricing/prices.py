@@ -28,20 +28,25 @@ class Offer:
 
 
 def without_regions(offers: Sequence[Offer]) -> list[Offer]:
-    """At the median of the regions' prices, since a preempted learner may come back in any."""
+    """Joins the offers that differ only in region, at their median price.
+
+    A preempted learner may come back in any region.
+    """
     grouped: dict[Machines, list[float]] = {}
-    for it in offers:
-        grouped.setdefault(replace(it.machines, region=None), []).append(it.dollars_per_hour)
+    for offer in offers:
+        grouped.setdefault(replace(offer.machines, region=None), []).append(offer.dollars_per_hour)
     return [Offer(machines, statistics.median(found)) for machines, found in grouped.items()]
 
 
 def price_of(wanted: Machines, offers: Sequence[Offer]) -> float | None:
     """Dollars an hour for all its nodes, by the offers that are most like it."""
-    alike = [it for it in offers if it.machines.gpu.lower() == wanted.gpu.lower()]
-    alike = [it for it in alike if wanted.cloud in (None, it.machines.cloud)]
-    alike = [it for it in alike if it.machines.count == wanted.count] or alike
-    alike = [it for it in alike if wanted.region and it.machines.region == wanted.region] or alike
-    each = [it.dollars_per_hour / it.machines.count for it in alike]
+    alike = [offer for offer in offers if offer.machines.gpu.lower() == wanted.gpu.lower()]
+    alike = [offer for offer in alike if wanted.cloud in (None, offer.machines.cloud)]
+    alike = [offer for offer in alike if offer.machines.count == wanted.count] or alike
+    alike = [
+        offer for offer in alike if wanted.region and offer.machines.region == wanted.region
+    ] or alike
+    each = [offer.dollars_per_hour / offer.machines.count for offer in alike]
     return wanted.nodes * wanted.count * statistics.median(each) if each else None
 
 
@@ -78,7 +83,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
     for index, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
-            cells = [re.sub(r"\(.*\)|[^a-z]", "", it.lower()) for it in _cells(line, delimiter)]
+            cells = [re.sub(r"\(.*\)|[^a-z]", "", cell.lower()) for cell in _cells(line, delimiter)]
             columns = {
                 key: cells.index(found[0])
                 for key, names in _NAMES.items()

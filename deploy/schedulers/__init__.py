@@ -5,4 +5,6 @@ from .kubernetes import Kubernetes
 from .skypilot import SkyPilot
 from .slurm import Slurm
 
-SCHEDULERS: dict[str, Scheduler] = {it.name: it for it in (SkyPilot(), Slurm(), Kubernetes())}
+SCHEDULERS: dict[str, Scheduler] = {
+    scheduler.name: scheduler for scheduler in (SkyPilot(), Slurm(), Kubernetes())
+}

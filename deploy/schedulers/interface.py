@@ -27,9 +27,11 @@ class Scheduler(abc.ABC):
 
     def check(self, request: Request) -> None:
         """Refuses what this scheduler cannot do, before anything is written."""
-        for it in request.learners:
-            if it.cloud or it.region:
-                raise SkerryError(f"With --on {self.name}, --gpu names no cloud or region: {it}.")
+        for machines in request.learners:
+            if machines.cloud or machines.region:
+                raise SkerryError(
+                    f"With --on {self.name}, --gpu names no cloud or region: {machines}."
+                )
 
     @abc.abstractmethod
     def require_tools(self) -> None: ...
@@ -113,7 +115,8 @@ def ending_of(run: Launched, is_exported: bool) -> str:
         found = (
             f"The head of {run.name} has ended or vanished, and NO EXPORT is seen in {run.output}."
         )
-        found += bool(run.mirror or run.run_dir) * (
+    if not is_exported and (run.mirror or run.run_dir):
+        found += (
             f" `skerry launch --resume {name}` goes on, and `skerry export {name} --out DIR` "
             "fetches what there is."
         )

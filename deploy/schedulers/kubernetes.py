@@ -17,6 +17,7 @@ import yaml
 from skerry.common import documents
 from skerry.common.config import destinations
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.process.arguments import as_flags
 from skerry.common.protocol import credentials
 from skerry.common.protocol.join import Join, load_join
 from skerry.deploy import bundle
@@ -32,7 +33,10 @@ _REFUSED = re.compile("FailedCreate|ImagePullBackOff|InvalidImageName|CreateCont
 
 
 def _create(run: Launched, objects: list[Object], *flags: str) -> None:
-    """`apply` would copy each object into an annotation, which may hold only 256 kB."""
+    """Creates the objects.
+
+    `apply` would copy each into an annotation, which may hold only 256 kB.
+    """
     with tempfile.NamedTemporaryFile("w", dir=run.folder) as file:
         yaml.safe_dump_all(objects, file)
         file.flush()
@@ -49,7 +53,11 @@ def _job(run: Launched, name: str) -> Object:
 
 
 def _conditions(job: Object) -> set[str]:
-    return {it["type"] for it in job["status"].get("conditions", []) if it["status"] == "True"}
+    return {
+        condition["type"]
+        for condition in job["status"].get("conditions", [])
+        if condition["status"] == "True"
+    }
 
 
 def _trouble(run: Launched, name: str) -> str:
@@ -57,12 +65,20 @@ def _trouble(run: Launched, name: str) -> str:
     found, job = [], f"{run.id}-{name}"
     with contextlib.suppress(SkerryError):
         for pod in _get(run, "pods", f"--selector=job-name={job}").get("items", []):
-            found += [it for it in pod["status"].get("conditions", []) if it["status"] == "False"]
+            found += [
+                condition
+                for condition in pod["status"].get("conditions", [])
+                if condition["status"] == "False"
+            ]
             for container in pod["status"].get("containerStatuses", []):
                 found += container["state"].values()
         selector = f"--field-selector=involvedObject.name={job},type=Warning"
         found += _get(run, "events", selector).get("items", [])
-    worded = [f"{it.get('reason')}: {it['message'][-600:]}" for it in found if it.get("message")]
+    worded = [
+        f"{event.get('reason')}: {event['message'][-600:]}"
+        for event in found
+        if event.get("message")
+    ]
     return " ".join(" ".join(worded[-2:]).split())
 
 
@@ -88,8 +104,8 @@ class Kubernetes(Scheduler):
         with tempfile.TemporaryDirectory(dir=folder) as inputs:
             bundle.write_inputs(Path(inputs), request)
             objects = manifests.objects(request, Path(inputs), secret)
-        for it in objects if request.namespace else ():
-            it["metadata"]["namespace"] = request.namespace
+        for entry in objects if request.namespace else ():
+            entry["metadata"]["namespace"] = request.namespace
         text = yaml.safe_dump_all(objects, sort_keys=False)
         documents.replace_file(folder / _FILE, text.encode(), mode=0o600)
         secret.join(f"{request.id}-{HEAD}:{PORT}", admin=True).write(folder / "admin.json")
@@ -102,10 +118,10 @@ class Kubernetes(Scheduler):
         run.kubectl = f"--context={context['name']}", f"--namespace={namespace}"
         run.save()
         objects = list(yaml.safe_load_all((run.folder / _FILE).read_text()))
-        jobs = [it for it in objects if it["kind"] == "Job"]
+        jobs = [manifest for manifest in objects if manifest["kind"] == "Job"]
         # A Job is accepted even if its pods will not be.
-        _create(run, [manifests.pod_of(it) for it in jobs], "--dry-run=server")
-        _create(run, [it for it in objects if it not in jobs[1:]])
+        _create(run, [manifests.pod_of(job) for job in jobs], "--dry-run=server")
+        _create(run, [manifest for manifest in objects if manifest not in jobs[1:]])
         run.jobs[HEAD] = 0
         run.save()
         print("Waiting for the head, before any GPU is asked for.", flush=True)
@@ -114,12 +130,12 @@ class Kubernetes(Scheduler):
             raise SkerryError(f"The head is not ready in time. {_trouble(run, HEAD)}")
         owner = {"apiVersion": "batch/v1", "kind": "Job"}
         owner |= {key: head["metadata"][key] for key in ("name", "uid")}
-        for it in jobs[1:]:
-            it["metadata"]["ownerReferences"] = [owner]
+        for entry in jobs[1:]:
+            entry["metadata"]["ownerReferences"] = [owner]
         _create(run, jobs[1:])
         # A quota may allow each pod, and not all. A queue such as Kueue makes none for now.
-        for name, it in request.named_learners.items():
-            self._await(run, name, _PODS_SECONDS, "active", it.nodes)
+        for name, machines in request.named_learners.items():
+            self._await(run, name, _PODS_SECONDS, "active", machines.nodes)
 
     def _await(
         self, run: Launched, name: str, seconds: float, state: str, pods: int
@@ -155,7 +171,7 @@ class Kubernetes(Scheduler):
                 tunnel.terminate()
 
     def logs(self, run: Launched, job: str, follow: bool) -> None:
-        command = ["kubectl", *run.kubectl, "logs", f"job/{run.id}-{job}", *["--follow"] * follow]
+        command = ["kubectl", *run.kubectl, "logs", f"job/{run.id}-{job}", *as_flags(follow=follow)]
         with installed("kubectl"):
             if subprocess.run(command, check=False).returncode:
                 raise RetryableError(f"kubectl cannot show the log of the {job}.")

@@ -18,7 +18,7 @@ _ROLE_LABEL = "app.kubernetes.io/component"
 _MOST_INPUT_BYTES = 700_000
 _USER = 1000
 _ENDED_HEAD_SECONDS = 600
-"""Then its Job is deleted, and with it the learners' Jobs, which it owns."""
+"""How long the head's Job outlives its end. The learners' Jobs, which it owns, go with it."""
 _CORES_PER_GPU, _GB_PER_GPU = 2, 8
 
 
@@ -55,7 +55,7 @@ def _job(request: Request, role: str, pod: Object, **spec: Any) -> Object:
     security = dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], _USER)
     pod |= {
         "automountServiceAccountToken": False,
-        "imagePullSecrets": [{"name": it} for it in request.pull_secrets],
+        "imagePullSecrets": [{"name": secret} for secret in request.pull_secrets],
         "securityContext": security
         | {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
@@ -70,7 +70,7 @@ def _job(request: Request, role: str, pod: Object, **spec: Any) -> Object:
 
 
 def _probe(path: str, failures: int) -> Object:
-    """Over HTTP, since Kubernetes' own gRPC probe cannot use TLS."""
+    """A probe over HTTP, since Kubernetes' own gRPC probe cannot use TLS."""
     timing = {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures}
     return {"httpGet": {"path": path, "port": "http"}, **timing}
 
@@ -94,7 +94,7 @@ def _head(request: Request, items: list[Object]) -> list[Object]:
         "readinessProbe": _probe("/readyz", 1),
         "livenessProbe": _probe("/healthz", 30),
     }
-    listed = [{"name": name, **it} for name, it in volumes.items()]
+    listed = [{"name": name, **volume} for name, volume in volumes.items()]
     pod: Object = {"containers": [container], "volumes": listed}
     pod |= {"serviceAccountName": request.service_account} if request.service_account else {}
     storage = {"requests": {"storage": f"{request.head_disk_gb}Gi"}}
@@ -111,20 +111,24 @@ def _head(request: Request, items: list[Object]) -> list[Object]:
 
 
 def toleration(text: str) -> Object:
-    """Of a taint as `kubectl taint` writes it: KEY[=VALUE][:EFFECT]."""
+    """Tolerates a taint that is written as for `kubectl taint`: KEY[=VALUE][:EFFECT]."""
     taint, _, effect = text.partition(":")
     key, _, value = taint.partition("=")
     found = {"key": key, "operator": "Equal" if value else "Exists", "value": value}
-    return {name: it for name, it in (found | {"effect": effect}).items() if it}
+    return {name: part for name, part in (found | {"effect": effect}).items() if part}
 
 
 def _learner(request: Request, name: str) -> list[Object]:
-    it, job = request.named_learners[name], f"{request.id}-{name}"
+    machines, job = request.named_learners[name], f"{request.id}-{name}"
     # It outwaits a head that is pending, since the end of the head's Job ends it.
     arguments = request.node_arguments(name, "JOB_COMPLETION_INDEX", EXIT_RETRYABLE)
-    arguments += [f"--first-node={job}-0.{job}"] * (it.nodes > 1)
-    gpus = {"nvidia.com/gpu": str(it.gpus)} if it.gpus else {}
-    needs = {"cpu": str(_CORES_PER_GPU * it.count), "memory": f"{_GB_PER_GPU * it.count}Gi"}
+    if machines.nodes > 1:
+        arguments.append(f"--first-node={job}-0.{job}")
+    gpus = {"nvidia.com/gpu": str(machines.gpus)} if machines.gpus else {}
+    needs = {
+        "cpu": str(_CORES_PER_GPU * machines.count),
+        "memory": f"{_GB_PER_GPU * machines.count}Gi",
+    }
     mounts = {"shm": "/dev/shm", "scratch": "/scratch"}
     container = _container(request, "learner", arguments, "/scratch") | {
         "resources": {"requests": needs | gpus, "limits": gpus},
@@ -140,13 +144,15 @@ def _learner(request: Request, name: str) -> list[Object]:
             {"name": "scratch", "emptyDir": {}},
         ],
     }
-    counts = {"completionMode": "Indexed", "completions": it.nodes, "parallelism": it.nodes}
+    counts = {
+        "completionMode": "Indexed",
+        "completions": machines.nodes,
+        "parallelism": machines.nodes,
+    }
     names = {"clusterIP": "None", "publishNotReadyAddresses": True}
     service = _object(request, "Service", name, spec=names | {"selector": _labels(request, name)})
-    return [
-        *[service] * (it.nodes > 1),
-        _job(request, name, pod, backoffLimit=RESTARTS * it.nodes, **counts),
-    ]
+    manifest = _job(request, name, pod, backoffLimit=RESTARTS * machines.nodes, **counts)
+    return [service, manifest] if machines.nodes > 1 else [manifest]
 
 
 def pod_of(job: Object) -> Object:
@@ -180,5 +186,5 @@ def objects(request: Request, inputs: Path, secret: Credentials) -> list[Object]
         _object(request, "Secret", "learner-environment", stringData=shared),
         _object(request, "ConfigMap", "inputs", binaryData=data),
         *_head(request, items),
-        *(it for name in request.named_learners for it in _learner(request, name)),
+        *(manifest for name in request.named_learners for manifest in _learner(request, name)),
     ]

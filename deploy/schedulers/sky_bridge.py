@@ -16,7 +16,7 @@ from sky.jobs.utils import ManagedJobCodeGen
 from sky.utils import controller_utils, schemas
 
 _WITH_ROLES = "aws", "gcp", "azure"
-"""Their machines tear themselves down with an identity that the cloud gives them."""
+"""The clouds whose machines tear themselves down with an identity that the cloud gives them."""
 
 
 def _task(path: str, secrets: dict[str, str], first: str = "") -> Any:
@@ -46,16 +46,22 @@ def catalog() -> list[tuple[str, int, str, str, float]]:
         raise RuntimeError("it has no cloud to use. Run `sky check`.")
     found = sky.get(sky.client.sdk.list_accelerators(clouds=list(clouds), all_regions=True))
     return [
-        (it.cloud.lower(), int(it.accelerator_count), it.accelerator_name, it.region, it.spot_price)
+        (
+            offer.cloud.lower(),
+            int(offer.accelerator_count),
+            offer.accelerator_name,
+            offer.region,
+            offer.spot_price,
+        )
         for listed in found.values()
-        for it in listed
-        if it.accelerator_count >= 1 and (it.spot_price or 0) > 0
+        for offer in listed
+        if offer.accelerator_count >= 1 and (offer.spot_price or 0) > 0
     ]
 
 
 def lacking(wanted: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Those of these features that their clouds do not have. `enabled` is one too."""
-    enabled = [it.lower() for it in sky.get(sky.client.sdk.enabled_clouds())]
+    """Returns the pairs of a cloud and a feature that it lacks. `enabled` counts as a feature."""
+    enabled = [cloud.lower() for cloud in sky.get(sky.client.sdk.enabled_clouds())]
 
     def has(cloud: str, feature: str) -> bool:
         if feature == "enabled" or cloud not in enabled:
@@ -67,7 +73,7 @@ def lacking(wanted: list[tuple[str, str]]) -> list[tuple[str, str]]:
             return False
         return True
 
-    return [it for it in wanted if not has(*it)]
+    return [pair for pair in wanted if not has(*pair)]
 
 
 def launch_cluster(path: str, secrets: dict[str, str], cluster: str, idle_minutes: int) -> int:
@@ -99,13 +105,13 @@ def withheld(cloud: str) -> tuple[dict[str, Any], list[str]]:
     """Settings that keep credentials from a learner there, and the files that no setting holds."""
     schema, clouds = schemas.get_config_schema()["properties"], dict(sky.CLOUD_REGISTRY)
     chosen = sky.skypilot_config.get_nested((cloud, "remote_identity"), "LOCAL_CREDENTIALS")
-    kept = [cloud] * (cloud not in _WITH_ROLES or chosen != "LOCAL_CREDENTIALS")
+    kept = [] if cloud in _WITH_ROLES and chosen == "LOCAL_CREDENTIALS" else [cloud]
     config = {
         name: {"remote_identity": "NO_UPLOAD"}
         for name in clouds
         if "remote_identity" in schema.get(name, {}).get("properties", {}) and name not in kept
     }
-    others = sky.check.get_cloud_credential_file_mounts([clouds[it] for it in (*config, cloud)])
+    others = sky.check.get_cloud_credential_file_mounts([clouds[name] for name in (*config, cloud)])
     return config, sorted(others)
 
 
@@ -115,15 +121,17 @@ def launch_job(
     own, files = withheld(cloud)
     if files:
         print(f"SkyPilot sends these to {name}, whose set-up deletes them: {', '.join(files)}")
-    quoted = (f"~/{shlex.quote(it[2:])}" if it[:2] == "~/" else shlex.quote(it) for it in files)
-    task = _task(path, secrets, "".join(f"rm -rf {it}\n" for it in quoted))
+    quoted = (
+        f"~/{shlex.quote(file[2:])}" if file[:2] == "~/" else shlex.quote(file) for file in files
+    )
+    task = _task(path, secrets, "".join(f"rm -rf {path}\n" for path in quoted))
     with sky.skypilot_config.override_skypilot_config(config | own):
         return int(_await(sky.jobs.launch(task, name=name))[0][0])
 
 
 def guard_jobs(waiting: str, jobs: list[str]) -> None:
     """Has the controller cancel these jobs when the shell command `waiting` has succeeded."""
-    cancels = "".join(f"({ManagedJobCodeGen.cancel_managed_jobs(name=it)})\n" for it in jobs)
+    cancels = "".join(f"({ManagedJobCodeGen.cancel_managed_jobs(name=job)})\n" for job in jobs)
     script = shlex.quote(f"{waiting} || exit\n{cancels}")
     if (found := _controller()) is None:
         raise RuntimeError("its controller is not a machine that can be reached from here")

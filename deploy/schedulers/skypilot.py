@@ -106,33 +106,37 @@ def head_task(request: Request, folder: Path) -> dict[str, Any]:
 
 
 def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
-    it = request.named_learners[name]
+    machines = request.named_learners[name]
     needs = {
-        "infra": _infra(it),
+        "infra": _infra(machines),
         "use_spot": True,
         "disk_size": request.learner_disk_gb,
         "job_recovery": {"recover_on_exit_codes": [75], "max_restarts_on_errors": RESTARTS},
     }
-    if it.gpus:
-        needs["accelerators"] = f"{it.kind.name if it.kind else it.gpu}:{it.gpus}"
+    if machines.gpus:
+        needs["accelerators"] = (
+            f"{machines.kind.name if machines.kind else machines.gpu}:{machines.gpus}"
+        )
     if request.image:
         needs["image_id"] = request.image
-    elif it.cloud == "aws" and it.kind and it.kind.may_have_nvswitch:
+    elif machines.cloud == "aws" and machines.kind and machines.kind.may_have_nvswitch:
         # With this SkyPilot takes AWS's Deep Learning image, which has the fabric manager.
         needs["network_tier"] = "best"
-    more = " script" * bool(request.recipe.script_requirements)
+    more = " script" if request.recipe.script_requirements else ""
     # With a code of 0, a learner whose head is gone gets no other machine.
     arguments = request.node_arguments(name, "SKYPILOT_NODE_RANK", deserted_code=0)
-    arguments += [f"--notices={it.cloud}"] * (it.cloud in notices.CLOUDS)
+    if machines.cloud in notices.CLOUDS:
+        arguments.append(f"--notices={machines.cloud}")
     command = f"exec {_PYTHON} {shlex.join(arguments)}"
-    command += ' --first-node "$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"' * (it.nodes > 1)
+    if machines.nodes > 1:
+        command += ' --first-node "$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"'
     return {
         "name": f"{request.id}-{name}",
-        "num_nodes": it.nodes,
+        "num_nodes": machines.nodes,
         "resources": needs,
         "file_mounts": {"~/skerry/build": str(folder / "build")},
         "secrets": dict.fromkeys([JOIN_VARIABLE, *request.secrets.learners]),
-        "setup": f"bash ~/skerry/build/setup.sh {'auto' if it.gpus else 'cpu'}{more}\n",
+        "setup": f"bash ~/skerry/build/setup.sh {'auto' if machines.gpus else 'cpu'}{more}\n",
         "run": command + "\n",
     }
 
@@ -146,8 +150,8 @@ def _head_infra(request: Request) -> str:
 
 
 def usable(clouds: set[str]) -> set[str]:
-    """Those that can have a learner."""
-    wanted = [(it, feature) for it in clouds for feature in ("spot_instance", "autodown")]
+    """The clouds that can run a learner."""
+    wanted = [(cloud, feature) for cloud in clouds for feature in ("spot_instance", "autodown")]
     return clouds - {cloud for cloud, _ in _call("lacking", wanted)}
 
 
@@ -159,10 +163,10 @@ class SkyPilot(Scheduler):
             raise SkerryError(
                 "--output must be a bucket URL or hf://OWNER/NAME: the head's disk goes with it."
             )
-        for it in request.learners:
-            if it.cloud is None:
+        for machines in request.learners:
+            if machines.cloud is None:
                 raise SkerryError(
-                    f"--gpu {it} needs a cloud, as in aws:{it}. Or choose --on slurm."
+                    f"--gpu {machines} needs a cloud, as in aws:{machines}. Or choose --on slurm."
                 )
 
     def require_tools(self) -> None:
@@ -170,10 +174,12 @@ class SkyPilot(Scheduler):
 
     def require_features(self, request: Request) -> None:
         head = _head_infra(request).partition("/")[0].lower()
-        wanted = [(head, it) for it in ("enabled", "open_ports", "autodown")]
-        for it in request.learners:
-            features = ["enabled", "spot_instance", "autodown", *["multi-node"] * (it.nodes > 1)]
-            wanted += [(str(it.cloud), feature) for feature in features]
+        wanted = [(head, feature) for feature in ("enabled", "open_ports", "autodown")]
+        for machines in request.learners:
+            features = ["enabled", "spot_instance", "autodown"]
+            if machines.nodes > 1:
+                features.append("multi-node")
+            wanted += [(str(machines.cloud), feature) for feature in features]
         for cloud, feature in _call("lacking", wanted):
             raise SkerryError(f"{cloud} {_LACKS[feature]}")
 
@@ -201,16 +207,20 @@ class SkyPilot(Scheduler):
         join = documents.dump(secret.join(address)).decode()
         secrets = {**request.secrets.learners, JOIN_VARIABLE: join}
         config = _call("start_controller", _head_infra(request), _first_job(run), _IDLE_MINUTES)
-        for name, it in request.named_learners.items():
+        for name, machines in request.named_learners.items():
             task = str(run.folder / f"{name}.yaml")
             run.jobs[name] = _call(
-                "launch_job", task, secrets, f"{run.id}-{name}", it.cloud, config
+                "launch_job", task, secrets, f"{run.id}-{name}", machines.cloud, config
             )
             run.save()
         waiting = ["python3", "-c", _source("await_head.py"), address]
         waiting += [str(REFUSED_SECONDS), str(_SILENT_SECONDS)]
         try:
-            _call("guard_jobs", shlex.join(waiting), [f"{run.id}-{it}" for it in run.learners])
+            _call(
+                "guard_jobs",
+                shlex.join(waiting),
+                [f"{run.id}-{learner}" for learner in run.learners],
+            )
         except RetryableError as error:
             advice = "A learner that still waits for a machine at the end needs `skerry down`."
             log.warning("%s. %s", error, advice)
@@ -245,7 +255,7 @@ class SkyPilot(Scheduler):
         return str(_call("state", f"{run.id}-{HEAD}", run.jobs[HEAD])) if run.jobs else "gone"
 
     def outcome(self, run: Launched) -> bool | None:
-        """A head is gone both after its export and when someone has deleted it."""
+        """A head that is gone may have exported or been deleted, so the output is looked at too."""
         if (state := self._state(run)) == "running":
             return None
         return state == "succeeded" or destinations.is_exported(run.output, run.time)

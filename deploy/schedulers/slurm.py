@@ -71,16 +71,16 @@ def head_script(request: Request, folder: Path) -> str:
 
 def learner_script(request: Request, name: str) -> str:
     assert request.run_dir is not None
-    it = request.named_learners[name]
-    options = [f"--nodes={it.nodes}", "--ntasks-per-node=1"]
-    kind = "" if it.gpu.lower() == "gpu" else f"{it.gpu}:"
-    options += [f"--gres=gpu:{kind}{it.gpus}", "--cpus-per-gpu=4"] if it.gpus else []
+    machines = request.named_learners[name]
+    options = [f"--nodes={machines.nodes}", "--ntasks-per-node=1"]
+    kind = "" if machines.gpu.lower() == "gpu" else f"{machines.gpu}:"
+    options += [f"--gres=gpu:{kind}{machines.gpus}", "--cpus-per-gpu=4"] if machines.gpus else []
     # SLURM_NODEID counts the whole allocation, of which a step may have only a part.
     arguments = request.node_arguments(name, "SLURM_PROCID", _EXIT_DESERTED)
     command = shlex.join(
         [sys.executable, *arguments, f"--join={RunDir(request.run_dir).join_file}"]
     )
-    if it.nodes > 1:
+    if machines.nodes > 1:
         command += ' --first-node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"'
         command += ' --port="$((20000 + SLURM_JOB_ID % 10000))"'
     step = f"srun --kill-on-bad-exit=1 {command}"
@@ -114,8 +114,8 @@ class Slurm(Scheduler):
             raise SkerryError(f"Another Skerry process is running in {directory.path}.")
         # The nodes may not see this machine's own folders, and `skerry down` removes the run's.
         folder = directory.path / "slurm"
-        for it in (folder, directory.logs):
-            it.mkdir(parents=True, exist_ok=True)
+        for path in (folder, directory.logs):
+            path.mkdir(parents=True, exist_ok=True)
         self.write(request, folder)
         run.run_dir = str(directory.path)
         for name in (HEAD, *run.learners):
@@ -136,7 +136,8 @@ class Slurm(Scheduler):
         path = RunDir(Path(run.run_dir or run.folder)).logs / f"{job}.log"
         if not follow and not path.exists():
             raise RetryableError(f"The {job} of {run.name} has not started yet.")
-        subprocess.run(["tail", "-n", "+1", *["-F"] * follow, str(path)], check=False)
+        command = ["tail", "-F"] if follow else ["tail"]
+        subprocess.run([*command, "-n", "+1", str(path)], check=False)
 
     def _queued(self, run: Launched) -> dict[str, str]:
         lines = output_of(["squeue", "--noheader", f"--user={getpass.getuser()}", "--format=%i %j"])

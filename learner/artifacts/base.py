@@ -38,13 +38,13 @@ class Base:
     name: str
     revision: str | None
     trust_remote_code: bool
-    """It comes only from this machine's own command line."""
+    """Set only from this machine's own command line, and never by the syncer."""
     is_prefetched: bool = False
-    """If so the Hub is not asked, since each request would be slow to fail with no internet."""
+    """Whether to leave the Hub alone. With no internet, each request would be slow to fail."""
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     allows_missing_weights: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
-    """Of its config."""
+    """Values that replace those of the model's config."""
     adapter: Path | None = None
     """The folder of an adapter to go on from."""
 
@@ -77,7 +77,10 @@ class Base:
             )
 
     def model(self, kind: Any, **options: Any) -> Any:
-        """The report is asked of the base class, since Qwen Omni's own loader cannot pass it on."""
+        """Loads the weights, and checks the loader's report.
+
+        Qwen Omni's own class cannot return one.
+        """
         owner = transformers.PreTrainedModel
         stock = vars(owner)["from_pretrained"]
 
@@ -92,9 +95,9 @@ class Base:
             owner.from_pretrained = stock
 
     def require_whole(self, model: Any, report: dict[str, Any]) -> Any:
-        """The loaders fill a weight that is missing with random values, and go on."""
-        missing, extra = (sorted(report[it]) for it in ("missing_keys", "unexpected_keys"))
-        if misshapen := sorted(it[0] for it in report["mismatched_keys"]):
+        """Refuses a model with missing weights, which the loaders would fill with random values."""
+        missing, extra = (sorted(report[key]) for key in ("missing_keys", "unexpected_keys"))
+        if misshapen := sorted(mismatch[0] for mismatch in report["mismatched_keys"]):
             raise SkerryError(
                 f"The weights of {self.name} do not fit its config: {misshapen[0]} has another "
                 "shape."
@@ -121,8 +124,10 @@ class Base:
         tokenizer, added = self.stock_tokenizer(), self.vocabulary
         known = tokenizer.get_vocab() if added.markers or added.words else {}
         for tokens, special in ((added.markers, True), (added.words, False)):
-            new = [it for it in tokens if it not in known]
-            made = [transformers.AddedToken(it, special=special, normalized=False) for it in new]
+            new = [token for token in tokens if token not in known]
+            made = [
+                transformers.AddedToken(token, special=special, normalized=False) for token in new
+            ]
             tokenizer.add_tokens(made, special_tokens=special)
         return tokenizer
 
@@ -142,7 +147,10 @@ class Base:
         return config
 
     def _overridden(self, config: Any) -> Any:
-        """A key that only the language model's config has goes there."""
+        """The config with the overrides.
+
+        A key that only the language model's config has goes there.
+        """
         values, text = config.to_dict(), config.get_text_config()
         inner = next((values[key] for key in values if getattr(config, key, None) is text), values)
         for key, value in self.overrides.items():
@@ -155,7 +163,9 @@ class Base:
             elif key in values or key in inner:
                 (values if key in values else inner)[key] = value
             else:
-                near = "".join(f" Did you mean {it}?" for it in get_close_matches(key, inner, 1))
+                near = "".join(
+                    f" Did you mean {name}?" for name in get_close_matches(key, inner, 1)
+                )
                 raise SkerryError(f"model.config: the config of {self.name} has no {key}.{near}")
         try:
             return type(config).from_dict(values)
@@ -166,7 +176,9 @@ class Base:
         """The folder with the model's files. A Hub model is downloaded first."""
         if self.revision is None:
             return Path(self.name)
-        folder = self._download([it for it in MODEL_FILES if weights or it != "*.safetensors"])
+        folder = self._download(
+            [pattern for pattern in MODEL_FILES if weights or pattern != "*.safetensors"]
+        )
         if weights and not any(folder.glob("*.safetensors")):
             self._download(["pytorch_model*.bin"])
         return folder
@@ -228,7 +240,7 @@ def loading(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, safetensors.SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise _needs_trust(name) from None
-        for path in (it for pattern in MODEL_FILES for it in Path(name).rglob(pattern)):
+        for path in (path for pattern in MODEL_FILES for path in Path(name).rglob(pattern)):
             with path.open("rb") as file:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     raise lfs_refusal(path) from None

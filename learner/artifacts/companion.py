@@ -38,14 +38,18 @@ class Manifest:
 
 
 def saved_keys(model: Any) -> dict[str, str]:
-    """Reads no values, so that a sharded model needs no other rank. A tied weight appears once."""
+    """Maps the keys of the saved file to tensors' names.
+
+    It reads no values, so needs no other rank.
+    """
     tensors = dict(model.named_parameters())
     for prefix, module in model.named_modules():
         own = module.named_buffers(prefix, recurse=False)
         skipped = module._non_persistent_buffers_set
-        tensors |= {name: it for name, it in own if name.rpartition(".")[2] not in skipped}
+        tensors |= {name: buffer for name, buffer in own if name.rpartition(".")[2] not in skipped}
     blanks = {
-        plain_name(name): torch.empty(it.shape, device="meta") for name, it in tensors.items()
+        plain_name(name): torch.empty(tensor.shape, device="meta")
+        for name, tensor in tensors.items()
     }
     names = {id(blank): name for name, blank in blanks.items()}
     if _is_adapter(model):
@@ -62,7 +66,7 @@ def _is_adapter(model: Any) -> bool:
 
 
 def pack(model: Any, tokenizer: Any) -> bytes:
-    """Empty for a model of neither library."""
+    """Returns the archive, which is empty for a model of neither transformers nor peft."""
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return b""
     archive = io.BytesIO()
@@ -83,7 +87,7 @@ def pack(model: Any, tokenizer: Any) -> bytes:
 def _write(model: Any, tokenizer: Any, folder: Path) -> None:
     is_adapter, keys = _is_adapter(model), saved_keys(model)
     inner = model.get_base_model() if is_adapter else model
-    kind = next(it for it in type(inner).__mro__ if not it.__name__.startswith("FSDP"))
+    kind = next(base for base in type(inner).__mro__ if not base.__name__.startswith("FSDP"))
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     config = copy.deepcopy(inner.config)
@@ -97,8 +101,8 @@ def _write(model: Any, tokenizer: Any, folder: Path) -> None:
         mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         own.save_pretrained(folder, auto_mapping_dict=None if own.task_type else mapping)
     wanted = set(keys.values())
-    buffers = {plain_name(name): it for name, it in model.named_buffers()}
-    kept = {name: it.cpu().clone() for name, it in buffers.items() if name in wanted}
+    buffers = {plain_name(name): buffer for name, buffer in model.named_buffers()}
+    kept = {name: buffer.cpu().clone() for name, buffer in buffers.items() if name in wanted}
     safetensors.torch.save_file(kept, folder / _BUFFERS)
     revision = getattr(inner.config, "_commit_hash", None)
     manifest = Manifest(kind.__name__, inner.config.name_or_path, revision, keys, is_adapter)

@@ -31,7 +31,7 @@ def by_default(is_on: bool) -> Iterator[None]:
 
 
 def turn_on(model: nn.Module) -> None:
-    """For a transformers model that is on its device. It fetches the kernels of both modes."""
+    """Gives a model on its device the Hub's kernels, for both training and evaluation."""
     was_training = model.training
     try:
         model.use_kernels = True  # type: ignore[assignment]

@@ -24,9 +24,9 @@ def _require_bitsandbytes() -> None:
 
 
 def _stored(config: Any) -> dict[str, Any]:
-    """A multimodal checkpoint may have it in the config of its language model."""
+    """The quantization config. A multimodal checkpoint may keep that in its language model's."""
     parts = config, config.get_text_config()
-    return next(filter(None, (getattr(it, "quantization_config", None) for it in parts)), {})
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
 
 
 def stored_method(config: Any) -> str | None:
@@ -36,7 +36,10 @@ def stored_method(config: Any) -> str | None:
 
 
 def dequantizing_options(config: Any) -> dict[str, Any]:
-    """By itself, transformers dequantizes only where the GPU has no kernels for the format."""
+    """The options that dequantize a checkpoint on any device.
+
+    By itself, transformers does so only where the GPU has no kernels for the format.
+    """
     _stored(config)["dequantize"] = True
     return {"config": config}
 
@@ -62,8 +65,8 @@ def loader_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
 
 def block_layers(denoiser: nn.Module) -> list[str]:
     """The linear layers of its repeated blocks. The few others are small, and stay exact."""
-    lists = [name for name, it in denoiser.named_children() if isinstance(it, nn.ModuleList)]
-    layers = (name for name, it in denoiser.named_modules() if type(it) is nn.Linear)
+    lists = [name for name, child in denoiser.named_children() if isinstance(child, nn.ModuleList)]
+    layers = (name for name, module in denoiser.named_modules() if type(module) is nn.Linear)
     return [name for name in layers if name.partition(".")[0] in lists]
 
 
@@ -88,7 +91,7 @@ def quantize(model: Any, layers: list[str], dtype: torch.dtype, device: torch.de
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """On a CPU with AVX-512, scoring would repack the weights for a kernel with no gradient."""
+    """Stops bitsandbytes from repacking weights for an AVX-512 kernel that has no gradient."""
     for layer in model.modules():
         if "support_avx512bf16_for_cpu" in vars(layer):
             vars(layer)["support_avx512bf16_for_cpu"] = False

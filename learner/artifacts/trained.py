@@ -26,7 +26,11 @@ class Trained:
 
     def load_into(self, model: _Model) -> _Model:
         """Sets the model's trainable parameters, which must be the run's."""
-        parameters = {name: it for name, it in model.named_parameters() if it.requires_grad}
+        parameters = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
         self.spec.layout.require_same_tensors(fragments.specs(parameters))
         for name, parameter in parameters.items():
             parameter.data = self.tensors[name].to(parameter.device)

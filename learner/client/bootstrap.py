@@ -57,7 +57,9 @@ def _with_retries(
 
 def describe(join: Join, seconds: float = CONNECT_SECONDS) -> Description:
     request = pb.DescribeRequest(protocol=messages.PROTOCOL)
-    data = _with_retries(join, seconds, lambda it: it.document(it.stub.Describe(request)))
+    data = _with_retries(
+        join, seconds, lambda channel: channel.document(channel.stub.Describe(request))
+    )
     description = documents.parse(Description, data, "The syncer's description of the run")
     if description.spec:
         description.spec.layout.check()
@@ -104,15 +106,21 @@ def local_files(run: Run, role: str, join: Join | None) -> list[Path]:
     key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode())
     paths = [cache_folder() / "files" / key.hexdigest()[:32] / _safe(file.name) for file in files]
     touch(paths[0].parents[files[0].name.count("/")])
-    missing = [pair for pair in zip(files, paths, strict=True) if not _is_at(pair[1], pair[0])]
+    missing = {
+        file: path for file, path in zip(files, paths, strict=True) if not _is_at(path, file)
+    }
     if missing and join is None:
         raise SkerryError(f"{changed.path} is missing, or has changed since the run began.")
     if missing and join:
-        size = sum(file.size for file, _ in missing) / 1e6
-        first = missing[0][0].name
+        size = sum(file.size for file in missing) / 1e6
+        first = next(iter(missing)).name
         log.info("Fetching %s (%d files, %.1f MB) from the syncer.", first, len(missing), size)
         with progress.doing(f"Fetching {first}"), ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            list(pool.map(lambda pair: _download(join, run.recipe.sync, *pair), missing))
+            list(
+                pool.map(
+                    lambda file: _download(join, run.recipe.sync, file, missing[file]), missing
+                )
+            )
     return paths
 
 

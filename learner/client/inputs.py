@@ -35,9 +35,11 @@ class RunInputs:
         return bootstrap.local_files(self.run, role, self.join)
 
     def of_part(self, prefix: str) -> "RunInputs":
-        """With only the rows of one of `Data.parts`."""
+        """The same inputs, with only the data files of one of `Data.parts`."""
         rows = ("data", "eval")
-        files = tuple(it for it in self.run.files if it.role in rows and it.name.startswith(prefix))
+        files = tuple(
+            file for file in self.run.files if file.role in rows and file.name.startswith(prefix)
+        )
         return dataclasses.replace(self, run=dataclasses.replace(self.run, files=files))
 
     def folder(self, role: str) -> Path | None:

@@ -32,7 +32,7 @@ from .transfers import Channels, on_disk
 log = logging.getLogger(__name__)
 
 _REPORT_GAP_SECONDS = 0.01
-_BACKOFF_SECONDS = 0.1, 2.0
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 2.0
 _SILENT_SECONDS = 20.0
 _REMINDER_SECONDS = 30.0
 _TRANSFER_ERRORS = grpc.RpcError, grpc.FutureCancelledError, EOFError, ValueError
@@ -47,7 +47,10 @@ class Link:
         name: str | None,
         holds: Sequence[bool] | None = None,
     ) -> None:
-        """Without `holds` the model is still loading, and is expected to be the initial one."""
+        """`holds` says which fragments have the initial weights.
+
+        None while the model is loading.
+        """
         name = name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
         recipe, self._sizes = description.run.recipe, spec.layout.sizes
         hello = messages.Hello(name, secrets.token_hex(8), description.terms)
@@ -63,7 +66,7 @@ class Link:
         self._channel = Channels(join, self._sync.channels)
         self._closed = threading.Event()
         self._failing_since: dict[str, float] = {}
-        """By the kind of transfer."""
+        """When uploads, and fetches, began to fail."""
         self._threads: list[threading.Thread] = []
         for work in (self._keep_session, self._keep_uploading, self._keep_fetching, self._watch):
             self._start(work)
@@ -72,7 +75,7 @@ class Link:
         thread = threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
         with self._changed:
             thread.start()
-            self._threads = [it for it in (*self._threads, thread) if it.is_alive()]
+            self._threads = [known for known in (*self._threads, thread) if known.is_alive()]
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Replica]:
@@ -174,7 +177,10 @@ class Link:
             log.warning("%s", message)
 
     def _guard(self, work: Callable[[], None]) -> None:
-        """A thread that dies must stop the learner, which would otherwise train for nothing."""
+        """Runs a thread's work.
+
+        Its failure stops the learner, which would otherwise train for nothing.
+        """
         try:
             work()
         except SkerryError as error:
@@ -189,11 +195,11 @@ class Link:
             self._failure = self._failure or error
 
     def _keep_session(self) -> None:
-        delay = _BACKOFF_SECONDS[0]
+        delay = _FIRST_BACKOFF_SECONDS
         while not self._has_left:
             try:
                 self._session()
-                delay = _BACKOFF_SECONDS[0]
+                delay = _FIRST_BACKOFF_SECONDS
             except grpc.RpcError as error:
                 problem = self._channel.explain(error)
                 if not isinstance(problem, RetryableError):
@@ -205,13 +211,13 @@ class Link:
                     self._remind("away", f"{problem} Still trying. {advice}")
                 else:
                     log.warning("%s Training goes on.", problem)
-                    self._told_at["away"], delay = time.monotonic(), _BACKOFF_SECONDS[0]
+                    self._told_at["away"], delay = time.monotonic(), _FIRST_BACKOFF_SECONDS
             with self._changing() as replica:
                 replica.disconnected()
                 # A new channel ends the old one's transfers, and has no backoff of its own.
                 self._channel.close()
             self._closed.wait(delay * random.uniform(0.5, 1.0))
-            delay = min(2 * delay, _BACKOFF_SECONDS[1])
+            delay = min(2 * delay, _LONGEST_BACKOFF_SECONDS)
             with self._changed:
                 if self._closed.is_set():
                     return
@@ -275,7 +281,7 @@ class Link:
             time.sleep(_REPORT_GAP_SECONDS)
 
     def _keep_uploading(self) -> None:
-        """Pushes leave in turn, and none waits for the answer to the one before."""
+        """Uploads the pushes in turn. None waits for the answer to the one before."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed.is_set() or self._replica.next_upload())
@@ -339,4 +345,4 @@ class Link:
         if now - self._failing_since.setdefault(kind, now) > _SILENT_SECONDS / 2:
             cause = channels.explain(error) if isinstance(error, grpc.RpcError) else error
             self._remind("transfer", f"A transfer keeps failing. {cause}")
-        self._closed.wait(_BACKOFF_SECONDS[0])
+        self._closed.wait(_FIRST_BACKOFF_SECONDS)

@@ -71,7 +71,7 @@ class Channels(Channel):
 
 @contextlib.contextmanager
 def _calls(calls: Iterator[Any]) -> Iterator[list[Any]]:
-    """When one lane fails, the others end too."""
+    """Starts the calls of a transfer, and cancels all of them when the block ends."""
     started = []
     try:
         for call in calls:
@@ -126,7 +126,7 @@ def fetch(
     calls = (stubs[ask.lane].Fetch(pb.FetchRequest(**wire.fields(ask))) for ask in asks)
     with _calls(calls) as streams:
         update, *others = (wire.read(Update, _next(stream).update) for stream in streams)
-        if any((it.version, it.whole) != (update.version, update.whole) for it in others):
+        if any((other.version, other.whole) != (update.version, update.whole) for other in others):
             raise EOFError("a round ended between two lanes' requests")
         if not update.whole and update.version - 1 != request.version:
             raise MalformedError("The syncer sent a broadcast that is out of order.")
@@ -156,7 +156,8 @@ class Download:
             self._missing = list(map(range, edges, edges[1:]))
         missing = self._missing
         asks = (
-            pb.FileRequest(sha256=self._sha256, offset=it.start, size=len(it)) for it in missing
+            pb.FileRequest(sha256=self._sha256, offset=span.start, size=len(span))
+            for span in missing
         )
         with _calls(stub.ReadFile(ask) for stub, ask in zip(stubs, asks, strict=True)) as streams:
             while any(missing):

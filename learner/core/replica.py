@@ -8,9 +8,11 @@ calls `boundary` between steps, carries the plan out, and hands back what it enc
 - A new incarnation voids all rows, counts and open pushes, and restarts from the anchor.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.protocol import messages
@@ -24,10 +26,25 @@ _INBOX_UPDATES = 8
 _INBOX_UPDATES_WHILE_LOADING = 32
 _MOST_FETCHES = 8
 _BAD_LOSS_STEPS = 10
-"""For how long a loss that is not finite is reported."""
+"""A loss that is not finite is reported for this many steps."""
 
-Usage = tuple[int, float | None]
-"""Peak memory and GPU use."""
+
+class Usage(NamedTuple):
+    peak_memory: int = 0
+    gpu_use: float | None = None
+
+
+class _Arrival(NamedTuple):
+    """A fragment's version that has been downloaded, and is not applied yet."""
+
+    update: messages.Update
+    values: Payload
+
+
+class _Evaluated(NamedTuple):
+    global_step: int | None = None
+    loss: float | None = None
+    seconds: float = 0.0
 
 
 @dataclass
@@ -42,7 +59,7 @@ class _Open:
 class _Fragment:
     version: int | None
     """The anchor's version. None if the anchor holds nothing of this run."""
-    inbox: list[tuple[messages.Update, Payload]] = field(default_factory=list)
+    inbox: list[_Arrival] = field(default_factory=list)
     last_push: messages.Push | None = None
     open: _Open | None = None
     fetch: messages.FetchRequest | None = None
@@ -50,13 +67,13 @@ class _Fragment:
 
     @property
     def awaits_merge(self) -> bool:
-        """Whether it has a push that no version which has arrived holds."""
-        resolved = self.inbox[-1][0].resolved if self.inbox else 0
+        """Whether the fragment's open push is missing from every version that has arrived."""
+        resolved = self.inbox[-1].update.resolved if self.inbox else 0
         return self.open is not None and self.open.push.sequence > resolved
 
     @property
     def newest(self) -> int | None:
-        return self.inbox[-1][0].version if self.inbox else self.version
+        return self.inbox[-1].update.version if self.inbox else self.version
 
 
 class Replica:
@@ -71,7 +88,8 @@ class Replica:
         self._recipe = recipe
         self.rows_per_step = recipe.batch if uses_rows else 0
         self._fragments = [_Fragment(0 if held else None) for held in holds]
-        self._seen = (0, 0)
+        self._timeline = self._revision = 0
+        """The newest that this learner has seen of the run's history."""
         self._heard_at = 0.0
         self._sent_at: float | None = None
         self._speed, self._rows_in_step = Speed(), 0
@@ -79,8 +97,8 @@ class Replica:
         self._leaving = self._is_out_of_work = False
         self.connection: int | None = None
         self.steps_ahead = 1
-        """For how many steps after its own a plan names the likely rows."""
-        self.usage: Usage = 0, None
+        """A plan names the likely rows of this many later steps."""
+        self.usage = Usage()
         self.ranks, self.busy_tokens = 1, 0
         """A step fills this learner if it has a row for each rank, and that many tokens."""
         self.applies_lr_scale = False
@@ -99,15 +117,19 @@ class Replica:
         self._bad_loss_until = 0
         self._measurement = Measurement()
         self._rows = RowQueue()
-        self._evaluated: tuple[int | None, float | None, float] = None, None, 0.0
+        self._evaluated = _Evaluated()
         for fragment in self._fragments:
             fragment.last_push = fragment.open = None
 
     # The network's side
 
     def hello(self) -> messages.Hello:
-        it = self._identity
-        return messages.Hello(it.name, it.instance, it.terms, self.incarnation, *self._seen)
+        return dataclasses.replace(
+            self._identity,
+            incarnation=self.incarnation,
+            timeline=self._timeline,
+            revision=self._revision,
+        )
 
     def welcome(self, welcome: messages.Welcome) -> None:
         if not welcome.history_kept:
@@ -115,7 +137,7 @@ class Replica:
         if welcome.incarnation != self.incarnation or not welcome.history_kept:
             self._begin(welcome.incarnation)
         self.connection = welcome.connection
-        self._seen = welcome.timeline, welcome.revision
+        self._timeline, self._revision = welcome.timeline, welcome.revision
 
     def disconnected(self) -> None:
         self.connection = self._sent_at = None
@@ -132,9 +154,14 @@ class Replica:
 
     def report(self, now: float) -> messages.Report:
         asked = self._directive.evaluate if self._directive else ()
-        is_asked = asked and sum(asked) == self._evaluated[0]
+        is_asked = asked and sum(asked) == self._evaluated.global_step
         found = self._measurement if is_asked else Measurement()
-        figures = [messages.Figure(*it) for it in found.figures.items() if math.isfinite(it[1])]
+        figures = [
+            messages.Figure(name, value)
+            for name, value in found.figures.items()
+            if math.isfinite(value)
+        ]
+        release_from, release_to = self._rows.release
         return messages.Report(
             steps=self._steps,
             tokens=self._tokens,
@@ -145,16 +172,18 @@ class Replica:
             idle=not self._in_step,
             leaving=self._leaving,
             boundaries=self._boundaries,
-            release_from=self._rows.release[0],
-            release_to=self._rows.release[1],
-            evaluated_step=self._evaluated[0],
-            evaluated_loss=self._evaluated[1],
-            evaluated_seconds=self._evaluated[2],
-            peak_memory=self.usage[0],
-            gpu_use=self.usage[1],
+            release_from=release_from,
+            release_to=release_to,
+            evaluated_step=self._evaluated.global_step,
+            evaluated_loss=self._evaluated.loss,
+            evaluated_seconds=self._evaluated.seconds,
+            peak_memory=self.usage.peak_memory,
+            gpu_use=self.usage.gpu_use,
             dropped_rows=self.dropped_rows,
             evaluated_figures=tuple(figures[: messages.MAX_FIGURES]),
-            evaluated_answers=tuple(it[: messages.MAX_ANSWER_LENGTH] for it in found.answers),
+            evaluated_answers=tuple(
+                answer[: messages.MAX_ANSWER_LENGTH] for answer in found.answers
+            ),
             out_of_work=self._is_out_of_work,
             rows_per_second=self._speed.rows_per_second,
             busy_rows=max(self.ranks, round(self._speed.rows_holding(self.busy_tokens))),
@@ -178,11 +207,11 @@ class Replica:
         """
         if self.connection is None or self._directive is None:
             return None
-        under_way = [it.fetch for it in self._fragments if it.fetch]
-        if len(under_way) >= _MOST_FETCHES or any(it.version is None for it in under_way):
+        under_way = [fragment.fetch for fragment in self._fragments if fragment.fetch]
+        if len(under_way) >= _MOST_FETCHES or any(request.version is None for request in under_way):
             return None
         limit = _INBOX_UPDATES if self._boundaries else _INBOX_UPDATES_WHILE_LOADING
-        may_wait = sum(it.wait for it in under_way) < _MOST_FETCHES - 1
+        may_wait = sum(request.wait for request in under_way) < _MOST_FETCHES - 1
         requests = []
         for index, fragment in enumerate(self._fragments):
             held = fragment.newest
@@ -194,7 +223,7 @@ class Replica:
                 )
         return min(
             requests,
-            key=lambda it: (it.wait, -1 if it.version is None else it.version),
+            key=lambda request: (request.wait, -1 if request.version is None else request.version),
             default=None,
         )
 
@@ -202,7 +231,7 @@ class Replica:
         self._fragments[request.fragment].fetch = request
 
     def fetch_ended(self, request: messages.FetchRequest) -> None:
-        """After `fetched`, or after a failure."""
+        """Call it after `fetched`, or after the fetch has failed."""
         if self._fragments[request.fragment].fetch is request:
             self._fragments[request.fragment].fetch = None
 
@@ -214,7 +243,7 @@ class Replica:
             return
         if update.whole:
             fragment.inbox.clear()
-        fragment.inbox.append((update, values))
+        fragment.inbox.append(_Arrival(update, values))
         self.has_news = True
         self._saw(update.revision)
 
@@ -222,32 +251,35 @@ class Replica:
         """The connection to use, and the oldest open push that the syncer lacks."""
         if self.connection is None or self._directive is None:
             return None
-        waiting = (it.open for it in self._fragments if it.open)
-        for it in sorted(waiting, key=lambda it: it.push.steps):
-            if it.payload and it.sent_on != self.connection:
-                return self.connection, it.push, it.payload
+        waiting = (fragment.open for fragment in self._fragments if fragment.open)
+        for opened in sorted(waiting, key=lambda opened: opened.push.steps):
+            if opened.payload and opened.sent_on != self.connection:
+                return self.connection, opened.push, opened.payload
         return None
 
     def upload_began(self, connection: int, push: messages.Push) -> None:
-        if (it := self._fragments[push.fragment].open) and it.push is push:
-            it.sent_on = connection
+        if (opened := self._fragments[push.fragment].open) and opened.push is push:
+            opened.sent_on = connection
 
     def upload_failed(self, connection: int, push: messages.Push) -> None:
-        it = self._fragments[push.fragment].open
-        if it and it.push is push and it.sent_on == connection:
-            it.sent_on = None
+        opened = self._fragments[push.fragment].open
+        if opened and opened.push is push and opened.sent_on == connection:
+            opened.sent_on = None
 
     def _saw(self, revision: int) -> None:
-        self._seen = self._seen[0], max(self._seen[1], revision)
+        self._revision = max(self._revision, revision)
 
     # The training thread's side
 
     def loaded(self, holds: Sequence[bool]) -> None:
-        """Before the first boundary. Broadcasts that build on other weights are dropped."""
+        """Corrects the guess of `holds`, before the first boundary.
+
+        Broadcasts that build on other weights are dropped.
+        """
         for fragment, held in zip(self._fragments, holds, strict=True):
             if not held:
                 fragment.version = None
-                if fragment.inbox and not fragment.inbox[0][0].whole:
+                if fragment.inbox and not fragment.inbox[0].update.whole:
                     fragment.inbox.clear()
         self._join_at = self._directive.versions if self._directive else None
 
@@ -259,7 +291,10 @@ class Replica:
             return  # The step began in an incarnation that has ended.
         self._steps += 1
         self._tokens += tokens
-        self._rows.trained() if as_planned else self._rows.put_back()
+        if as_planned:
+            self._rows.trained()
+        else:
+            self._rows.put_back()
         if loss is not None and not math.isfinite(loss):
             self._bad_loss_until = self._steps + _BAD_LOSS_STEPS
         elif loss is not None:
@@ -271,8 +306,11 @@ class Replica:
         self._is_out_of_work |= is_out_of_work
 
     def unapplied(self) -> list[Fetched]:
-        inboxes = ((index, it.inbox) for index, it in enumerate(self._fragments))
-        return [Fetched(f, values, it.whole) for f, inbox in inboxes for it, values in inbox]
+        return [
+            Fetched(index, arrival.values, arrival.update.whole)
+            for index, fragment in enumerate(self._fragments)
+            for arrival in fragment.inbox
+        ]
 
     def boundary(self, now: float, is_delivered: Callable[[Payload], bool] | None = None) -> Plan:
         """Plans a step. An update that has not reached all ranks waits for a later boundary."""
@@ -281,7 +319,9 @@ class Replica:
         gate = is_delivered if self._in_step and not self._leaving else None
         pinned = self._pinned_versions()
         limits = enumerate(pinned or [math.inf] * len(self._fragments))
-        applies = tuple(it for index, limit in limits for it in self._applies(index, limit, gate))
+        applies = tuple(
+            update for index, limit in limits for update in self._applies(index, limit, gate)
+        )
         directive = self._directive
         if directive is None:
             return Plan(applies)
@@ -313,42 +353,45 @@ class Replica:
         )
 
     def encoded(self, encode: Encode, payload: Payload) -> None:
-        if it := self._fragments[encode.fragment].open:
-            it.payload = payload
+        if opened := self._fragments[encode.fragment].open:
+            opened.payload = payload
 
     def evaluated(self, global_step: int, found: Measurement, seconds: float) -> None:
         if self._ready:
             # NaN equals nothing, so a report that held it would always seem new.
             loss = math.inf if math.isnan(found.loss or 0) else found.loss
-            self._evaluated, self.has_news = (global_step, loss, seconds), True
+            self._evaluated, self.has_news = _Evaluated(global_step, loss, seconds), True
             self._measurement = found
 
     def _pinned_versions(self) -> tuple[int, ...]:
         """The versions at which the anchor must stop to be scored. Declines if it is past them."""
         wanted = self._directive.evaluate if self._directive else ()
-        if not wanted or self._evaluated[0] == sum(wanted):
+        if not wanted or self._evaluated.global_step == sum(wanted):
             return ()
         can_stop = (
-            it.version == version
-            or (it.newest or 0) < version
-            or any(update.version == version for update, _ in it.inbox)
-            for it, version in zip(self._fragments, wanted, strict=True)
+            fragment.version == version
+            or (fragment.newest or 0) < version
+            or any(update.version == version for update, _ in fragment.inbox)
+            for fragment, version in zip(self._fragments, wanted, strict=True)
         )
         if self._leaving or not all(can_stop):
-            self._evaluated = sum(wanted), None, 0.0
+            self._evaluated = _Evaluated(sum(wanted))
             return ()
         return wanted
 
     def _holds(self, versions: Sequence[int]) -> bool:
         pairs = zip(self._fragments, versions, strict=True)
-        return all(it.version is not None and it.version >= version for it, version in pairs)
+        return all(
+            fragment.version is not None and fragment.version >= version
+            for fragment, version in pairs
+        )
 
     def _applies(
         self, index: int, limit: float, gate: Callable[[Payload], bool] | None
     ) -> list[Apply]:
         fragment, applies = self._fragments[index], []
-        while fragment.inbox and fragment.inbox[0][0].version <= limit:
-            if gate and not gate(fragment.inbox[0][1]):
+        while fragment.inbox and fragment.inbox[0].update.version <= limit:
+            if gate and not gate(fragment.inbox[0].values):
                 self.has_news = True
                 break
             update, values = fragment.inbox.pop(0)

@@ -38,7 +38,7 @@ class RowQueue:
                 self._known_end = new.end
         if keep_rows is not None:
             self._give_back(
-                min(len(self), len(self) + sum(it.count for it in self._taken) - keep_rows)
+                min(len(self), len(self) + sum(lease.count for lease in self._taken) - keep_rows)
             )
 
     def _give_back(self, count: int) -> None:

@@ -13,7 +13,7 @@ class Speed:
         self._rows = self._tokens = self._seconds = 0.0
 
     def stepped(self, rows: int, tokens: int, seconds: float) -> None:
-        """A first step pays for warm-up and compilation, so the second replaces it."""
+        """Counts a step. The first pays for warm-up and compilation, so the second replaces it."""
         self._steps += 1
         seconds, equal_weight = max(seconds, 1e-6), 1 / max(1, self._steps - 1)
         self.step_seconds += max(equal_weight, _STEP_SMOOTHING) * (seconds - self.step_seconds)

@@ -24,14 +24,14 @@ BUILT_IN = {
 }
 
 # Words that no template holds.
-ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, MARK = (f"Qz{it}x7" for it in "abcde")
+ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, MARK = (f"Qz{letter}x7" for letter in "abcde")
 
 Tools = list[dict[str, Any]] | None
 
 
 def built_in(name: str, tokenizer: Any) -> str:
     adds_bos: bool = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" * adds_bos + BUILT_IN[name]
+    return "{{ bos_token }}" + BUILT_IN[name] if adds_bos else BUILT_IN[name]
 
 
 def said(role: str, content: str, **more: Any) -> Turn:
@@ -50,7 +50,10 @@ TRIAL_RESULT = said("tool", ASKED_AGAIN, name="probe", tool_call_id="call00001")
 
 class Template:
     def __init__(self, tokenizer: Any, text: str | None, notes: set[str]) -> None:
-        """With no `text` it is the tokenizer's own. `notes` gets what it does not support."""
+        """`text` is the template, or None for the tokenizer's own.
+
+        What it lacks is added to `notes`.
+        """
         self._tokenizer, self._text = tokenizer, text
         self.notes: set[str] = set()
         question, answer = said("user", ASKED), said("assistant", ANSWERED)
@@ -81,7 +84,9 @@ class Template:
 
     def render(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
         if self._takes_parts:
-            turns = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in turns]
+            turns = [
+                turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns
+            ]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns, tools, chat_template=self._text, tokenize=False, add_generation_prompt=prompt
@@ -122,7 +127,7 @@ class Template:
         if "tool_calls" in turn and not self.has_calls:
             self.notes.add("tool calls: they are JSON in <tool_call> tags")
             calls = (
-                json.dumps(it["function"], ensure_ascii=False) for it in turn.pop("tool_calls")
+                json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls")
             )
             blocks = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             turn["content"] = "\n".join(block for block in blocks if block)

@@ -40,7 +40,7 @@ def _kind(name: str) -> str:
 
 @functools.lru_cache(1024, typed=True)
 def _keys(*names: Any) -> list[str]:
-    return [key_of(it) for it in names]
+    return [key_of(name) for name in names]
 
 
 class Fields:
@@ -50,15 +50,17 @@ class Fields:
         self.values, self.kind, self._audit = values, kind, audit
 
     def peek(self, *names: str) -> Any:
-        return next((self.values[it] for it in names if not is_empty(self.values.get(it))), None)
+        return next(
+            (self.values[name] for name in names if not is_empty(self.values.get(name))), None
+        )
 
     def take(self, *names: str) -> Any:
         """The first value that is not empty."""
         if self.values.keys().isdisjoint(names):
             return None
-        name, *others = (it for it in names if it in self.values)
+        name, *others = (name for name in names if name in self.values)
         if others and is_empty(self.values[name]):
-            name = next((it for it in others if not is_empty(self.values[it])), name)
+            name = next((other for other in others if not is_empty(self.values[other])), name)
         if self.kind == "column":
             self._audit.used[name] = None
         return self.values.pop(name)
@@ -66,7 +68,7 @@ class Fields:
 
 class Audit:
     def __init__(self, ignored: Collection[str], refuses: bool) -> None:
-        self._ignored, self._refuses = [key_of(it) for it in ignored], refuses
+        self._ignored, self._refuses = [key_of(name) for name in ignored], refuses
         self._open: list[Fields] = []
         self.used: dict[str, None] = {}
         self.left: dict[str, None] = {}
@@ -95,7 +97,7 @@ class Audit:
 
     def settle(self, row: dict[str, Any], declined: Collection[str]) -> None:
         """Judges what is left of a row. The user has chosen other columns over `declined`."""
-        rest = [(it.kind, *pair) for it in self._open for pair in it.values.items()]
+        rest = [(fields.kind, *pair) for fields in self._open for pair in fields.values.items()]
         self._open.clear()
         said = None
         for kind, name, value in rest:
@@ -105,17 +107,19 @@ class Audit:
             if (weight := _kind(name)) == "media":
                 self.refuse(name, f"this row has {name}, and this task trains on text only.")
             elif weight != "meta" and name not in declined:
-                texts = [it for it in strings_in(value) if weight == "matters" or is_prose(it)]
+                texts = [
+                    text for text in strings_in(value) if weight == "matters" or is_prose(text)
+                ]
                 said = said or "\n".join(strings_in(row))
-                is_new = any(it.strip() not in said and not _repeats(it, row) for it in texts)
+                is_new = any(text.strip() not in said and not _repeats(text, row) for text in texts)
                 if is_new or (weight == "matters" and not texts and value != 1):
                     hint = "To train on it, name it in data.columns, or add it to the prompt. "
                     problem = f"the {kind} {name[:60]} would be left out of training."
-                    self.refuse(name, problem, hint * (kind == "column"))
+                    self.refuse(name, problem, hint if kind == "column" else "")
 
 
 def _repeats(text: str, row: dict[str, Any]) -> bool:
     """Whether the text is the row's question and answer, joined in some template."""
-    turns = [it["content"] for it in row.get("messages", ()) if it["role"] != "system"]
+    turns = [turn["content"] for turn in row.get("messages", ()) if turn["role"] != "system"]
     parts = turns[-2:] or [row.get("prompt", ""), row.get("completion", "")]
-    return any(parts) and all(it.strip().partition("\n")[0][:60] in text for it in parts)
+    return any(parts) and all(part.strip().partition("\n")[0][:60] in text for part in parts)

@@ -83,10 +83,10 @@ class Dataset(Rows):
         """The longest row's tokens, with a margin, estimated from the rows with the most bytes."""
         found = (self.encode(index) for index in self.cache.longest(32))
         lengths = [
-            max(side.tokens for side in it.sides)
-            if isinstance(it, Example)
+            max(side.tokens for side in example.sides)
+            if isinstance(example, Example)
             else self.encoder.max_length
-            for it in found
+            for example in found
         ]
         return min(self.encoder.max_length, int(1.1 * max(lengths)))
 
@@ -96,5 +96,5 @@ class Dataset(Rows):
         if training is not self.cache:
             return int(np.isin(own, training.digests()).sum())
         is_own = np.zeros(len(own), bool)
-        is_own[[self._cache_index(it) for it in range(len(self))]] = True
+        is_own[[self._cache_index(index) for index in range(len(self))]] = True
         return int(np.isin(own[is_own], own[~is_own]).sum())

@@ -38,7 +38,7 @@ class Rows(abc.ABC):
         """
 
     def example_in_epoch(self, epoch: int, index: int, seed: int) -> Any:
-        """For training. Only a mixture has other rows in each epoch."""
+        """The example that training takes. Only a mixture has other rows in each epoch."""
         return self.example(index, seed)
 
     def parts(self, rows: int) -> list["Part"]:

@@ -25,7 +25,7 @@ _CAPTION_COLUMNS = "text", "caption", "prompt", "description"
 @dataclass(frozen=True)
 class ImageRow:
     name: str
-    """For messages."""
+    """What messages call the row."""
     identity: str
     """The digest of its content, or its URL."""
     path: Path | None
@@ -91,8 +91,9 @@ class ImageIndex:
         """The columns that are not used."""
         self._exact = {file.name: (file, path) for file, path in files}
         self._loose = {_key(file.name): (file, path) for file, path in files}
-        pictures = [it for it in files if media.is_media(it[0].name)]
-        tables = [it for it in files if media.is_metadata(it[0].name)] if pictures else files
+        pictures = [(file, path) for file, path in files if media.is_media(file.name)]
+        metadata = [(file, path) for file, path in files if media.is_metadata(file.name)]
+        tables = metadata if pictures else files
         if tables:
             self.items = [item for file, path in tables for item in self._listed(file, path)]
         else:
@@ -105,8 +106,10 @@ class ImageIndex:
     def _captioned(self, file: File, path: Path) -> ImageRow:
         stems = file.name.rpartition(".")[0], file.name
         names = (_key(stem + suffix) for stem in stems for suffix in sorted(media.CAPTIONS))
-        found = next((self._loose[name] for name in names if name in self._loose), None)
-        caption = _caption_in(found[1], self._data.encoding) if found else self._data.caption
+        caption = self._data.caption
+        if name := next((name for name in names if name in self._loose), None):
+            _, caption_path = self._loose[name]
+            caption = _caption_in(caption_path, self._data.encoding)
         if caption is None:
             raise SkerryError(
                 f"{file.path} has no caption. Put one in a .txt of the same name, list it in a "
@@ -137,16 +140,16 @@ class ImageIndex:
 
         for line, row in readers.read_rows(path, self._data.encoding, is_header, of_lines):
             where = readers.where(Path(file.path), line)
-            ignored = {key_of(it) for it in self._data.ignore_columns}
+            ignored = {key_of(name) for name in self._data.ignore_columns}
             given = list(row) if isinstance(row, dict) else []
-            names = [it for it in given if key_of(it) not in ignored]
+            names = [name for name in given if key_of(name) not in ignored]
             if (column := self._column(names, is_picture=True)) is None or not row[column]:
                 raise SkerryError(
                     f"{where} names no picture. Call its column file_name, image or url, or set "
                     "data.columns.image."
                 )
             described = self._column(names, is_picture=False)
-            self.left |= {it: None for it in given if it not in (column, described)}
+            self.left |= {name: None for name in given if name not in (column, described)}
             caption = row[described] if described else None
             caption = caption[0] if isinstance(caption, list) and caption else caption
             caption = None if caption is None else "" if is_empty(caption) else _tidy(str(caption))
@@ -176,4 +179,5 @@ class ImageIndex:
                 f"{where}: there is no picture {name[:200]}. A list names URLs, or under the name "
                 "metadata.jsonl or metadata.csv the pictures in its own folder."
             )
-        return ImageRow(found[0].path, found[0].sha256, found[1], caption)
+        file, path = found
+        return ImageRow(file.path, file.sha256, path, caption)

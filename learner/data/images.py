@@ -15,7 +15,7 @@ from skerry.common.errors import SkerryError, first_line
 from .image_index import ImageRow
 
 _WIDER = 4 / 3, 3 / 2, 16 / 9, 2, 3
-_RATIOS = 1, *_WIDER, *(1 / it for it in _WIDER)
+_RATIOS = 1, *_WIDER, *(1 / ratio for ratio in _WIDER)
 _MOST_PIXELS = 150_000_000
 
 
@@ -27,7 +27,8 @@ class Size:
     """None for a pipeline that makes pictures."""
 
     def __str__(self) -> str:
-        return f"{self.width}x{self.height}" + f"x{self.frames}" * (self.frames is not None)
+        sides = f"{self.width}x{self.height}"
+        return sides if self.frames is None else f"{sides}x{self.frames}"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Buckets:
     """A clip has a multiple of this many frames, and one more."""
 
     def size_for(self, width: int, height: int) -> Size:
-        ratio = min(_RATIOS, key=lambda it: abs(math.log(it * height / width)))
+        ratio = min(_RATIOS, key=lambda ratio: abs(math.log(ratio * height / width)))
         step = self.granule * math.ceil(self.resolution / 16 / self.granule)
         sides = self.resolution * math.sqrt(ratio), self.resolution / math.sqrt(ratio)
         across, down = (step * max(1, round(side / step)) for side in sides)
@@ -54,7 +55,7 @@ class Buckets:
 
 
 def _flattened(frame: Image.Image) -> Image.Image:
-    """As a viewer shows it: upright, in 8-bit colour, and on white where it is transparent."""
+    """The frame as a viewer shows it: upright, in 8-bit colour, and on white if transparent."""
     frame = ImageOps.exif_transpose(frame)
     if frame.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
         frame = Image.fromarray((np.asarray(frame).clip(0, 65535) // 257).astype(np.uint8))

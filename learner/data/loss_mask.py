@@ -9,7 +9,7 @@ token before the next mark.
 import itertools
 import re
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from .chat_template import (
     ANSWERED,
@@ -32,6 +32,12 @@ _MARKED = re.compile(rf"{MARK}n(\d+)n")
 _OPENER = re.compile("start|begin", re.IGNORECASE)
 
 
+class _Place(NamedTuple):
+    start: int
+    """The earliest at which a turn's content can begin."""
+    mark: int
+
+
 class AnswerFinder:
     def __init__(self, template: Template, eos: str | None) -> None:
         self._template, self._eos = template, eos or ""
@@ -42,7 +48,7 @@ class AnswerFinder:
         prompt = template.trial([question], prompt=True).partition(ASKED)[2]
         self._lead_in = _shared_start(prompt, text.partition(ASKED)[2])
         self._prompt_only = prompt[len(self._lead_in) :]
-        """Such as `<think>`, which the prompt has and an earlier turn lacks."""
+        """What the generation prompt has and an earlier answer lacks, such as `<think>`."""
         self._between = text.partition(ANSWERED)[2].partition(ASKED_AGAIN)[0]
         after_last = text.partition(ANSWERED_AGAIN)[2]
         self._ends = self._find_ends(after_last)
@@ -84,7 +90,7 @@ class AnswerFinder:
             if not is_run or all(turns[index].get("weight") == 0 for index in run):
                 continue
             start = self._start(marked[: run[0]], tools, text, bounds)
-            limit = next((it[0] for index, it in sorted(bounds.items()) if index > run[-1]), None)
+            limit = next((bounds[index].start for index in sorted(bounds) if index > run[-1]), None)
             if limit is None and run[-1] < len(turns) - 1:
                 raise _unclear()
             stop = self._stop(text, start, limit)
@@ -99,27 +105,31 @@ class AnswerFinder:
 
     def _locate(
         self, turns: list[Turn], tools: Tools, text: str
-    ) -> tuple[list[Turn], dict[int, Span]]:
-        """The turns with marks, and for each the earliest start of its content, and its mark."""
+    ) -> tuple[list[Turn], dict[int, _Place]]:
+        """The turns with their marks, and by a marked turn's index where it lies in `text`."""
         # A template may act on how a turn's content starts or ends, so both places are tried.
         for at_end in (False, True):
             marked = [_with_mark(turns, index, at_end) for index in range(len(turns))]
             pieces = _MARKED.split(self._template.trial(marked, tools))
-            if "".join(pieces[::2]) == text:
-                places = itertools.accumulate(map(len, pieces[::2]))
-                return marked, {
-                    index: (place - at_end * len(turns[index]["content"].strip()), place)
-                    for index, place in zip(map(int, pieces[1::2]), places, strict=False)
-                }
+            between_marks, indexes = pieces[::2], map(int, pieces[1::2])
+            if "".join(between_marks) != text:
+                continue
+            places = {}
+            for index, mark in zip(
+                indexes, itertools.accumulate(map(len, between_marks)), strict=False
+            ):
+                before_mark = len(turns[index]["content"].strip()) if at_end else 0
+                places[index] = _Place(mark - before_mark, mark)
+            return marked, places
         raise _unclear()
 
-    def _start(self, before: list[Turn], tools: Tools, text: str, bounds: dict[int, Span]) -> int:
+    def _start(self, before: list[Turn], tools: Tools, text: str, bounds: dict[int, _Place]) -> int:
         if not before:
             return self._after_header(text, 0, len(text))
         *earlier, tail = _MARKED.split(self._template.render(before, tools, prompt=True))
         if not earlier or int(earlier[-1]) not in bounds:
             raise _unclear()
-        mark = bounds[int(earlier[-1])][1]
+        mark = bounds[int(earlier[-1])].mark
         for expected in (tail, tail.removesuffix(self._prompt_only)):
             if text.startswith(expected, mark):
                 return mark + len(expected)
@@ -161,10 +171,13 @@ def _shared_start(first: str, second: str) -> str:
 
 
 def _with_mark(turns: list[Turn], index: int, at_end: bool) -> Turn:
-    """Only the turns next to an answer need one. It goes inside what a template may trim."""
+    """The turn with a mark in its content, if it is next to an answer.
+
+    The mark goes inside any space that a template may trim.
+    """
     turn: dict[str, Any] = turns[index]
     neighbours = turns[max(0, index - 1) : index + 2]
-    if turn["role"] == "assistant" or all(it["role"] != "assistant" for it in neighbours):
+    if turn["role"] == "assistant" or all(other["role"] != "assistant" for other in neighbours):
         return turn
     content = turn["content"]
     at = len(content.rstrip()) if at_end else len(content) - len(content.lstrip())

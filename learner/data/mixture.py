@@ -13,7 +13,9 @@ from .tokenized import Example
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers that add up to `total`, each within 1 of its share."""
-    edges = [round(total * it / sum(weights)) for it in itertools.accumulate(weights, initial=0)]
+    edges = [
+        round(total * edge / sum(weights)) for edge in itertools.accumulate(weights, initial=0)
+    ]
     return [stop - start for start, stop in itertools.pairwise(edges)]
 
 
@@ -27,8 +29,8 @@ class Mixture(Rows):
     def __init__(
         self, sources: dict[str, Dataset], weights: Sequence[float | None], seed: int
     ) -> None:
-        self.sources, sizes = sources, [len(it) for it in sources.values()]
-        shares = [it or 1.0 for it in weights] if any(weights) else sizes
+        self.sources, sizes = sources, [len(source) for source in sources.values()]
+        shares = [weight or 1.0 for weight in weights] if any(weights) else sizes
         self.counts = apportion(sum(sizes), shares)
         if 0 in self.counts:
             name = list(sources)[self.counts.index(0)]
@@ -70,11 +72,11 @@ class InTurn(Rows):
 
     def among_first(self, rows: int) -> dict[str, int]:
         """How many of the first `rows` each source has."""
-        sizes = {name: len(it) for name, it in self.sources.items()}
+        sizes = {name: len(source) for name, source in self.sources.items()}
         turns = bisect.bisect(
             range(1, 1 + max(sizes.values())),
             rows,
-            key=lambda n: sum(min(n, it) for it in sizes.values()),
+            key=lambda n: sum(min(n, size) for size in sizes.values()),
         )
         counts = {name: min(turns, size) for name, size in sizes.items()}
         longer = [name for name, size in sizes.items() if size > turns]

@@ -131,7 +131,7 @@ class PairEncoder(Encoder):
         return Pair(chosen.input_ids, chosen.labels, longest, rejected=rejected)
 
     def _side(self, row: Row) -> Example | Dropped:
-        """As in TRL, what a template writes after the last end of turn is part of the answer."""
+        """Encodes one answer. As in TRL, what follows its last end of turn is trained too."""
         example = super().encode(row)
         if isinstance(example, Dropped):
             return example

@@ -79,7 +79,7 @@ def kind_of(path: Path, encoding: str, is_header: Callable[[list[str]], bool]) -
     if re.match(r'\s*(\[\s*)?{\s*"', start):
         return "json"
     names = re.split("[,;\t]", start.partition("\n")[0].replace('"', ""))
-    is_table = len(names) > 1 and all(len(it.split()) <= 3 for it in names) and is_header(names)
+    is_table = len(names) > 1 and all(len(name.split()) <= 3 for name in names) and is_header(names)
     return "csv" if is_table else kind
 
 
@@ -217,7 +217,10 @@ def _quotes_are_text(path: Path, encoding: str) -> bool:
             collections.deque(csv.reader(lines, delimiter="\t", strict=True), 0)
             return False
     with _reading(path) as binary:
-        return len({it.count("\t") for it in _lines(_as_text(binary, encoding)) if it.strip()}) == 1
+        return (
+            len({line.count("\t") for line in _lines(_as_text(binary, encoding)) if line.strip()})
+            == 1
+        )
 
 
 def _csv_rows(
@@ -226,10 +229,11 @@ def _csv_rows(
     """The header is the first line that names known columns, under any usual delimiter."""
     top = list(itertools.islice(lines, 20))
     candidates = [(skip, delimiter) for skip in range(len(top)) for delimiter in ",;\t|"]
-    skip, delimiter = next(
-        (it for it in candidates if is_header(next(csv.reader([top[it[0]]], delimiter=it[1]), []))),
-        (0, max(",;\t|", key=top[0].count) if top else ","),
-    )
+    for skip, delimiter in candidates:
+        if is_header(next(csv.reader([top[skip]], delimiter=delimiter), [])):
+            break
+    else:
+        skip, delimiter = 0, max(",;\t|", key=top[0].count) if top else ","
     is_padded = f"{delimiter} " in "".join(top[skip : skip + 1])
     rest = itertools.chain(top[skip:], lines)
     quote = None if quotes_are_text else '"'
@@ -248,7 +252,7 @@ def _csv_rows(
                 problem = f"{len(cells)} cells, and the header has {len(header)}."
                 raise BadRow(f"this row has {problem} Quote text that holds {delimiter!r}.", line)
             if cells != header and any(cell.strip() for cell in cells) and cells != ["```"]:
-                filled = ("" if it in _MISSING else it for it in cells[: len(header)])
+                filled = ("" if cell in _MISSING else cell for cell in cells[: len(header)])
                 yield line, dict(itertools.zip_longest(header, filled, fillvalue=""))
             line = skip + reader.line_num + 1
     except csv.Error as error:
@@ -273,7 +277,7 @@ def _table_rows(binary: io.BufferedReader, path: Path, kind: str) -> Rows:
                 batches = pyarrow.ipc.open_stream(file)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield number, {column: _without_padding(it) for column, it in row.items()}
+                yield number, {column: _without_padding(value) for column, value in row.items()}
         except (pyarrow.ArrowException, OSError) as error:
             raise SkerryError(f"{path} is not a whole {kind} file: {first_line(error)}") from None
 
@@ -281,5 +285,5 @@ def _table_rows(binary: io.BufferedReader, path: Path, kind: str) -> Rows:
 def _without_padding(value: Any) -> Any:
     """Drops the nulls with which Arrow pads each object to the fields of all others."""
     if isinstance(value, dict):
-        return {key: _without_padding(it) for key, it in value.items() if it is not None}
-    return [_without_padding(it) for it in value] if isinstance(value, list) else value
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value

@@ -29,8 +29,11 @@ from .shapes import Findings, Row, Shapes
 FORMAT = 2
 """Part of each cache key. It changes with the layout here, and with how rows are read."""
 
-# One entry for each row: where its JSON is in the copy, its file and line, and its digest.
 _ENTRY = struct.Struct("<qiiq8s")
+"""The index has one for each row: where its JSON is in the copy, its file, line and digest."""
+_FIELDS = np.dtype(
+    [("offset", "<i8"), ("size", "<i4"), ("file", "<i4"), ("line", "<i8"), ("digest", "<i8")]
+)
 _BATCH_ROWS, _BATCH_SECONDS = 1000, 0.02
 
 _Stored = tuple[int, str, bytes, bytes]
@@ -83,7 +86,7 @@ class TextCutter:
 class Summary:
     shapes: list[str] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    """Of each file."""
+    """The number of rows in each file."""
     plain_files: list[int] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
@@ -118,7 +121,9 @@ class RowCache:
                 documents.replace_file(written, documents.dump(self._copy(folder)))
         self.summary = documents.parse(Summary, written.read_bytes(), written)
         self._index_path = folder / "index"
-        self._rows, self._index = (os.open(folder / it, os.O_RDONLY) for it in ("rows", "index"))
+        self._rows, self._index = (
+            os.open(folder / name, os.O_RDONLY) for name in ("rows", "index")
+        )
         for descriptor in (self._rows, self._index):
             weakref.finalize(self, os.close, descriptor)
         self._count = self._index_path.stat().st_size // _ENTRY.size
@@ -137,12 +142,12 @@ class RowCache:
 
     def longest(self, count: int) -> list[int]:
         """The rows with the most bytes."""
-        sizes = np.memmap(self._index_path, np.int32, "r")[2 :: _ENTRY.size // 4]
-        return [int(it) for it in np.argpartition(sizes, -min(count, len(sizes)))[-count:]]
+        sizes = np.memmap(self._index_path, _FIELDS, "r")["size"]
+        return [int(index) for index in np.argpartition(sizes, -min(count, len(sizes)))[-count:]]
 
     def digests(self) -> NDArray[np.int64]:
-        """Equal rows have equal digests."""
-        return np.memmap(self._index_path, np.int64, "r")[3 :: _ENTRY.size // 8]
+        """Each row's digest, which is the same for equal rows."""
+        return np.asarray(np.memmap(self._index_path, _FIELDS, "r")["digest"])
 
     def _entry(self, index: int) -> tuple[int, ...]:
         return _ENTRY.unpack(os.pread(self._index, _ENTRY.size, index * _ENTRY.size))
@@ -172,7 +177,7 @@ class RowCache:
         new_shapes = functools.partial(self._shapes, self._data, self._split)
         shapes = new_shapes()
         rows = readers.read_rows(
-            path, self._data.encoding, shapes.is_header, lambda it: self._cutter()(it), kind
+            path, self._data.encoding, shapes.is_header, lambda lines: self._cutter()(lines), kind
         )
         if kind == "text":
             summary.plain_files.append(file)
@@ -186,13 +191,13 @@ class RowCache:
             shapes.finish()
         except BadRow as error:
             raise SkerryError(f"{path}: {error}") from None
-        summary.used += [it for it in shapes.used if it not in summary.used]
-        summary.left += [it for it in shapes.audit.left if it not in summary.left]
+        summary.used += [name for name in shapes.used if name not in summary.used]
+        summary.left += [name for name in shapes.audit.left if name not in summary.left]
         summary.has_split |= shapes.has_split
 
 
 def _batches(rows: Rows) -> Iterator[list[tuple[int, Any]]]:
-    """Each takes about as long to read, so that long rows make short batches."""
+    """Cuts the rows into batches that take about as long to read, so long rows make short ones."""
     batch, began = [], time.monotonic()
     try:
         for row in rows:
@@ -212,7 +217,9 @@ def _store_batch(
     shapes, stored = new_shapes(), []
     for line, value in batch:
         try:
-            stored += [_stored(path, line, shapes.normalize(it)) for it in shapes.unwrapped(value)]
+            stored += [
+                _stored(path, line, shapes.normalize(row)) for row in shapes.unwrapped(value)
+            ]
         except BadRow as error:
             raise SkerryError(f"{readers.where(path, line)}: {error}") from None
     return stored, shapes.findings()

@@ -29,13 +29,13 @@ _ANSWERED = "completion", "output", "response", "solution", "answer", "targets",
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
 # The sets of columns that mark a shape. The first that a row has wins.
 _MARKS: tuple[Marks, ...] = (
-    *(("input_ids", it) for it in ("labels", *_MASKS)),
-    *((it,) for it in CHAT[:3]),
-    *(("prompt", it) for it in ("completion", "response")),
-    *(("instruction", it) for it in ("output", "response")),
+    *(("input_ids", labels) for labels in ("labels", *_MASKS)),
+    *((name,) for name in CHAT[:3]),
+    *(("prompt", answer) for answer in ("completion", "response")),
+    *(("instruction", answer) for answer in ("output", "response")),
     ("input", "output"),
     ("text",),
-    *((it,) for it in CHAT[3:]),
+    *((name,) for name in CHAT[3:]),
     *itertools.product(ASKED, _ANSWERED),
     ("input_ids",),
 )
@@ -76,9 +76,11 @@ class Shapes:
         self._seen: dict[str, set[str]] = {"label": set(), "split": set()}
         # Columns that the user names decide the shape, whatever else a row has.
         choices = ("messages",), ("prompt", "completion"), ("text",)
-        self._marks = tuple(it for it in choices if self._renamed.keys() & it)[:1] or _MARKS
+        self._marks = (
+            tuple(marks for marks in choices if self._renamed.keys() & marks)[:1] or _MARKS
+        )
         self._present = functools.lru_cache(256)(
-            lambda names: [it for it in self._marks if names.issuperset(it)]
+            lambda names: [marks for marks in self._marks if names.issuperset(marks)]
         )
 
     def file_format(self, path: Path) -> str | None:
@@ -93,27 +95,27 @@ class Shapes:
             return [value]
         if self.is_header(value):
             return _by_row(value) or [value]
-        shared = {name: it for name, it in value.items() if key_of(name) in _KNOWN}
+        shared = {name: cell for name, cell in value.items() if key_of(name) in _KNOWN}
         lists = {
-            key_of(name): it
-            for name, it in value.items()
-            if isinstance(it, list) and it and isinstance(it[0], dict)
-            if self.is_header({*it[0], *shared})
+            key_of(name): cell
+            for name, cell in value.items()
+            if isinstance(cell, list) and cell and isinstance(cell[0], dict)
+            if self.is_header({*cell[0], *shared})
         }
         chosen = self._of_split(list(lists))
         for name in map(key_of, value.keys() - shared.keys()):
             if chosen and name not in chosen:
                 self.audit.leave(name)
-        rows = (it for name in chosen for it in lists[name])
-        return [shared | it if isinstance(it, dict) else it for it in rows] or [value]
+        rows = (row for name in chosen for row in lists[name])
+        return [shared | row if isinstance(row, dict) else row for row in rows] or [value]
 
     def _of_split(self, names: list[str]) -> list[str]:
         if len(names) < 2:
             return names[:1]
-        if wanted := [it for it in names if it.startswith(self._split.lower())]:
+        if wanted := [name for name in names if name.startswith(self._split.lower())]:
             self.has_split = True
             return wanted
-        if self._split != "train" or any(it.startswith(HELD_OUT) for it in names):
+        if self._split != "train" or any(name.startswith(HELD_OUT) for name in names):
             raise BadRow(
                 f"this object holds {', '.join(names[:10])}, and not {self._split}. "
                 "Name one in data.split, or for the held-out rows in data.eval_split."
@@ -165,7 +167,7 @@ class Shapes:
 
     @property
     def used(self) -> list[str]:
-        return [self._renamed.get(it, it) for it in self.audit.used]
+        return [self._renamed.get(name, name) for name in self.audit.used]
 
     def _conversation(self, row: Fields, marks: Marks) -> Row:
         if len(marks) == 1:
@@ -174,15 +176,16 @@ class Shapes:
             turns = self._exchange(row, *marks)
         if turns and turns[-1]["role"] == "assistant" and "reasoning" not in turns[-1]:
             thought = as_text_or_json(row.take(*REASONING, "complex_cot"), "reasoning")
-            turns[-1] |= {"reasoning": thought} if thought not in turns[-1]["content"] else {}
-        first = int(bool(turns) and turns[0]["role"] == "system")
+            if thought not in turns[-1]["content"]:
+                turns[-1]["reasoning"] = thought
+        first = 1 if turns and turns[0]["role"] == "system" else 0
         if (history := row.take("history")) is not None:
             turns[first:first] = self._history(history)
         if not first and (system := parse_system(row.take(*_SYSTEM), self.audit)):
             turns.insert(0, {"role": "system", "content": system})
         if tools := parse_tools(row.take(*_TOOLS)):
             return {"messages": turns, "tools": tools}
-        if marks[0] == "prompt" and len(turns) == 2 and all(len(it) == 2 for it in turns):
+        if marks[0] == "prompt" and len(turns) == 2 and all(len(turn) == 2 for turn in turns):
             return {"prompt": turns[0]["content"], "completion": turns[1]["content"]}
         return {"messages": turns}
 
@@ -204,7 +207,7 @@ class Shapes:
         return before + after
 
     def _as_turns(self, value: Any, what: str) -> list[Turn]:
-        """Empty if the value is not turns, nor a cell that spells them out."""
+        """The turns in a value, or in a cell that spells them out. Empty if it holds none."""
         if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
             with contextlib.suppress(BadRow):
                 value = decoded(value, what)
@@ -216,7 +219,7 @@ class Shapes:
         if turns := self._as_turns(history, "history"):
             return turns
         if not isinstance(history, list) or not all(
-            isinstance(it, list) and len(it) == 2 for it in history
+            isinstance(pair, list) and len(pair) == 2 for pair in history
         ):
             self.audit.refuse("history", "history must be a list of [question, answer] pairs.")
             return []
@@ -234,7 +237,7 @@ class Shapes:
         for name in (row.keys() & self._renamed).difference(self._renamed.values()):
             self.audit.leave(name)
         taken = {*self._renamed, *self._renamed.values()}
-        return {name: it for name, it in row.items() if name not in taken} | own
+        return {name: cell for name, cell in row.items() if name not in taken} | own
 
     def _marks_in(self, row: Row) -> Marks | None:
         """The columns that decide the row's shape. Empty ones lose, as in files of mixed shapes."""
@@ -247,11 +250,13 @@ class Shapes:
     def _refuse_other_tasks(self, row: Fields, marks: Marks | None) -> None:
         label, is_text = row.peek("label"), marks in (None, ("text",))
         is_verdict = isinstance(label, bool) or (not is_text and key_of(label) in _VERDICTS)
-        names = ["chosen", "rejected"] * ("completion" not in self._renamed) + ["kto_tag"]
-        for name in names + ["label"] * is_verdict:
+        names = ["kto_tag"] if "completion" in self._renamed else ["chosen", "rejected", "kto_tag"]
+        if is_verdict:
+            names.append("label")
+        for name in names:
             if row.peek(name) is not None:
                 self.audit.refuse(name, _preference(name))
-        for name in ("label", "split")[is_text:]:
+        for name in ["split"] if is_text else ["label", "split"]:
             if (value := row.peek(name)) is not None and len(self._seen[name]) < _VALUES_KEPT:
                 self._seen[name].add(key_of(value))
         if marks and marks[0] != "input_ids" and str(IGNORED) in str(row.peek("labels")):
@@ -283,15 +288,17 @@ def _preference(name: str) -> str:
 def _by_row(columns: Row) -> list[Row]:
     """The rows of what pandas' `to_json` writes: for each column, its values by row number."""
     first = next(iter(columns.values()))
-    if not isinstance(first, dict) or not all(str(it).isdigit() for it in first):
+    if not isinstance(first, dict) or not all(str(number).isdigit() for number in first):
         return []
-    if not all(isinstance(it, dict) and it.keys() == first.keys() for it in columns.values()):
+    if not all(
+        isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()
+    ):
         return []
-    return [{name: it[number] for name, it in columns.items()} for number in first]
+    return [{name: column[number] for name, column in columns.items()} for number in first]
 
 
 def _passage(value: Any, what: str) -> str:
-    if isinstance(value, list) and all(isinstance(it, str) for it in value):
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
     return "" if is_empty(value) else as_text_or_json(value, what)
 
@@ -299,13 +306,13 @@ def _passage(value: Any, what: str) -> str:
 def _tokens(row: Fields) -> Row:
     def numbers(*names: str) -> list[int]:
         found = decoded(row.take(*names), names[0]) or []
-        if not isinstance(found, list) or not all(isinstance(it, int) for it in found):
+        if not isinstance(found, list) or not all(isinstance(number, int) for number in found):
             raise BadRow(f"{names[0]} must be a list of whole numbers.")
         return found
 
     ids = numbers("input_ids")
     labels = numbers("labels") or ids
-    counted, real = (numbers(*it) or [1] * len(ids) for it in (_MASKS, ["attention_mask"]))
+    counted, real = (numbers(*names) or [1] * len(ids) for names in (_MASKS, ["attention_mask"]))
     if not len(ids) == len(labels) == len(counted) == len(real):
         raise BadRow(f"labels and masks must be as long as input_ids, which has {len(ids)} tokens.")
     kept = [at for at, is_real in enumerate(real) if is_real]

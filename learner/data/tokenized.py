@@ -24,12 +24,12 @@ ENDING_TOKENS = 3
 """A last answer's end of turn is among this many final tokens. A newline may follow that."""
 
 _CHARACTERS_AT_FIRST = 1 << 18
-"""Of a longer text, only as much is tokenized as it takes to fill a row."""
+"""A longer text is tokenized only as far as it takes to fill a row."""
 _MOST_CHARACTERS_PER_TOKEN = 64
 _LEAST_FRAMING_TOKENS = 2
 """What any template adds to each turn."""
 _TURNS_PAST_THE_END = 3
-"""So that the cut falls in mid-conversation, where the template renders it as in the whole row."""
+"""Turns kept after the last that may fit, so that the template renders that one as usual."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,10 @@ class Encoder:
         return self._typed_tokens.hidden(value, kept)
 
     def _from_text(self, row: Row) -> Example:
-        """Such text is often formatted already, so its special tokens are taken as meant."""
+        """Encodes plain text.
+
+        It is often formatted already, so its special tokens are taken as meant.
+        """
         prompt = row.get("prompt", "")
         text = prompt + row.get("completion", row.get("text"))
         self.typed.update(dict.fromkeys(self._typed_tokens.pattern.findall(text), False))

@@ -48,12 +48,12 @@ _SWITCH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "tr
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and any(
-        key_of(name) in _SPEAKER and key_of(it) in _ROLES for name, it in value.items()
+        key_of(name) in _SPEAKER and key_of(speaker) in _ROLES for name, speaker in value.items()
     )
 
 
 def parse_turns(value: Any, what: str, audit: Audit) -> list[Turn]:
-    turns = [it for raw in as_objects(value, what) for it in _turns(raw, audit)]
+    turns = [turn for raw in as_objects(value, what) for turn in _turns(raw, audit)]
     _link_results(turns)
     return turns
 
@@ -67,15 +67,15 @@ def parse_system(value: Any, audit: Audit) -> str:
 
 def parse_tools(value: Any) -> list[dict[str, Any]]:
     tools = []
-    for it in as_objects(value, "tools"):
-        if group := it.get("tools") or it.get(
-            "functionDeclarations", it.get("function_declarations")
+    for tool in as_objects(value, "tools"):
+        if group := tool.get("tools") or tool.get(
+            "functionDeclarations", tool.get("function_declarations")
         ):
             tools += parse_tools(group)
-        elif "function" in it:
-            tools.append(it)
+        elif "function" in tool:
+            tools.append(tool)
         else:
-            own = dict(it.get("toolSpec", it))
+            own = dict(tool.get("toolSpec", tool))
             if schema := own.pop("input_schema", None) or own.pop("inputSchema", None):
                 own["parameters"] = schema.get("json", schema)
             tools.append({"type": "function", "function": own})
@@ -83,7 +83,7 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
-    """One turn, after any tool results that it holds as parts."""
+    """Parses a turn. Tool results that it holds as parts become turns of their own, before it."""
     raw = audit.fields(given, "key")
     if (role := _ROLES.get(speaker := key_of(raw.take(*_SPEAKER)))) is None:
         raise BadRow(
@@ -97,27 +97,28 @@ def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
     if role == "call":
         role, value, calls = "assistant", None, as_objects(value, f"a {speaker}")
     if not (has_content or calls or reasoning) and (role == "user" or raw.values):
-        keys = ", ".join(key_of(it)[:30] for it in list(given)[:10])
-        raise BadRow(
-            f"a{'n' * (role == 'assistant')} {role} turn has no content. Its keys are {keys}."
-        )
+        keys = ", ".join(key_of(key)[:30] for key in list(given)[:10])
+        article = "an" if role == "assistant" else "a"
+        raise BadRow(f"{article} {role} turn has no content. Its keys are {keys}.")
     found = _content(value, audit)
     optional = {
         "reasoning": reasoning + found["reasoning"],
-        "tool_calls": [_call(it, audit) for it in calls + found["calls"]],
+        "tool_calls": [_call(call, audit) for call in calls + found["calls"]],
         "tool_call_id": raw.take("tool_call_id"),
         "name": raw.take("name"),
     }
     turn = {"role": role, "content": found["content"]}
-    turn |= {key: it for key, it in optional.items() if not is_empty(it)}
-    turn |= {} if _is_trained(raw, audit) else {"weight": 0}
+    turn |= {key: item for key, item in optional.items() if not is_empty(item)}
+    if not _is_trained(raw, audit):
+        turn["weight"] = 0
     results: list[Turn] = found["results"]
-    return results + [turn] * bool(found["content"] or optional["tool_calls"] or not results)
+    holds_only_results = results and not (found["content"] or optional["tool_calls"])
+    return results if holds_only_results else [*results, turn]
 
 
 def _is_trained(raw: Fields, audit: Audit) -> bool:
     is_trained = True
-    for name in [it for it in raw.values if _ABOUT_THE_LOSS.search(it)]:
+    for name in [key for key in raw.values if _ABOUT_THE_LOSS.search(key)]:
         if is_empty(value := raw.take(name)):
             continue
         is_on = _SWITCH.get(key_of(value))
@@ -134,11 +135,11 @@ def _is_trained(raw: Fields, audit: Audit) -> bool:
 
 
 def _kind_of(part: Any) -> str | None:
-    """None for an object that is data, and not a part."""
+    """The kind of a part of a turn. None for an object that is data, and not a part."""
     if not isinstance(part, dict):
         return None
-    names = [part["type"]] if "type" in part else list(part) * (len(part) <= 2)
-    kinds = (_PARTS.get(key_of(it).replace("_", "")) for it in names)
+    names = [part["type"]] if "type" in part else list(part) if len(part) <= 2 else []
+    kinds = (_PARTS.get(key_of(name).replace("_", "")) for name in names)
     is_typed = "type" in part and (len(part) < 3 or "text" in part or "value" in part)
     return next(filter(None, kinds), "media" if is_typed else None)
 
@@ -176,7 +177,7 @@ def _result(part: Fields, label: str, audit: Audit) -> Turn:
         part = audit.fields(inner, "key")
     text = _content(part.take("content", "response"), audit)["content"]
     optional = {"tool_call_id": part.take(*_IDS), "name": part.take("name")}
-    return {"role": "tool", "content": text} | {key: it for key, it in optional.items() if it}
+    return {"role": "tool", "content": text} | {key: item for key, item in optional.items() if item}
 
 
 def _call(given: dict[str, Any], audit: Audit) -> dict[str, Any]:
@@ -195,7 +196,7 @@ def _call(given: dict[str, Any], audit: Audit) -> dict[str, Any]:
 
 
 def _link_results(turns: list[Turn]) -> None:
-    """Some templates need each call to have an id (Mistral's: of 9 characters), and its result."""
+    """Gives each call an id, and each result its call's. Mistral's template wants 9 characters."""
     count, unanswered = 0, list[dict[str, Any]]()
     for turn in turns:
         if "tool_calls" in turn:

@@ -27,28 +27,30 @@ class TypedTokens:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
-        self._special = {at: it for at, it in added if it.special and it.content[0] < "\ufffe"}
-        plain = [it.content for it in self._special.values()]
-        self._moved = {it: chr(_PRIVATE_PLANE + ord(it[0])) + it[1:] for it in plain}
-        self._traded = self._moved | {moved: it for it, moved in self._moved.items()}
+        self._special = {
+            at: token for at, token in added if token.special and token.content[0] < "\ufffe"
+        }
+        plain = [token.content for token in self._special.values()]
+        self._moved = {token: chr(_PRIVATE_PLANE + ord(token[0])) + token[1:] for token in plain}
+        self._traded = self._moved | {moved: plain for plain, moved in self._moved.items()}
         self.pattern, self._either = any_of(self._moved), any_of(self._traded)
 
     def hidden(self, value: Any, kept: Collection[str] = ()) -> Any:
         """The value with its special tokens moved, except those that are `kept`."""
         if isinstance(value, str):
             return self.pattern.sub(
-                lambda it: it[0] if it[0] in kept else self._moved[it[0]], value
+                lambda match: match[0] if match[0] in kept else self._moved[match[0]], value
             )
         if isinstance(value, dict):
-            return {key: self.hidden(it, kept) for key, it in value.items()}
-        return [self.hidden(it, kept) for it in value] if isinstance(value, list) else value
+            return {key: self.hidden(item, kept) for key, item in value.items()}
+        return [self.hidden(item, kept) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids and offsets of a rendering of hidden values."""
         backend, real_ids = self._copy
-        traded = self._either.sub(lambda it: self._traded[it[0]], text)
+        traded = self._either.sub(lambda match: self._traded[match[0]], text)
         found = backend.encode(traded, add_special_tokens=False)
-        return [real_ids.get(it, it) for it in found.ids], found.offsets
+        return [real_ids.get(index, index) for index in found.ids], found.offsets
 
     @functools.cached_property
     def _copy(self) -> tuple[Any, dict[int, int]]:
@@ -58,11 +60,14 @@ class TypedTokens:
         backend.add_tokens(
             [
                 tokenizers.AddedToken(
-                    self._moved[it.content], lstrip=it.lstrip, rstrip=it.rstrip, normalized=False
+                    self._moved[token.content],
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
                 )
-                for it in self._special.values()
+                for token in self._special.values()
             ]
         )
         backend.encode_special_tokens = True
-        moved = ((self._moved[it.content], at) for at, it in self._special.items())
-        return backend, {backend.token_to_id(it): at for it, at in moved}
+        moved = ((self._moved[token.content], at) for at, token in self._special.items())
+        return backend, {backend.token_to_id(text): at for text, at in moved}

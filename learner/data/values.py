@@ -22,7 +22,7 @@ def key_of(name: Any) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    """pandas leaves a NaN, or its spelling, where a cell was empty."""
+    """Whether the cell is empty. pandas leaves a NaN there, or the text "nan"."""
     return value in _EMPTY or value != value
 
 
@@ -60,7 +60,9 @@ def decoded(value: Any, what: str) -> Any:
 def _from_repr(text: str) -> Any:
     if len(text) > _LONGEST_REPR or not text.lstrip().startswith(("[", "{")):
         raise ValueError
-    text = _NOT_PYTHON.sub(lambda it: it[1] or ("}," if it[2] else "None" if it[3] else ""), text)
+    text = _NOT_PYTHON.sub(
+        lambda match: match[1] or ("}," if match[2] else "None" if match[3] else ""), text
+    )
     with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(text.strip())
 
@@ -69,7 +71,7 @@ def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
     if value is None:
         return []
     value = decoded(value, what) or []
-    items = [decoded(it, what) for it in (value if isinstance(value, list) else [value])]
+    items = [decoded(item, what) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
         raise BadRow(f"{what} must be a list of objects.")
     return items
@@ -78,7 +80,7 @@ def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
 def strings_in(value: Any) -> Iterator[str]:
     pending = [value]
     while pending:
-        if isinstance(it := pending.pop(), str):
-            yield it
-        elif isinstance(it, dict | list):
-            pending += it.values() if isinstance(it, dict) else it
+        if isinstance(item := pending.pop(), str):
+            yield item
+        elif isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item

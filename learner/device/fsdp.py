@@ -107,7 +107,7 @@ class Sharded(Replicated):
 
     def _begin(self, passes: int, backward: bool) -> None:
         reduces = [not self._defers or index == passes - 1 for index in range(passes)]
-        self._reduces, self._made = reduces * backward, []
+        self._reduces, self._made = reduces if backward else [], []
         self._votes = not (backward and self._is_regular and self._known.keys() >= set(reduces))
         if backward:
             self._root.reshard()  # Scoring leaves it gathered, which would save one all-gather.
@@ -123,7 +123,7 @@ class Sharded(Replicated):
             expected = (call for reduces in self._reduces for call in self._known[reduces])
             for call in itertools.islice(expected, sum(map(len, self._made)), None):
                 tensors = (
-                    torch.zeros(it, dtype=call.dtype, device=self._device) for it in call.sizes
+                    torch.zeros(size, dtype=call.dtype, device=self._device) for size in call.sizes
                 )
                 call.collective(*tensors, **call.options | {"async_op": False})
         anyone_failed = self._ranks.total([failed])[0] > 0
@@ -142,7 +142,7 @@ class Sharded(Replicated):
         else:
             self._reset_on_torch_2_11()
         # Gradients that wait for their reduction sit on the gathered weights.
-        for parameter in (it for group in self._groups() for it in group.fsdp_params):
+        for parameter in (parameter for group in self._groups() for parameter in group.fsdp_params):
             parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
@@ -176,10 +176,12 @@ class Sharded(Replicated):
 def _initialize(model: Any, root: Any, unit: nn.Module) -> None:
     """Gives random weights to one part of a transformers model that was built without any."""
     fresh = [
-        it for it in unit.modules() if any(t.is_meta for t in (*it.parameters(), *it.buffers()))
+        module
+        for module in unit.modules()
+        if any(t.is_meta for t in (*module.parameters(), *module.buffers()))
     ]
     for module in fresh:
-        if any(it.is_meta for it in (*module.parameters(False), *module.buffers(False))):
+        if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
             module.to_empty(device="cpu", recurse=False)
     for module in reversed(fresh):
         root._init_weights(module)
@@ -192,7 +194,7 @@ def _post_backward(group: Any, *arguments: Any) -> None:
 
     FSDP's own switch for that makes them in 16 bits beside accumulated gradients in 32, and fails.
     """
-    if not all(hasattr(it, "_unsharded_param") for it in group.fsdp_params):
+    if not all(hasattr(parameter, "_unsharded_param") for parameter in group.fsdp_params):
         return  # No pass has called this layer.
     for parameter in group.fsdp_params:
         gathered = parameter._unsharded_param

@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Includes the errors of cuBLAS, cuDNN and NCCL, which bypass torch's allocator."""
+    """Whether memory ran out, in torch's allocator or in cuBLAS, cuDNN or NCCL."""
     is_worded_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
     return isinstance(error, torch.OutOfMemoryError) or bool(is_worded_so)
 

@@ -72,7 +72,7 @@ class Replicated:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         grads: list[Any] = [parameter.grad for parameter in self.parameters]
-        return [it._local_tensor if hasattr(it, "to_local") else it for it in grads]
+        return [grad._local_tensor if hasattr(grad, "to_local") else grad for grad in grads]
 
     def reshard(self) -> None:
         """Drops gathered weights, after forward passes with no backward pass."""
@@ -115,7 +115,7 @@ class _AllReduce:
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.follows_backward = False
         self._buckets = [
-            _Bucket(group, group[0].new_zeros(sum(it.numel() for it in group)))
+            _Bucket(group, group[0].new_zeros(sum(parameter.numel() for parameter in group)))
             for group in _grouped(parameters[::-1])
         ]
         self._waiting: list[_Bucket] = []
@@ -130,12 +130,13 @@ class _AllReduce:
             bucket.missing = len(bucket.parameters)
             bucket.values.zero_()
             if bucket.parameters[0].grad is None:
-                parts = bucket.values.split([it.numel() for it in bucket.parameters])
+                parts = bucket.values.split([parameter.numel() for parameter in bucket.parameters])
                 for parameter, part in zip(bucket.parameters, parts, strict=True):
                     parameter.grad = part.view_as(parameter)
 
     def _note(self, bucket: _Bucket, _parameter: Tensor) -> None:
-        bucket.missing -= self.follows_backward
+        if self.follows_backward:
+            bucket.missing -= 1
         while self._waiting and not self._waiting[0].missing:
             self._start_next()
 

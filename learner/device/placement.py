@@ -75,7 +75,7 @@ def local_device() -> torch.device:
 
 def require_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> None:
     """Refuses a GPU that is too old for this build of torch, before its first kernel fails."""
-    oldest = min((int(it) for it in re.findall(r"_(\d+)", " ".join(built_for))), default=0)
+    oldest = min((int(number) for number in re.findall(r"_(\d+)", " ".join(built_for))), default=0)
     if torch.version.hip is None and 10 * capability[0] + capability[1] < oldest:
         raise SkerryError(
             f"torch {torch.__version__} has no kernels for this GPU, whose compute capability is "
@@ -101,8 +101,10 @@ def footprint(recipe: Recipe, root: nn.Module, ranks: Ranks, memory: DeviceMemor
 def place_module(recipe: Recipe, model: nn.Module, ranks: Ranks, memory: DeviceMemory) -> Placed:
     """Places a model whose repeated layers are in `ModuleList`s among its children."""
     sizes = footprint(recipe, model, ranks, memory)
-    lists = (it for it in model.children() if isinstance(it, nn.ModuleList))
-    layers = [it for each in lists for it in each if type(it).forward is not nn.Module.forward]
+    lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
+    layers = [
+        layer for each in lists for layer in each if type(layer).forward is not nn.Module.forward
+    ]
     is_quantized = getattr(model, "is_loaded_in_4bit", False)
     shards = not is_quantized and sizing.should_shard(recipe.train.shard, sizes)
     return distribute(recipe, model, [*layers, model], sizes, shards, ranks, memory.device)

@@ -59,7 +59,7 @@ class Ranks:
 
     def each(self, value: float) -> list[float]:
         """Every rank's value."""
-        return self.total([value * (rank == self.rank) for rank in range(self.size)])
+        return self.total([value if rank == self.rank else 0 for rank in range(self.size)])
 
     def add_up(self, data: Bytes) -> None:
         dist.all_reduce(torch.from_numpy(data), group=self._group)
@@ -126,7 +126,7 @@ def _leading_to(host: str) -> str | None:
             unsent.connect(address)
             own = unsent.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
-            if any(it.address == own for it in addresses):
+            if any(entry.address == own for entry in addresses):
                 return name
     return None
 
@@ -134,4 +134,4 @@ def _leading_to(host: str) -> str | None:
 def _default_route() -> str | None:
     """The interface of the default route, or of any route on a network with no gateway."""
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
-    return min(routes, key=lambda it: it[1] != "00000000")[0] if routes else None
+    return min(routes, key=lambda route: route[1] != "00000000")[0] if routes else None

@@ -34,7 +34,10 @@ def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _return_free_memory() -> None:
-    """glibc keeps what torch has freed, which over a whole model adds up to most of its size."""
+    """Has glibc return what torch has freed.
+
+    Over a whole model that adds up to most of its size.
+    """
     if trim := getattr(_C_LIBRARY, "malloc_trim", None):
         trim(0)
 

@@ -21,7 +21,10 @@ from .connect import Fleet, request_for
 from .joining import JoinRequest
 
 _training: dict[int, Fleet] = {}
-"""By thread. A Trainer that is interrupted tells no callback, and its learner would stay."""
+"""The fleets that trainers are in, by thread.
+
+An interrupted Trainer tells no callback, so its learner would otherwise stay in the run.
+"""
 
 
 @atexit.register
@@ -32,7 +35,7 @@ def _abandon_interrupted(*threads: int) -> None:
 
 
 def _calling_trainer() -> Any:
-    """A callback is given all but the trainer."""
+    """Finds the Trainer, which transformers does not pass to callbacks."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
@@ -40,7 +43,7 @@ def _calling_trainer() -> Any:
 
 
 def measure(trainer: Any) -> Measurement:
-    """The trainer's own evaluation. A policy's loss says nothing, so its reward stands in."""
+    """Runs the trainer's own evaluation. In RL the loss says nothing, so the reward stands in."""
     control, was_training = dict(vars(trainer.control)), trainer.model.training
     metrics = trainer.evaluate()
     vars(trainer.control).update(control)
@@ -51,7 +54,7 @@ def measure(trainer: Any) -> Measurement:
         if name.startswith("eval_") and isinstance(value, int | float)
         if not name.endswith(("runtime", "_per_second", "_time", "num_tokens"))
     }
-    losses = [it for name, it in figures.items() if name.endswith("loss")]
+    losses = [value for name, value in figures.items() if name.endswith("loss")]
     loss = figures.pop("loss", sum(losses) / len(losses) if losses else None)
     return Measurement(-figures["reward"] if "reward" in figures else loss, figures)
 
@@ -155,8 +158,10 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         elif isinstance(ids, Tensor):
             self._tokens += ids.numel()
         else:
-            tensors = (it for it in (*arguments, *named.values()) if isinstance(it, Tensor))
-            self._tokens += next((len(it) for it in tensors if it.ndim), 1)
+            tensors = (
+                value for value in (*arguments, *named.values()) if isinstance(value, Tensor)
+            )
+            self._tokens += next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         assert self._fleet is not None
@@ -175,7 +180,7 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         assert self._fleet is not None
         tokens, self._tokens = self._tokens, 0
         losses, self._losses = self._losses, []
-        self._fleet.step(tokens, math.fsum(it.item() for it in losses))
+        self._fleet.step(tokens, math.fsum(loss.item() for loss in losses))
         control.should_training_stop |= self._fleet.finished
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:

@@ -21,6 +21,7 @@ from skerry.learner.artifacts import companion
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
 from skerry.learner.core.plan import Fetched, Measurement, Plan
+from skerry.learner.core.replica import Usage
 from skerry.learner.device.memory import UsageMeter
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import BUSY_TOKENS
@@ -39,7 +40,7 @@ class Fleet:
     """A learner's membership of a run, from `connect`. Use it in a `with` block, or `close` it."""
 
     _latest: ClassVar["Fleet | None"] = None
-    """For the runner of a recipe's script, which must know how that has ended."""
+    """The fleet that a recipe's script has joined, so that its runner can tell how that ended."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer | None, request: JoinRequest, ranks: Ranks
@@ -132,7 +133,7 @@ class Fleet:
             self._link.dropped(int(dropped))
             seconds = time.monotonic() - self._step_began
             loss = loss if loss is None else float(loss)
-            self._link.stepped(int(total), seconds, loss, as_planned, self._meter.read())
+            self._link.stepped(int(total), seconds, loss, as_planned, Usage(*self._meter.read()))
         self._await_step(preempted > 0)
         if self.finished:
             self.close()
@@ -159,8 +160,14 @@ class Fleet:
         _error: BaseException | None,
         _traceback: TracebackType | None,
     ) -> None:
-        """After an exception the weights may be half updated, so nothing more is pushed."""
-        self._close() if kind else self.close()
+        """Leaves the run.
+
+        After an exception the weights may be half updated, so nothing is pushed.
+        """
+        if kind:
+            self._close()
+        else:
+            self.close()
 
     def _abandon(self) -> None:
         """Leaves without a push. Its rows return at once, and not when its lease ends."""
@@ -235,14 +242,14 @@ class Fleet:
 
 
 class PlannedFleet(Fleet):
-    """For the built-in loop, which takes its rows and rate from the plan. It is not public."""
+    """The fleet of the built-in loop, which takes its rows and rate from the plan. Not public."""
 
     @property
     def plan(self) -> Plan:
         return self._plan
 
     def dropped(self, rows: int) -> None:
-        """Before each `step`: how many of this rank's rows could not be trained."""
+        """Notes how many of this rank's rows could not be trained. Call it before each `step`."""
         self._dropped = rows
 
 
@@ -294,7 +301,7 @@ def request_for(
     ranks: Ranks,
     tokenizer: object = None,
 ) -> JoinRequest:
-    """For a model of the user's own."""
+    """Builds the request with which a user's own model joins."""
     fragments.trainable(model)
     where = load_join(join, syncer)
     description = ranks.decide(Description, lambda: bootstrap.describe(where))

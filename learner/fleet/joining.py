@@ -44,9 +44,9 @@ class JoinRequest:
     signals: Sequence[signal.Signals] = (signal.SIGTERM, signal.SIGHUP)
     wants_sampler: bool = False
     link: Link | None = None
-    """On rank 0, if it has been downloading while the model loaded."""
+    """Rank 0's link, if that has been downloading while the model loaded."""
     rows_per_step: int | None = None
-    """For a trainer that draws its own rows, which the ledger then only counts."""
+    """The batch of a trainer that draws its own rows, which the ledger then only counts."""
     companion: Callable[[], bytes] = bytes
 
 
@@ -59,7 +59,7 @@ def join_run(
     recipe, spec = request.description.run.recipe, request.description.spec
     tensors = fragments.specs(fragments.trainable(model))
     is_strided = recipe.sync.layout == "strided"
-    count = recipe.fragments(sum(it.size for it in tensors))
+    count = recipe.fragments(sum(tensor.size for tensor in tensors))
     cut = spec.layout if spec else layout.split(tensors, count, is_strided)
     blend = recipe.sync.blend
     kind = Weights if blend is None else functools.partial(BlendedWeights, own_share=blend)

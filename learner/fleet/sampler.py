@@ -27,13 +27,15 @@ class LedgerSampler:
         self.plan = Plan()
 
     def __iter__(self) -> Iterator[list[int]]:
-        """It ends when the run does, and when the rows after those handed out are not known yet."""
+        """Yields batches until the run ends, or until the rows that come next are not known yet."""
         self._handed.clear()
         while batch := self._next_batch():
             self._handed.append(batch)
             # No rank may be left without a row, so a last, short batch repeats some.
             rank, size = self._ranks.rank, self._ranks.size
-            yield [self._order.index(it) for it in batch[rank::size] or [batch[rank % len(batch)]]]
+            yield [
+                self._order.index(row) for row in batch[rank::size] or [batch[rank % len(batch)]]
+            ]
 
     def _planned(self) -> Iterator[list[int]]:
         if not self.plan.train:

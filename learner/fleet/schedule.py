@@ -42,13 +42,15 @@ class Schedule:
 
 
 class FleetScheduler(LRScheduler):
-    """The same schedule, on an optimizer's own rates. `step` may be called, and need not be."""
+    """Sets an optimizer's own rates by the fleet's schedule. Calling `step` is optional."""
 
     def __init__(self, optimizer: Optimizer, recipe: Recipe, plan: Plan) -> None:
         unit = recipe.train.model_copy(update={"lr": 1.0})
         self._schedule = Schedule(recipe.model_copy(update={"train": unit}))
         self.optimizer, self.last_epoch = optimizer, 0
-        self.base_lrs = [it.setdefault("initial_lr", it["lr"]) for it in optimizer.param_groups]
+        self.base_lrs = [
+            group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups
+        ]
         self._is_new = True
         self.follow(plan)
 

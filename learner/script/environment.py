@@ -27,14 +27,18 @@ def require_startable(recipe: Recipe, trust: bool) -> None:
 
 
 def require_packages(recipe: Recipe) -> None:
-    def is_met(it: Requirement) -> bool:
+    def is_met(requirement: Requirement) -> bool:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            return it.specifier.contains(metadata.version(it.name), prereleases=True)
+            return requirement.specifier.contains(
+                metadata.version(requirement.name), prereleases=True
+            )
         return False
 
     wanted = map(Requirement, recipe.script_requirements)
     if lacking := [
-        it for it in wanted if (not it.marker or it.marker.evaluate()) and not is_met(it)
+        requirement
+        for requirement in wanted
+        if (not requirement.marker or requirement.marker.evaluate()) and not is_met(requirement)
     ]:
         listed = shlex.join(map(str, lacking))
         raise SkerryError(f"script_requirements: this Python needs `pip install {listed}`.")
@@ -49,12 +53,12 @@ def command_line(inputs: RunInputs) -> list[str]:
         "{data}": data[0] if len(data) == 1 else inputs.folder("data"),
     }
     for word, place in places.items():
-        arguments = [it.replace(word, str(place)) for it in arguments]
+        arguments = [argument.replace(word, str(place)) for argument in arguments]
     return [str(inputs.files("script")[0]), *arguments]
 
 
 def execute(inputs: RunInputs) -> None:
-    """As `python SCRIPT` would in the script's folder."""
+    """Runs the script in its own folder, as `python SCRIPT` would."""
     require_startable(inputs.run.recipe, inputs.trust_remote_code)
     require_packages(inputs.run.recipe)
     command = command_line(inputs)

@@ -38,7 +38,9 @@ def _execute(inputs: RunInputs, action: Callable[[Any, Callable[..., Any]], Any]
 
 
 def _join(trainer: Any, train: Callable[..., Any]) -> Any:
-    if not any(isinstance(it, callback.FleetCallback) for it in trainer.callback_handler.callbacks):
+    if not any(
+        isinstance(added, callback.FleetCallback) for added in trainer.callback_handler.callbacks
+    ):
         trainer.add_callback(callback.FleetCallback())
     # The syncer keeps the checkpoints, and learners on one machine would share a folder.
     trainer.args.save_strategy = transformers.trainer_utils.SaveStrategy.NO
@@ -96,7 +98,7 @@ def score(inputs: RunInputs, what: Trained | Path | None) -> tuple[Measurement, 
                 parameter.data = tensors[name].to(parameter.device, torch.float32)
         sets = trainer.eval_dataset
         parts = sets.values() if isinstance(sets, dict) else [sets]
-        rows = sum(len(it) for it in parts if hasattr(it, "__len__"))
+        rows = sum(len(part) for part in parts if hasattr(part, "__len__"))
         raise _Scored(callback.measure(trainer), rows)
 
     what = what.absolute() if isinstance(what, Path) else what

@@ -49,7 +49,7 @@ def _adapter_forward(self: Any, inputs: Tensor) -> Any:
 
 
 def _token_rows_forward(self: Any, inputs: Tensor) -> Any:
-    """peft copies the whole matrix to put a few rows in it, and takes all of its gradient."""
+    """Applies the few trained rows by themselves. peft would copy the whole matrix for that."""
     output, (rows,) = self.base_layer(inputs), self.trainable_tokens_delta.values()
     if self.disable_adapters:
         return output
@@ -69,7 +69,7 @@ def fuse_norms(model: nn.Module) -> None:
 
 
 def _is_plain_norm(layer: Any) -> bool:
-    """False for norms that add 1 to the weight, gate the input, or average over groups."""
+    """Whether torch's kernel does the same. Some norms add 1 to the weight, gate, or use groups."""
     shape = getattr(getattr(layer, "weight", None), "shape", ())
     arguments = inspect.signature(layer.forward).parameters
     if len(shape) != 1 or len(arguments) != 1 or not hasattr(layer, "variance_epsilon"):
@@ -82,7 +82,7 @@ def _is_plain_norm(layer: Any) -> bool:
 
 
 def _norm_forward(self: Any, inputs: Tensor) -> Tensor:
-    """Its output is cast once, where autocast would cast it for each layer that reads it."""
+    """Casts the norm's output once. Autocast would cast it for each layer that reads it."""
     dtype = _autocast_dtype(inputs) or inputs.dtype
     with torch.autocast(inputs.device.type, enabled=False):
         weight = self.weight.to(inputs.dtype)
@@ -95,9 +95,14 @@ def _autocast_dtype(inputs: Tensor) -> torch.dtype | None:
 
 
 def autocast_experts(model: nn.Module) -> None:
-    """Autocast leaves out the grouped product, so experts that train would run in float32."""
+    """Casts experts that train.
+
+    Autocast leaves their grouped product out, which would be float32.
+    """
     for name, layer in model.named_modules():
-        if "expert" in name and any(it.ndim == 3 for it in layer.parameters(recurse=False)):
+        if "expert" in name and any(
+            parameter.ndim == 3 for parameter in layer.parameters(recurse=False)
+        ):
             replace_forward(layer, _experts_forward)
 
 
@@ -105,7 +110,7 @@ def _experts_forward(self: Any, inputs: Tensor, *arguments: Any, **options: Any)
     twin = copy.copy(self)
     if dtype := _autocast_dtype(inputs):
         weights = self.named_parameters(recurse=False)
-        twin._parameters = self._parameters | {name: it.to(dtype) for name, it in weights}
+        twin._parameters = self._parameters | {name: weight.to(dtype) for name, weight in weights}
     return super(type(self), twin).forward(inputs, *arguments, **options)
 
 

@@ -39,7 +39,7 @@ class MicroBatch:
 
     rows: int | None = None
     tokens: int | None = None
-    """Padding included."""
+    """The most tokens, padding included."""
     checkpointed: bool = False
 
     def allows(self, rows: int, tokens: int) -> bool:
@@ -84,7 +84,7 @@ class Objective(abc.ABC, Generic[Example]):
 
     def cost(self, batch: Sequence[Example]) -> int:
         """The tokens of one pass, with any padding."""
-        return sum(it.tokens for it in batch)
+        return sum(example.tokens for example in batch)
 
     @abc.abstractmethod
     def filler(self, length: int) -> Example:
@@ -95,7 +95,7 @@ class Objective(abc.ABC, Generic[Example]):
         """`factor` times the sum over the targets."""
 
     def score(self, examples: Sequence[Example]) -> Tensor:
-        """For held-out rows: the summed loss, and then the sum of each of `figure_names`."""
+        """Scores held-out rows: their summed loss, and then the sum of each of `figure_names`."""
         return self.loss(examples).view(1)
 
 
@@ -122,9 +122,9 @@ class Survey:
     """What `skerry check` finds."""
 
     facts: dict[str, Any]
-    """Printed with `--json`."""
+    """What `--json` prints."""
     text: list[RenderableType]
-    """Printed otherwise."""
+    """What is printed without `--json`."""
     refusal: SkerryError | None = None
     """Why a run would refuse the data. It is raised once the rest is printed."""
 

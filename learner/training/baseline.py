@@ -36,15 +36,18 @@ class Baseline:
 
     @property
     def plan(self) -> Plan:
-        rows = self._span(self.rows)
+        start, stop = self.rows, self._step_end(self.rows)
         progress = min(1.0, self._progress(0.5))
-        following = (self._span(rows[1]),)
+        following = ((stop, self._step_end(stop)),)
         return Plan(
-            rows=(rows,), likely_next_rows=following, progress=progress, warmup=self._warmup()
+            rows=((start, stop),),
+            likely_next_rows=following,
+            progress=progress,
+            warmup=self._warmup(),
         )
 
     def step(self, tokens: int, loss: float | None = None) -> None:
-        self.steps, self.rows = self.steps + 1, self._span(self.rows)[1]
+        self.steps, self.rows = self.steps + 1, self._step_end(self.rows)
         is_old = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
         own = tokens, is_old, self._preemption.deadline is not None
         total, is_due, must_leave = self._ranks.total(own)
@@ -66,11 +69,11 @@ class Baseline:
         )
         return self._warmup_steps * per_step if per_step else float(self._warmup_steps > 0)
 
-    def _span(self, start: int) -> tuple[int, int]:
-        return start, int(min(start + self._batch, self._max_rows))
+    def _step_end(self, start: int) -> int:
+        return int(min(start + self._batch, self._max_rows))
 
     def _progress(self, steps_ahead: float) -> float:
-        start, stop = self._span(self.rows)
+        start, stop = self.rows, self._step_end(self.rows)
         return max(
             (self.rows + steps_ahead * (stop - start)) / self._max_rows,
             self.tokens * (1 + steps_ahead / max(1, self.steps)) / self._max_tokens,

@@ -54,8 +54,8 @@ class Checkpoints:
             for name, tensor in zip(group["param_names"], group["params"], strict=True)
         }
         """The keys of the optimizer's state. 8-bit AdamW steps flat views of the weights."""
-        self.parameters = sum(it.numel() for it in self._named.values())
-        is_sharded = any(hasattr(it, "to_local") for it in self._named.values())
+        self.parameters = sum(weight.numel() for weight in self._named.values())
+        is_sharded = any(hasattr(weight, "to_local") for weight in self._named.values())
         shard = f"{ranks.rank}-of-{ranks.size}" if is_sharded else "whole"
         self._folder, self._name = directory.path / "checkpoints", f"{shard}.safetensors"
         self._writes, self._seed = is_sharded or ranks.rank == 0, run.recipe.train.seed
@@ -67,7 +67,7 @@ class Checkpoints:
         """Every rank calls it. The last checkpoint stays until all have written this one."""
         if self._writes:
             tensors: dict[str, torch.Tensor] = {
-                f"weight/{name}": it for name, it in self._named.items()
+                f"weight/{name}": weight for name, weight in self._named.items()
             }
             for name, stepped in self._stepped.items():
                 for key, value in self._optimizer.state.get(stepped, {}).items():
@@ -80,7 +80,7 @@ class Checkpoints:
                 parents=True, exist_ok=True
             )
             notes = self._identity | {"counts": json.dumps([steps, rows, tokens])}
-            own = {name: _local(it).detach().contiguous() for name, it in tensors.items()}
+            own = {name: _local(tensor).detach().contiguous() for name, tensor in tensors.items()}
             safetensors.torch.save_file(own, partial := path.with_suffix(".partial"), notes)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
@@ -98,7 +98,11 @@ class Checkpoints:
     @torch.no_grad()
     def load(self) -> tuple[int, int, int]:
         """The steps, rows and tokens of the newest checkpoint that every rank has, or zeros."""
-        own = [int(it.parent.name) for it in self._folder.glob(f"*/{self._name}") if self._fits(it)]
+        own = [
+            int(path.parent.name)
+            for path in self._folder.glob(f"*/{self._name}")
+            if self._fits(path)
+        ]
         steps = int(min(self._ranks.each(max(own, default=0))))
         if not min(self._ranks.each(steps in own)):
             if self._folder.exists():
@@ -122,5 +126,6 @@ class Checkpoints:
             return bool(self._identity.items() <= file.metadata().items())
 
     def _reseed(self, steps: int) -> None:
-        """So that dropout goes on alike, whether or not the process was stopped here."""
+        """Seeds dropout by the step, so that a resumed run draws the same masks as an unbroken
+        one."""
         torch.manual_seed(hash((self._seed, steps, self._ranks.rank)) % 2**32)

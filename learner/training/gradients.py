@@ -50,13 +50,14 @@ class Gradients:
         passes, strategy, scale = self._passes, self._passes.strategy, self.scale.value
         own_loss = passes.run(examples, scale * strategy.loss_scale / targets)
         norms = torch._foreach_norm(
-            [it for it in strategy.local_gradients() if it.numel()] or [own_loss * 0]
+            [gradient for gradient in strategy.local_gradients() if gradient.numel()]
+            or [own_loss * 0]
         )
         # The one place in a step where the host waits for the device.
         loss, *parts = torch.stack([own_loss, *norms]).tolist()
         retries, self._retries = self._retries, passes.memory.retries()
         loss, square, thrashing = passes.ranks.total(
-            [loss, sum(it * it for it in parts), self._retries > retries]
+            [loss, sum(part * part for part in parts), self._retries > retries]
         )
         norm = math.sqrt(square / strategy.copies) / scale
         return loss / scale / strategy.loss_scale, norm, thrashing > 0

@@ -48,7 +48,7 @@ def score(passes: Passes, data: Rows, rows: int) -> Score:
 
 
 def _sums(passes: Passes, part: Part) -> _Sums:
-    """Over the rows of all ranks."""
+    """Scores a part, and adds up the results of all ranks."""
     ranks, stride = passes.ranks, _ROWS_AT_ONCE * passes.ranks.size
     rows = targets = 0
     scores = [0.0] * (1 + len(passes.objective.figure_names))

@@ -73,17 +73,17 @@ class Job:
         loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet)
         for reason, count in prefetcher.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
-        for note in (it for it in self.task.notes() if it not in self.notes):
+        for note in (note for note in self.task.notes() if note not in self.notes):
             log.warning("%s", note)
 
     def baseline(self, directory: RunDir, kind: type[Baseline] = Baseline) -> Baseline:
-        """It resumes from the directory's checkpoint, if there is one."""
+        """Builds the baseline, which resumes from the directory's checkpoint if there is one."""
         run, model = self.task.inputs.run, self.objective.model
         checkpoints = Checkpoints(directory, run, model, self.optimizer, self.ranks)
         return kind(self.recipe, len(self.dataset), checkpoints, self.ranks)
 
     def eval_rows(self) -> int:
-        """A twentieth of the rows that the run trains, so that a short run stays short."""
+        """A measurement takes a twentieth of the run's rows, so that a short run stays short."""
         if self.held_out is None:
             return 0
         planned = self.recipe.total_rows(len(self.dataset)) or 2**62

@@ -33,7 +33,7 @@ class Prefetcher:
         self.dropped: Counter[str] = Counter()
 
     def take(self, rows: Spans, likely_next: Spans) -> list[Any]:
-        """This rank's examples of `rows`. It begins to read `likely_next` in the background."""
+        """Returns this rank's examples of `rows`, and begins to read `likely_next`."""
         found = (self._ahead.get(rows) or self._pool.submit(self._read, rows)).result()
         self._ahead = {likely_next: self._pool.submit(self._read, likely_next)}
         self.dropped.update(row.reason for row in found if isinstance(row, Dropped))

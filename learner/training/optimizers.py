@@ -12,13 +12,16 @@ from skerry.learner.weights.fragments import local, trainable
 
 
 def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
-    """Its groups name their tensors, in `param_names`."""
+    """Builds the recipe's optimizer. Each group names its tensors, in `param_names`."""
     train, rate, named = recipe.train, recipe.peak_lr, trainable(model)
     hidden = _hidden_matrices(model, named) if train.optimizer == "muon" else []
-    rest = [(name, it) for name, it in named.items() if name not in hidden]
+    rest = [(name, weight) for name, weight in named.items() if name not in hidden]
     groups: list[dict[str, Any]] = [
-        {"params": [(n, it) for n, it in rest if it.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [(n, it) for n, it in rest if it.ndim <= 1], "weight_decay": 0.0},
+        {
+            "params": [(n, weight) for n, weight in rest if weight.ndim > 1],
+            "weight_decay": train.weight_decay,
+        },
+        {"params": [(n, weight) for n, weight in rest if weight.ndim <= 1], "weight_decay": 0.0},
     ]
     used = [group for group in groups if group["params"]]
     if train.optimizer == "adamw_8bit":
@@ -31,12 +34,20 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> Optimizer:
 
 
 def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, float]) -> Optimizer:
-    """bitsandbytes knows no sharded tensors, so it gets this rank's part of each."""
+    """Builds 8-bit AdamW on this rank's part of each weight.
+
+    bitsandbytes knows no sharded tensors.
+    """
     try:
         from bitsandbytes.optim import AdamW8bit
     except ImportError:
         raise SkerryError("train.optimizer: adamw_8bit needs `pip install bitsandbytes`.") from None
-    parts = {it: local(it) for group in groups for _, it in group["params"] if local(it).numel()}
+    parts = {
+        weight: local(weight)
+        for group in groups
+        for _, weight in group["params"]
+        if local(weight).numel()
+    }
 
     def lend_gradients(*_: object) -> None:
         for parameter, part in parts.items():
@@ -50,7 +61,8 @@ def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, fl
             part.grad = None
 
     own = [
-        group | {"params": [(name, parts[it]) for name, it in group["params"] if it in parts]}
+        group
+        | {"params": [(name, parts[weight]) for name, weight in group["params"] if weight in parts]}
         for group in groups
     ]
     optimizer: Optimizer = AdamW8bit([group for group in own if group["params"]], rate, betas)
@@ -60,8 +72,8 @@ def _in_8_bits(groups: list[dict[str, Any]], rate: float, betas: tuple[float, fl
 
 
 def _hidden_matrices(model: nn.Module, named: dict[str, nn.Parameter]) -> list[str]:
-    tables = {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}
-    matrices = (name for name, it in named.items() if it.ndim == 2 and it not in tables)
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    matrices = (name for name, weight in named.items() if weight.ndim == 2 and weight not in tables)
     return [name for name in matrices if not re.search("embed|lm_head", name)]
 
 

@@ -50,7 +50,7 @@ class Passes:
 
     @classmethod
     def alone(cls, objective: Objective[Any], limit: MicroBatch) -> Self:
-        """For a whole model in one process."""
+        """Builds the passes for a whole model in one process."""
         ranks = Ranks()
         passes = cls(
             objective, Replicated(objective.model, ranks), ranks, memory_of(objective.device)

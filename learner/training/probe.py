@@ -19,8 +19,8 @@ _HOST_TOKENS, _HOST_BYTES = 4096, 6 << 28
 def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatch:
     """Every rank calls it, and gets the same result."""
     train, length = recipe.train, prepared.longest
-    choices = [False, True] if passes.may_checkpoint else [train.gradient_checkpointing is True]
-    choices = [it and passes.objective.can_checkpoint for it in choices]
+    must_checkpoint = train.gradient_checkpointing is True and passes.objective.can_checkpoint
+    choices = [False, True] if passes.may_checkpoint else [must_checkpoint]
     most = math.ceil(recipe.batch / passes.ranks.size)
     if train.micro_batch_size != "auto":
         # It counts sequences, of which each may hold several rows if the recipe asks for packing.
@@ -30,9 +30,12 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
             MicroBatch(tokens=tokens) if counts_sequences else MicroBatch(train.micro_batch_size)
         )
         wanted = min(most, train.micro_batch_size)
-        if len(choices) > 1 and _rows_that_fit(recipe, passes, prepared, wanted, False) < wanted:
+        if (
+            passes.may_checkpoint
+            and _rows_that_fit(recipe, passes, prepared, wanted, False) < wanted
+        ):
             return MicroBatch(given.rows, given.tokens, checkpointed=True)
-        return MicroBatch(given.rows, given.tokens, choices[0])
+        return MicroBatch(given.rows, given.tokens, must_checkpoint)
     for checkpointed in choices:
         rows = _rows_that_fit(recipe, passes, prepared, most, checkpointed)
         if rows == most or rows * length >= sizing.BUSY_TOKENS:

@@ -90,7 +90,10 @@ class Anchor:
                 torch._foreach_copy_(targets, [residue[at : at + len(w)] for w, at in parts])
 
     def _windows(self, segments: Segments) -> Iterator[tuple[int, Tensor, Segments]]:
-        """Many small tensors share one window, and so one set of kernel launches."""
+        """Cuts the anchor into windows.
+
+        Small tensors share one, and so one set of kernel launches.
+        """
         for start in range(0, len(self.values), self._window):
             stop = start + self._window
             parts = [
@@ -112,7 +115,7 @@ class Anchor:
 
 
 class HostAnchor(Anchor):
-    """For whole tensors in host memory, where the fused kernels are several times faster."""
+    """The anchor of whole tensors in host memory, where fused kernels are several times faster."""
 
     def encode_delta(self, segments: Segments, codec_name: str) -> Payload:
         payload = Payload.blank(codec_name, len(self.values))

@@ -15,7 +15,7 @@ from skerry.common.tensors.kernels import Bytes
 from skerry.common.tensors.layout import BLOCK
 
 _PINNED_FOR_ALL_DEVICES = 1
-"""`cudaHostRegisterPortable`."""
+"""The value of `cudaHostRegisterPortable`."""
 
 
 def _regions(payload: Payload, offset: int, count: int) -> list[Tensor]:
@@ -35,7 +35,7 @@ class HostCopier:
         return np.empty(size, np.uint8)
 
     def host_zeros(self, values: int) -> Tensor:
-        """The same, in float32 and for the whole run."""
+        """Float32 zeros in such memory, which last for the whole run."""
         return torch.zeros(values, dtype=torch.float32, device="cpu")
 
     def to_host(self, codec: str, values: int, windows: Iterable[list[Tensor]]) -> Payload:

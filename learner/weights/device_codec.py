@@ -43,7 +43,7 @@ def _in_fours(codes: Tensor) -> Tensor:
 
 
 def _ternary(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Its sums name their dtype, since torch would first copy their input to 64 bits."""
+    """Each sum names its dtype, since torch would otherwise copy the input to 64 bits."""
     sizes = rows.abs()
     top = sizes.view(torch.int32).amax(dim=1, keepdim=True)
     inverse = ((265 - (top >> 23).clamp(12, 254)) << 23).view(torch.float32)
@@ -126,7 +126,7 @@ def accumulate(target: Tensor, planes: Sequence[Tensor], codec: str, sign: int =
 
 
 def _e3m0_codes(ratios: Tensor) -> Tensor:
-    """Only comparisons use this codec."""
+    """The codes of e3m0, which only comparisons use."""
     bits = ratios.view(torch.int32)
     exponents = ((((bits & 0x7FFFFFFF) + 0x400000) >> 23) - 120).clamp(1, 7)
     return (exponents * (ratios.abs() >= 2.0**-7) | (bits >> 28 & 8)).to(torch.int8)

@@ -87,7 +87,7 @@ class Weights:
         self._model, self._layout = model, layout
         self._parameters = [parameters[spec.name] for spec in layout.tensors]
         self._sharded: list[ShardedFragment] = []
-        if ranks.size > 1 and any(hasattr(it, "to_local") for it in self._parameters):
+        if ranks.size > 1 and any(hasattr(parameter, "to_local") for parameter in self._parameters):
             self._require_row_shards(ranks)
             self._sharded = [ShardedFragment(layout, f, ranks) for f in range(len(layout.sizes))]
         device = self.device = self._parameters[0].device
@@ -95,7 +95,7 @@ class Weights:
         on_host = all(parameter.device.type == "cpu" for parameter in self._parameters)
         kind = HostAnchor if on_host and not self._sharded else Anchor
         home = torch.device("cpu") if offload else device
-        sizes = [it.size for it in self._sharded] or layout.sizes
+        sizes = [shards.size for shards in self._sharded] or layout.sizes
         window = window_for(sum(sizes))
         self.anchors = [
             kind(self._segments(index), size, device, home, window)

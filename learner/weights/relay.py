@@ -34,7 +34,7 @@ class Relay:
         self._sizes, self._shards, self._allocate = sizes, shards, allocate
         self._pool = ThreadPoolExecutor(1, "skerry-relay")
         self._numbers: dict[Payload, int] = {}
-        """On rank 0, the number of each download that it has announced."""
+        """The number that rank 0 has given each download that it has announced."""
         self._counter = itertools.count()
         self._parts: dict[int, Future[Payload]] = {}
         self._pushed: dict[int, Payload] = {}
@@ -69,7 +69,7 @@ class Relay:
                 merged = update["merged"] = self._pushed.pop(update["fragment"])
                 merged.wait(merged.values)
         self._numbers = {
-            it: number for it, number in self._numbers.items() if number in self._parts
+            values: number for values, number in self._numbers.items() if number in self._parts
         }
         return dataclasses.replace(
             Plan(**fields),
@@ -80,19 +80,27 @@ class Relay:
         )
 
     def _describe(self, plan: Plan, waiting: Sequence[Fetched]) -> bytes:
-        """As JSON, in which a download is its number and a push of this learner's is -1."""
-        downloads = [*(Fetched(it.fragment, it.values, it.whole) for it in plan.applies), *waiting]
+        """The plan as JSON, in which a download is its number and this learner's own push is -1."""
+        downloads = [
+            *(Fetched(update.fragment, update.values, update.whole) for update in plan.applies),
+            *waiting,
+        ]
         known = self._numbers
         self._numbers = numbers = {
-            it.values: known[it.values] if it.values in known else next(self._counter)
-            for it in downloads
+            download.values: known[download.values]
+            if download.values in known
+            else next(self._counter)
+            for download in downloads
         }
         outlines = [
-            (numbers[it.values], it.fragment, it.values.codec, it.whole) for it in downloads
+            (numbers[download.values], download.fragment, download.values.codec, download.whole)
+            for download in downloads
         ]
         return json.dumps(
             [plan, outlines],
-            default=lambda it: numbers.get(it, -1) if isinstance(it, Payload) else vars(it),
+            default=lambda value: (
+                numbers.get(value, -1) if isinstance(value, Payload) else vars(value)
+            ),
         ).encode()
 
     def _scatter(self, source: Payload | None, fragment: int, codec: str, whole: bool) -> Payload:

@@ -7,6 +7,7 @@ anchor. A block that two ranks share is encoded by both, once they have traded t
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,12 +27,20 @@ def shard_span(spec: TensorSpec, rank: int, ranks: int) -> tuple[int, int]:
     return min(spec.size, rank * step), min(spec.size, (rank + 1) * step)
 
 
+class _Part(NamedTuple):
+    """The values `start:stop` of this rank's shard of a tensor, at `offset` in its anchor."""
+
+    tensor: int
+    start: int
+    stop: int
+    offset: int
+
+
 class ShardedFragment:
     def __init__(self, layout: Layout, fragment: int, ranks: Ranks) -> None:
         self._runs: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]
         """For each rank, the spans of the fragment's blocks that it works on."""
-        self._parts: list[tuple[int, int, int, int]] = []
-        """This rank's: tensor, start and stop in its shard, and offset in its own anchor."""
+        self._parts: list[_Part] = []
         self.size = 0
         edges: Counter[int] = Counter()
         own_edges = []
@@ -48,10 +57,10 @@ class ShardedFragment:
                 if rank == ranks.rank:
                     own_edges += [(b, len(self._parts), b * BLOCK - at) for b in {first, last - 1}]
                     self._parts.append(
-                        (piece.tensor, start - low, stop - low, self.size + at % BLOCK)
+                        _Part(piece.tensor, start - low, stop - low, self.size + at % BLOCK)
                     )
                     self.size += (last - first) * BLOCK
-        self.sizes = [BLOCK * sum(last - first for first, last in it) for it in self._runs]
+        self.sizes = [BLOCK * sum(last - first for first, last in runs) for runs in self._runs]
         """The number of values in each rank's part."""
         shared = sorted(block for block, count in edges.items() if count > 1)
         rows = {block: row for row, block in enumerate(shared)}
@@ -86,10 +95,13 @@ class ShardedFragment:
         return table
 
     def encode_shared_blocks(self, shared: Payload, own: Payload) -> None:
-        """From all ranks' `shared_values`, into this rank's part."""
+        """Encodes the blocks that straddle ranks into `own`, from the sum of all
+        `shared_values`."""
         values, encoded = shared.data.view(np.float32), Payload.blank(own.codec, shared.values)
         codec.encode_difference(values, np.zeros_like(values), encoded)
         rows = [row for row, _, _ in self._own_shared]
-        blocks = [(self._parts[part][3] + begin) // BLOCK for _, part, begin in self._own_shared]
+        blocks = [
+            (self._parts[part].offset + begin) // BLOCK for _, part, begin in self._own_shared
+        ]
         for target, source in zip(own.planes, encoded.planes, strict=True):
             target[blocks] = source[rows]

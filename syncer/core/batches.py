@@ -17,7 +17,7 @@ MOST_GROWTH = 4.0
 _NOTICEABLE_GROWTH = 1.25
 _FEWEST_STEPS_PER_GROWTH = 50
 _FEWEST_STEPS_PER_DRIFT = 3
-"""Steps of a run, over learners times interval. docs/quality.md shows the loss below that."""
+"""Steps of a run, over learners times interval. docs/measurements.md shows the loss below that."""
 
 
 def speeds(peers: Sequence[Peer]) -> dict[str, float]:
@@ -40,7 +40,7 @@ def effective_size(peers: Sequence[Peer]) -> float:
 
 
 def fewest_rows(busy_rows: int, share: float, total: int) -> int:
-    """For a learner that `busy_rows` fill, and whose share of the total is `share` rows."""
+    """The fewest rows to deal a learner that `busy_rows` fill, and whose fair share is `share`."""
     return max(1, min(busy_rows, total, round(MOST_GROWTH * share)))
 
 
@@ -58,7 +58,7 @@ def deal(recipe: Recipe, peers: Sequence[Peer], shortest_step_seconds: float) ->
     )
     rows = sum(peer.rows_per_step for peer in peers)
     growth = 1 / (steps_per_row * total) if rows > total else 1.0
-    unfilled = sum(_unfilled(it.rows_per_step, it.report.busy_rows, total) for it in peers)
+    unfilled = sum(_unfilled(peer.rows_per_step, peer.report.busy_rows, total) for peer in peers)
     return Batch(rows, max(1.0, growth), stretch > _NOTICEABLE_GROWTH, int(unfilled))
 
 
@@ -83,12 +83,14 @@ def _deal_total(total: int, stretch: float, fractions: dict[Peer, float]) -> Non
     for peer, part in fractions.items():
         fewest = fewest_rows(peer.report.busy_rows, part * total, total)
         ideal[peer] = max(fewest, part * total * stretch) if peer.is_dealt else peer.rows_per_step
-    rows = {peer: math.floor(it + 1e-9) for peer, it in ideal.items()}
+    rows = {peer: math.floor(share + 1e-9) for peer, share in ideal.items()}
     spare = max(0, round(total * stretch) - sum(rows.values()))
-    for peer in sorted(ideal, key=lambda it: rows[it] - ideal[it])[:spare]:
+    for peer in sorted(ideal, key=lambda peer: rows[peer] - ideal[peer])[:spare]:
         rows[peer] += 1
-    is_near = all(abs(it.rows_per_step - ideal[it]) < max(0.75, 0.1 * ideal[it]) for it in ideal)
-    if not is_near or sum(it.rows_per_step for it in ideal) != sum(rows.values()):
+    is_near = all(
+        abs(peer.rows_per_step - ideal[peer]) < max(0.75, 0.1 * ideal[peer]) for peer in ideal
+    )
+    if not is_near or sum(peer.rows_per_step for peer in ideal) != sum(rows.values()):
         for peer, count in rows.items():
             peer.rows_per_step = count
 

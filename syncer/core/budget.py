@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_sections import BUDGETS
@@ -11,6 +12,12 @@ from .batches import speeds
 from .peers import Peer
 from .records import Steered
 from .state import RunState
+
+
+class _Progress(NamedTuple):
+    share: float
+    per_row: float
+    """What one more row adds to the share."""
 
 
 class Budget:
@@ -68,7 +75,7 @@ class Budget:
 
     def progress(self, peers: Collection[Peer]) -> float:
         is_whole = self._state.finished and not self._state.stopping
-        return 1.0 if is_whole else min(1.0, self._leading(peers, ())[0])
+        return 1.0 if is_whole else min(1.0, self._leading(peers, ()).share)
 
     def seconds_left(self, peers: Collection[Peer], seconds_per_round: float) -> float | None:
         """The time left, at the speed of the learners that are training now."""
@@ -90,16 +97,16 @@ class Budget:
         steps = min(self.run_rows(peers) / self._recipe.batch, self.steps_in_rounds(interval))
         return self._train.warmup_steps / steps if math.isfinite(steps) else 1.0
 
-    def _leading(self, peers: Collection[Peer], working: Sequence[Peer]) -> tuple[float, float]:
-        """The progress, and what one row adds to it."""
+    def _leading(self, peers: Collection[Peer], working: Sequence[Peer]) -> _Progress:
+        """The progress by the budget that is nearest to its end."""
         state, train = self._state, self._train
-        candidates = [(state.global_step / (train.max_rounds or math.inf), 0.0)]
+        candidates = [_Progress(state.global_step / (train.max_rounds or math.inf), 0.0)]
         if self.total_rows:
             rows = state.ledger.merged + sum(p.member.rows_between(0, p.cursor) for p in peers)
-            candidates.append((rows / self.total_rows, self._row_progress()))
+            candidates.append(_Progress(rows / self.total_rows, self._row_progress()))
         if train.max_tokens:
             tokens = self._tokens(peers)
-            candidates.append((tokens / train.max_tokens, self._token_progress(working)))
+            candidates.append(_Progress(tokens / train.max_tokens, self._token_progress(working)))
         return max(candidates)
 
     def _tokens(self, peers: Collection[Peer]) -> int:
@@ -123,10 +130,9 @@ def record_for(order: Order, recipe: Recipe, state: RunState) -> Steered:
         is_eviction = order.action == Action.EVICT
         names = [*state.members, *state.careers] if is_eviction else list(state.evicted)
         if order.learner not in names:
-            kind, known = "evicted " * (not is_eviction), listed(sorted(set(names)), 20) or "none"
-            raise SkerryError(
-                f"the run has no {kind}learner {order.learner[:100]!r}. It has: {known}."
-            )
+            kind = "learner" if is_eviction else "evicted learner"
+            known = listed(sorted(set(names)), 20) or "none"
+            raise SkerryError(f"the run has no {kind} {order.learner[:100]!r}. It has: {known}.")
         return Steered("evict" if is_eviction else "admit", learner=order.learner)
     if order.action == Action.EXTEND:
         return _extension(order, state.budgeted(recipe))

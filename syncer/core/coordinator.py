@@ -136,9 +136,9 @@ class Coordinator:
             self.evaluation.advance(self.view)
         best = self.state.best_held_out
         return {
-            it
-            for it in (best.snapshot if best else None, self.evaluation.pinned_revision)
-            if it is not None
+            revision
+            for revision in (best.snapshot if best else None, self.evaluation.pinned_revision)
+            if revision is not None
         }
 
     def propose(self) -> Proposal | None:
@@ -163,7 +163,7 @@ class Coordinator:
             return Proposal(leased)
         if merged := self.rounds.next_merge(view):
             held = (self.members.peers[push.name].held[merged.fragment] for push in merged.pushes)
-            return Proposal(merged, tuple(it.payload for it in held))
+            return Proposal(merged, tuple(push.payload for push in held))
         return None
 
     def committed(self, entry: Entry, now: float) -> None:
@@ -304,7 +304,7 @@ class Coordinator:
         if peer is None:
             return None
         last = peer.member.shares[fragment]
-        resolved = last.sequence - (last.version > version)
+        resolved = last.sequence - 1 if last.version > version else last.sequence
         return messages.Update(fragment, version, whole, codec, resolved, self.state.revision)
 
     def next_deadline(self) -> float:
@@ -314,7 +314,8 @@ class Coordinator:
 
 
 def _received(peer: Peer, fragment: int) -> int:
-    return peer.member.shares[fragment].sequence + (fragment in peer.held)
+    merged = peer.member.shares[fragment].sequence
+    return merged + 1 if fragment in peer.held else merged
 
 
 def _sanitized(report: messages.Report) -> messages.Report:

@@ -73,7 +73,7 @@ class Evaluation:
         if request.versions != tuple(self._state.versions):
             self._request = None  # Any other learner may be past those versions.
         else:
-            request.peer = min(_able(view), key=lambda it: it.report.step_seconds, default=None)
+            request.peer = min(_able(view), key=lambda peer: peer.report.step_seconds, default=None)
 
     def versions_for(self, peer: Peer) -> tuple[int, ...]:
         return self._request.versions if self._request and self._request.peer is peer else ()
@@ -91,8 +91,12 @@ class Evaluation:
         self._next_progress = view.progress + self._policy.every
         self._next_time = view.now + report.evaluated_seconds / TIME_SHARE
         given = report.evaluated_figures[:MAX_FIGURES]
-        figures = {it.name[:MAX_NAME_LENGTH]: it.value for it in given if abs(it.value) < 1e30}
-        answers = (it[:MAX_ANSWER_LENGTH] for it in report.evaluated_answers)
+        figures = {
+            figure.name[:MAX_NAME_LENGTH]: figure.value
+            for figure in given
+            if abs(figure.value) < 1e30
+        }
+        answers = (answer[:MAX_ANSWER_LENGTH] for answer in report.evaluated_answers)
         samples = tuple(zip(self._policy.prompts, answers, strict=False))
         record = Evaluated(
             step, request.revision, report.evaluated_loss, figures=figures, samples=samples
@@ -106,7 +110,7 @@ class Evaluation:
         )
 
     def _has_blown_up(self, loss: float) -> bool:
-        """After a resume the loss must blow up anew, from the lowest that it has been since."""
+        """Whether the loss is far above the best. After a resume, the lowest since then counts."""
         best, lowest = self._state.best_held_out, self._state.lowest_since_pause
         if best is None or best.loss >= NOT_FINITE:
             return False

@@ -25,7 +25,9 @@ def merge_weights(view: FleetView, fragment: int, outer: Outer) -> dict[str, flo
     works = {p: _work(p, fragment) for p in view.peers if fragment in p.held or p in view.active}
     pushed = [work for work in works.values() if work.intervals and work.steps]
     punctual = [work for work in pushed if work.intervals == 1] or pushed
-    seconds = max((it.steps * it.step_seconds / it.intervals for it in punctual), default=0.0)
+    seconds = max(
+        (work.steps * work.step_seconds / work.intervals for work in punctual), default=0.0
+    )
     power = 2 if outer.weights == "tokens_squared_per_step" else 1
     scores, residues = {}, {}
     for peer, work in works.items():

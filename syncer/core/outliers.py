@@ -16,8 +16,10 @@ from statistics import fmean, median_high, median_low
 from .records import Contribution, Merged
 from .state import RunState
 
-CLIPPED, FAULTY = 2.5, 5.0
-"""Multiples of the usual push, and of the longest that the fleet's usual push has ever been."""
+CLIPPED = 2.5
+"""A push is clipped if it is over this many times the usual length."""
+FAULTY = 5.0
+"""A push is suspect if it is over this many times the longest that the usual push has been."""
 
 _QUIET = 0.25
 """A fleet whose pushes have shrunk to this share of their longest has little left to learn. Its
@@ -26,10 +28,14 @@ _LEAST_AGREEMENT = 0.03
 """The cosine among the others, below which a direction cannot be judged."""
 _FRESH_ROUNDS = 3
 _SMALL_SHARE = 0.25
-"""Of the mean weight in a round. So few rows give a direction that is mostly noise."""
+"""A push with under this share of the round's mean weight has too few rows for a direction."""
 _PATIENCE_PUSHES, _PATIENCE_SYNCS, _PATIENCE_STEPS = 12, 3, 16
 """A verdict takes at least so many suspect pushes, over so many syncs and so many steps."""
 _FORGIVEN_AFTER_SYNCS = 100
+_PEERS_COMPARED = 16
+_FEWEST_FOR_DIRECTION = 3
+_DISAGREEING_SHARE = 0.2
+"""A push disagrees if its cosine with the others is below this share of theirs with each other."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Outliers:
                 yield replace(push, size=size)
 
     def verdicts(self, record: Merged, punctual: Container[str]) -> Iterator[Verdict]:
-        """Call it for each round that is committed."""
+        """Judges a committed round. `punctual` names the learners whose push spans one interval."""
         peers = self._typical_pushes(record.fragment, record.pushes)
         self._recent[record.fragment].append(record.pushes)
         fragments = len(self._state.versions)
@@ -82,17 +88,20 @@ class Outliers:
             if case.pushes_since_verdict is not None:
                 case.pushes_since_verdict += 1
             evidence = self._evidence(record, push, peers, push.name in punctual)
-            case.suspicion = max(0.0, case.suspicion + (weight if evidence else -2 * weight))
-            if evidence and case.suspicion >= 1:
+            if evidence is None:
+                case.suspicion = max(0.0, case.suspicion - 2 * weight)
+                continue
+            case.suspicion += weight
+            if case.suspicion >= 1:
                 since = case.pushes_since_verdict
                 is_repeated = since is not None and since < _FORGIVEN_AFTER_SYNCS * fragments
                 self._cases[push.name] = _Case(pushes_since_verdict=0)
                 yield Verdict(push.name, evidence, is_repeated)
 
     def clipped_share(self, name: str) -> float:
-        """Of the last few rounds, those in which this learner's push was clipped."""
+        """The share of the last few rounds in which this learner's push was clipped."""
         rounds = [pushes for recent in self._recent for pushes in recent]
-        clipped = sum(it.is_clipped for pushes in rounds for it in pushes if it.name == name)
+        clipped = sum(push.is_clipped for pushes in rounds for push in pushes if push.name == name)
         return clipped / (_FRESH_ROUNDS * len(self._recent))
 
     def forget(self, name: str) -> None:
@@ -101,6 +110,7 @@ class Outliers:
     def _evidence(
         self, record: Merged, push: Contribution, peers: list[Contribution], is_punctual: bool
     ) -> str | None:
+        """Why the push is suspect, in words, if it is."""
         usual = _usual_rms(push, peers)
         longest = max(usual, self._state.largest_delta(record.fragment, push.new_steps))
         if not usual or usual < _QUIET * longest:
@@ -108,14 +118,14 @@ class Outliers:
         if push.rms > FAULTY * longest:
             return f"its pushes were too long, the last {push.rms / usual:.3g} times its peers'"
         cosines = record.agreement.with_others if record.agreement else ()
-        if not (self._has_like_rows and is_punctual and len(cosines) >= 3):
+        if not (self._has_like_rows and is_punctual and len(cosines) >= _FEWEST_FOR_DIRECTION):
             return None
-        has_few_rows = push.weight < _SMALL_SHARE * fmean(it.weight for it in record.pushes)
+        has_few_rows = push.weight < _SMALL_SHARE * fmean(push.weight for push in record.pushes)
         if has_few_rows or self._is_explained_by_age(push, peers, usual):
             return None
         own = cosines[record.pushes.index(push)]
         among_others = (sum(cosines) - 2 * own) / (len(cosines) - 2)
-        if among_others > _LEAST_AGREEMENT and own < among_others / 5:
+        if among_others > _LEAST_AGREEMENT and own < _DISAGREEING_SHARE * among_others:
             return (
                 f"its pushes disagreed with its peers', the last at a cosine of {own:.2f}, where "
                 f"theirs was {among_others:.2f}"
@@ -127,25 +137,33 @@ class Outliers:
     ) -> bool:
         """Optimizers that began at other times take steps of other lengths, and pull each other."""
         members = self._state.members
-        others = (members[it.name] for it in peers if it.name != push.name and it.name in members)
-        theirs = median_low([it.joined_at for it in others] or [0])
-        own = members[push.name].joined_at
-        return (own < theirs and push.rms < usual) or (own > theirs and push.is_clipped)
+        others = (
+            members[peer.name] for peer in peers if peer.name != push.name and peer.name in members
+        )
+        others_joined_at = median_low([member.joined_at for member in others] or [0])
+        joined_at = members[push.name].joined_at
+        if joined_at < others_joined_at:
+            return push.rms < usual
+        return joined_at > others_joined_at and push.is_clipped
 
     def _typical_pushes(
         self, fragment: int, pushes: tuple[Contribution, ...]
     ) -> list[Contribution]:
-        """Each learner's latest. Of a large fleet, only those around the median."""
+        """Each learner's latest push of the fragment. In a large fleet, those around the median."""
         latest: Mapping[str, Contribution] = {
             push.name: push for each in (*self._recent[fragment], pushes) for push in each
         }
         moved = [push for push in latest.values() if push.rms and push.new_steps]
         moved.sort(key=lambda push: push.rms / push.new_steps)
-        return moved[max(0, len(moved) // 2 - 8) :][:16]
+        first = max(0, len(moved) // 2 - _PEERS_COMPARED // 2)
+        return moved[first : first + _PEERS_COMPARED]
 
 
 def _usual_rms(push: Contribution, peers: list[Contribution]) -> float:
-    """The others' median, or 0. A delta grows with its steps at most, and never shrinks to none."""
+    """The median length of the other learners' pushes, or 0 if there are none.
+
+    A push of fewer steps than this one is scaled up in proportion. None is scaled down.
+    """
     others = (peer for peer in peers if peer.name != push.name)
     lengths = [peer.rms * max(1.0, push.new_steps / peer.new_steps) for peer in others]
     return median_high(lengths) if lengths else 0.0

@@ -31,12 +31,15 @@ class Timing:
     step_seconds: float
     seconds_per_byte: float = 0.0
     realized_steps: float = 0.0
-    """Between two merges, which a slow head makes more than the interval."""
+    """The steps really taken between two merges. A slow head makes them more than the interval."""
     round_trip_seconds: float = 0.0
 
     @classmethod
     def of(cls, setter: Peer, peers: Sequence[Peer]) -> "Timing":
-        """Rounds wait for the furthest learner, unless it is much further than the others."""
+        """The fleet's timing.
+
+        The furthest learner sets the round trip, unless it is far past the rest.
+        """
         step = setter.report.step_seconds
         trips = [peer.round_trip_seconds for peer in peers]
         usual = statistics.median_low(trips)
@@ -49,7 +52,7 @@ class Timing:
 
 
 def _seconds_per_byte(peer: Peer) -> float:
-    """An answer also waits for a step boundary, up to a step."""
+    """The link's time for a byte: an answer's time, less the round trip and the wait for a step."""
     on_link = peer.answer_seconds - peer.round_trip_seconds - peer.report.step_seconds
     return max(0.0, on_link) / max(1.0, peer.answer_bytes)
 
@@ -65,8 +68,8 @@ def sync_seconds(recipe: Recipe, sizes: Sequence[int], peers: Sequence[Peer]) ->
     It is 0 where the head's disk is the tighter limit, since a larger batch is no cure for that.
     """
     each = [
-        max(it.round_trip_seconds, link_seconds(recipe, sum(sizes), _seconds_per_byte(it)))
-        for it in peers
+        max(peer.round_trip_seconds, link_seconds(recipe, sum(sizes), _seconds_per_byte(peer)))
+        for peer in peers
     ]
     seconds = statistics.median_low(each or [0.0])
     return seconds if seconds > len(sizes) * _SHORTEST_ROUND_SECONDS else 0.0
@@ -91,7 +94,7 @@ def choose(
         """The interval at which a codec keeps within the budget, and fills half of the link."""
         if timing is None:
             return 0.0
-        up, down = (wire_size(it, values) for it in (codec, sync.down_codec(codec)))
+        up, down = (wire_size(name, values) for name in (codec, sync.down_codec(codec)))
         rate = sync.auto_bytes_per_second
         budgeted = max(up, down) / (_USUAL_RATE if rate == "auto" else rate) / timing.step_seconds
         if rate == "auto":
@@ -108,7 +111,9 @@ def choose(
     shortest = math.ceil(len(sizes) / (sync.pipeline or DEFAULT_PIPELINE))
     interval = int(min(recipe.longest_interval, max(shortest, wanted)))
     room = max(interval, timing.realized_steps if timing else 0)
-    return interval, next((it for it in sync.codecs if steps_for(it) <= room), sync.codecs[-1])
+    return interval, next(
+        (codec_name for codec_name in sync.codecs if steps_for(codec_name) <= room), sync.codecs[-1]
+    )
 
 
 def pace_setter(peers: Sequence[Peer]) -> Peer | None:

@@ -33,10 +33,10 @@ class Peer:
         self.connection: int | None = None
         self.report = Report(ready=member.queue_end > 0 or member.merged_steps > 0)
         self.has_reported = False
-        """Whether it has reported on the current connection."""
+        """Whether the learner has reported on the current connection."""
         self.heard_at = self.moved_at = now
         self.has_bad_loss = False
-        """Whether its latest report held a loss that is not finite."""
+        """Whether the learner's latest report held a loss that is not finite."""
         # The highest counts that any report or push has shown.
         self.steps = max(last.steps for last in member.shares)
         self.tokens = max(last.tokens for last in member.shares)
@@ -47,7 +47,10 @@ class Peer:
         """The fragments for which a push is wanted, from that time on. A request stands until it
         is answered."""
         self.away_at = now
-        """When it was last idle or reconnected. A request from before says nothing of its link."""
+        """When the learner was last idle or reconnected.
+
+        An earlier request cannot time its link.
+        """
         self.answer_seconds = 0.0
         """Smoothed time from a request to its complete push."""
         self.answer_bytes = 0.0
@@ -60,7 +63,7 @@ class Peer:
         self.is_dealt = False
         """Whether those are its share of a total batch, and not a batch of its own."""
         self.round_trip_seconds = 0.0
-        """Of a message. It stays 0 for a learner that does not echo, as those of 0.1 do not."""
+        """A message's time there and back. It stays 0 for a learner of 0.1, which does not echo."""
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
 
     @property
@@ -89,7 +92,7 @@ class Peer:
         return self.cursor if self.is_dealt else self.steps * self.rows_per_step
 
     def echoed(self, seconds: float) -> None:
-        """Takes the median, which a pause of either side does not move."""
+        """Notes a round trip. The median is used, which a pause of either side does not move."""
         self._round_trips.append(seconds)
         self.round_trip_seconds = statistics.median_low(self._round_trips)
 
@@ -111,7 +114,8 @@ class Peer:
         return max(1, self.held[fragment].push.version - self.since[fragment])
 
     def is_unsettled(self, fragment: int) -> bool:
-        """Whether it holds new steps, or only what quantization left out of its last push."""
+        """Whether the learner has new steps, or a residue that quantization left of its last
+        push."""
         last = self.member.shares[fragment]
         return self.steps > last.steps or (last.steps > 0 and not last.final)
 
@@ -134,7 +138,7 @@ class Batch:
     is_for_link: bool = False
     """Whether the link has made it grow."""
     spare_learners: int = 0
-    """Without so many, the others would take larger shares in the same time."""
+    """How many learners could go. The others would take larger shares in the same time."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,7 @@ class FleetView:
     batch: Batch
     peers: list[Peer] = field(default_factory=list)
     active: list[Peer] = field(default_factory=list)
-    """Those that are live and hold the weights."""
+    """The learners that are live and hold the weights."""
     pace_setter: Peer | None = None
     """The learner whose steps measure the interval."""
     hold: str | None = None
@@ -156,7 +160,7 @@ class FleetView:
     spent: bool = False
     """The active learners have trained all that is left for them."""
     draining: bool = False
-    """They have also all stopped, so only final rounds remain."""
+    """The active learners are spent and have all stopped, so only final rounds remain."""
     progress: float = 0.0
     round_trip_seconds: float = 0.0
     clocks: dict[str, Clock] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Resolves the merge and all rates of a run, by one rule. docs/quality.md has the evidence.
+"""Resolves the merge and all rates of a run, by one rule. docs/measurements.md has the evidence.
 
 `train.lr` is one trainer's rate at the total batch, and the fleet's step is made to match:
 
@@ -27,10 +27,10 @@ _HIGHEST_OUTER_LR = 1.4
 @dataclass(frozen=True)
 class Conditions:
     learners: float = 1.0
-    """As `batches.effective_size` counts them."""
+    """The fleet's size, as `batches.effective_size` counts it."""
     interval: int = 24
     delay_steps: float = 0.0
-    """Each way."""
+    """The link's delay each way, in steps."""
     progress: float = 0.0
     batch_factor: float = 1.0
     """Makes up for a batch that has grown."""

@@ -23,7 +23,7 @@ class Started:
     timeline: int
     finished: bool
     global_step: int | None = None
-    """After a rollback or a restore, it is below that of the last round."""
+    """Where the run stands. After a rollback or a restore, that is before the last logged round."""
     event: Literal["start"] = "start"
 
 
@@ -44,7 +44,7 @@ class Ended:
     steps: int
     cursor: int
     silent_seconds: float = 0.0
-    """Since it was last heard."""
+    """The time since the learner was last heard."""
     event: Literal["leave"] = "leave"
 
 
@@ -86,7 +86,7 @@ class Contribution:
     loss: float | None
     usage: Usage = Usage()
     size: float | None = None
-    """Its length over that of the usual push, step for step."""
+    """The push's length over that of the usual push, step for step."""
     is_clipped: bool = False
     """Whether `weight` has been divided by that."""
 
@@ -98,10 +98,10 @@ class Agreement:
 
     norms: tuple[float, ...]
     cosines: tuple[float, ...]
-    """Between pushes 0 and 1, 0 and 2, ..., 1 and 2, ... Empty for more than 8 pushes."""
+    """The cosines of pushes 0 and 1, 0 and 2, ..., 1 and 2, ... Empty for more than 8 pushes."""
     mean_cosine: float | None
     momentum_cosine: float
-    """Between their weighted mean and the momentum."""
+    """The cosine of the pushes' weighted mean and the momentum."""
     with_others: tuple[float, ...] = ()
     """Each push's mean cosine with the others."""
 
@@ -129,7 +129,7 @@ class Merged:
     """The fleet's training loss."""
     policy: Policy | None = None
     batch_rows: int = 0
-    """In one step of the whole fleet. This and the policy are for display."""
+    """The rows in one step of the whole fleet. This and the policy are only for display."""
     event: Literal["round"] = "round"
 
 
@@ -141,14 +141,14 @@ class Evaluated:
     snapshot: int
     loss: float
     has_blown_up: bool = False
-    """If so, the run pauses."""
+    """A loss that has blown up pauses the run."""
     figures: dict[str, float] = field(default_factory=dict)
     samples: tuple[tuple[str, str], ...] = ()
     """Prompts, and their answers."""
     is_out_of_patience: bool = False
-    """If so, the run ends."""
+    """A run that is out of patience ends."""
     is_best: bool | None = None
-    """By the task's goal. None in an older log, in which the lowest loss is the best."""
+    """Whether it is the best so far, by the task's goal. None in older logs: the lowest loss is."""
     event: Literal["eval"] = "eval"
 
 

@@ -20,7 +20,7 @@ class Round:
     out_of_turn: bool
     """Opened at once, for a learner that is leaving or for the final rounds."""
     closes_at: float | None = None
-    """Set at quorum."""
+    """The end of the round's grace, which begins when it has its quorum."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Rounds:
             self._turn = fragment + 1
 
     def _start(self, view: FleetView, fragment: int, out_of_turn: bool) -> None:
-        """A near learner is asked later, so that its push is fresh when the furthest arrives."""
+        """Opens a round. A near learner is asked later, so that all pushes arrive together."""
         self.open[fragment] = Round(view.now, out_of_turn)
         for peer in view.peers:
             if fragment not in peer.held and peer.report.ready:
@@ -227,9 +227,9 @@ def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
 
 
 def _training_loss(view: FleetView) -> float | None:
-    """A learner smooths its loss over its own steps, so that of a very slow one is out of date."""
+    """The learners' mean loss. A very slow learner's is out of date, and is left out."""
     reports = [peer.report for peer in view.active if peer.report.step_seconds]
-    timed = [(it.step_seconds, it.loss) for it in reports if it.loss is not None]
+    timed = [(report.step_seconds, report.loss) for report in reports if report.loss is not None]
     if not timed:
         return None
     limit = OUTLIER * min(seconds for seconds, _ in timed)

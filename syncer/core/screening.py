@@ -39,7 +39,7 @@ def refusal_reason(
 
 
 def _size_limit(recipe: Recipe, state: RunState, fragment: int, steps: int) -> float:
-    """AdamW moves a weight by about its rate in a step, at most."""
+    """The longest push that is allowed. In a step, AdamW moves a weight by its rate at most."""
     seen = state.largest_delta(fragment, steps)
     if recipe.kind.has_own_loop:
         return max(GROWTH * seen, UNKNOWN_OPTIMIZER_RMS)

@@ -75,18 +75,18 @@ class Member:
     instance: str
     incarnation: int
     shares: list[LastPush]
-    """Its last merged push of each fragment."""
+    """The last merged push of each fragment."""
     leases: list[Lease] = field(default_factory=list)
-    """Its rows that some fragment still lacks, in the order in which it trains them."""
+    """The rows that some fragment still lacks, in the order in which the learner trains them."""
     queue_end: int = 0
     usage: records.Usage = field(default_factory=records.Usage)
-    """As of its last merged push."""
+    """What the learner had reported at its last merged push."""
     interval: float | None = None
-    """Its steps between two merges of a fragment, smoothed."""
+    """The learner's steps between two merges of a fragment, smoothed."""
     target: float = 0.0
     """The interval that was in force at those merges, smoothed alike."""
     joined_at: int = 0
-    """The global step."""
+    """The global step at which this incarnation began."""
 
     @property
     def merged_steps(self) -> int:
@@ -98,13 +98,15 @@ class Member:
 
     def rows_between(self, low: int, high: int | None = None) -> int:
         high = self.queue_end if high is None else high
-        return sum(max(0, min(high, it.end) - max(low, it.position)) for it in self.leases)
+        return sum(max(0, min(high, lease.end) - max(low, lease.position)) for lease in self.leases)
 
     def remove(self, low: int, high: int) -> list[Lease]:
         """Cut the positions `low:high` out of the queue, and return them."""
         cut = [part for lease in self.leases if (part := lease.between(low, high))]
         if cut:
-            parts = [p for it in self.leases for p in (it.between(0, low), it.between(high))]
+            parts = [
+                p for lease in self.leases for p in (lease.between(0, low), lease.between(high))
+            ]
             self.leases = [part for part in parts if part]
         return cut
 
@@ -159,9 +161,9 @@ class RunState:
     extensions: dict[str, int | float] = field(default_factory=dict)
     """Budgets that an operator has raised, by their keys in the recipe's `train`."""
     codec: str | None = None
-    """That of the last push that was not a final one."""
+    """The codec of the last push that was not a final one."""
     dropped_rows: int = 0
-    """By incarnations that have ended."""
+    """The rows that incarnations which have ended could not train."""
     evicted: dict[str, str] = field(default_factory=dict)
     """The names that are refused, each with the reason."""
     base: records.Evaluated | None = None
@@ -191,7 +193,9 @@ class RunState:
     def budgeted(self, recipe: Recipe) -> Recipe:
         """The recipe with the larger of each budget and its extension."""
         train = recipe.train
-        raised = {key: max(it, getattr(train, key) or 0) for key, it in self.extensions.items()}
+        raised = {
+            key: max(total, getattr(train, key) or 0) for key, total in self.extensions.items()
+        }
         return recipe.model_copy(update={"train": train.model_copy(update=raised)})
 
     def apply(self, entry: records.Entry) -> None:
@@ -240,9 +244,11 @@ class RunState:
                     self.extensions[key] = total
 
     def keep_orders_of(self, newer: "RunState") -> None:
-        """A rollback takes back training, and not what was decided about the run."""
+        """Keeps pauses, extensions and evictions through a rollback."""
         self.paused, self.extensions, self.evicted = newer.paused, newer.extensions, newer.evicted
-        self.careers |= {name: it for name, it in newer.careers.items() if name in self.evicted}
+        self.careers |= {
+            name: career for name, career in newer.careers.items() if name in self.evicted
+        }
 
     def close_timeline(self) -> None:
         if self.timeline:
@@ -325,7 +331,7 @@ class RunState:
             self.ledger.merged += sum(lease.count for lease in covered)
         # The lower median, so that no single learner can raise the limit that is set by it.
         if sizes := [
-            (it.rms, it.new_steps) for it in record.pushes if it.rms and not it.is_clipped
+            (push.rms, push.new_steps) for push in record.pushes if push.rms and not push.is_clipped
         ]:
             self.largest_deltas[fragment] = max(self.largest_deltas[fragment], median_low(sizes))
         if record.loss is not None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from skerry.common.config.run import ROLES_OF_ROWS, Run
 from skerry.common.config.run_dir import RunDir
@@ -19,22 +20,29 @@ from .restore import find_inputs
 from .writer import needed_files
 
 
+class _Source(NamedTuple):
+    disk: Disk
+    name: str
+    size: int
+
+
 def chunks_of(run: Run, directory: RunDir) -> Iterator[pb.Chunk]:
     with contextlib.closing(offline.frozen(directory)) as frozen:
         if (found := recovery.recover(frozen, tensors=False)) is None:
             raise SkerryError("the run has no weights yet: no learner has joined it.")
-        files: dict[str, tuple[Disk, str, int]] = {
-            name: (frozen, name, size) for name, size in needed_files(frozen, found).items()
+        files: dict[str, _Source] = {
+            name: _Source(frozen, name, size) for name, size in needed_files(frozen, found).items()
         }
         live, root = Disk(directory.path), Disk(Path("/"))
         for path in (directory.run_file, directory.companion_file, directory.events_file):
-            files |= {path.name: (live, path.name, live.size(path.name))} if path.exists() else {}
-        for it in run.files:
-            if it.role not in ROLES_OF_ROWS or run.recipe.kind.runs_task_class:
-                files[f"inputs/{it.role}/{it.name}"] = root, it.path, it.size
+            if path.exists():
+                files[path.name] = _Source(live, path.name, live.size(path.name))
+        for file in run.files:
+            if file.role not in ROLES_OF_ROWS or run.recipe.kind.runs_task_class:
+                files[f"inputs/{file.role}/{file.name}"] = _Source(root, file.path, file.size)
         # The head replaces that file all the time, so it is read at once.
         costs = directory.costs_file.read_bytes() if directory.costs_file.exists() else b""
-        sizes = {directory.costs_file.name: len(costs)} | {n: it[2] for n, it in files.items()}
+        sizes = {directory.costs_file.name: len(costs)} | {name: files[name].size for name in files}
         yield from wire.to_chunks(json.dumps(sizes).encode())
         yield from wire.to_chunks(costs) if costs else ()
         for disk, name, size in files.values():

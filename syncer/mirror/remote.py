@@ -14,6 +14,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from skerry.common import documents
 from skerry.common.config.destinations import has_folders
@@ -23,8 +24,10 @@ from skerry.common.status import Status
 PIECE_BYTES = 32 << 20
 _HEAD = re.compile(r"\d{6}(-\w+)?")
 
-Piece = tuple[str, int]
-"""Its SHA-256, and its size."""
+
+class Piece(NamedTuple):
+    sha256: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Remote:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        self.url = re.sub(r"//[^/@]*@|\?.*", lambda it: "//" * (it[0][0] == "/"), url)
-        """Without credentials."""
+        self.url = re.sub(r"//[^/@]*@", "//", url.partition("?")[0])
+        """The URL without credentials, for messages."""
         try:
             self._system, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError, OSError) as error:
@@ -71,7 +74,7 @@ class Remote:
             found = self._system.ls(self._path(*folder), detail=True)
         except FileNotFoundError:
             return {}
-        return {posixpath.basename(it["name"].rstrip("/")): it["size"] for it in found}
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["size"] for entry in found}
 
     def read(self, *path: str) -> bytes:
         return bytes(self._system.cat_file(self._path(*path)))
@@ -90,10 +93,13 @@ class Remote:
     def remove(self, *path: str, recursive: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError):
             where = self._path(*path)
-            self._system.rm(where, recursive=True) if recursive else self._system.rm_file(where)
+            if recursive:
+                self._system.rm(where, recursive=True)
+            else:
+                self._system.rm_file(where)
 
     def heads(self) -> list[str]:
-        return sorted(it for it in self.sizes() if _HEAD.fullmatch(it))
+        return sorted(size for size in self.sizes() if _HEAD.fullmatch(size))
 
     def claim(self, head: str, run_id: str) -> None:
         self.make_private()

@@ -80,7 +80,9 @@ def _fetch(remote: Remote, head: str, point: Point, folder: Path) -> None:
 def find_inputs(directory: RunDir, home: Path) -> None:
     """Points the run at its copies of the model and the data, as they will lie in `home`."""
     run, root = directory.read(), home.resolve() / "inputs"
-    files = tuple(dataclasses.replace(it, path=str(root / it.role / it.name)) for it in run.files)
+    files = tuple(
+        dataclasses.replace(file, path=str(root / file.role / file.name)) for file in run.files
+    )
     directory.write(dataclasses.replace(run, files=files))
 
 

@@ -41,7 +41,7 @@ class Mirror:
         """When the run last held nothing that the mirror now lacks."""
         self._problem: str | None = None
         self._sent: dict[str, list[Piece]] = {}
-        """Of files that only grow, the parts that are uploaded."""
+        """For each file that only grows, the pieces that are uploaded."""
         self._present: dict[str, int] = {}
 
     def added_to(self, status: Status) -> Status:
@@ -60,7 +60,10 @@ class Mirror:
         return dataclasses.replace(status, mirror=mirror)
 
     def require_own(self) -> None:
-        """Before the syncer serves. A mirror that does not answer is asked again later."""
+        """Refuses to serve a run that the mirror says is not ours.
+
+        A mirror that does not answer is asked again later.
+        """
         refusals: list[SkerryError] = []
 
         def ask() -> None:
@@ -138,8 +141,8 @@ class Mirror:
     def _inputs(self) -> dict[str, list[Piece]]:
         root = Disk(Path("/"))
         return {
-            f"inputs/{it.role}/{it.name}": self._grown(it.path, it.size, root)
-            for it in self._run.files
+            f"inputs/{file.role}/{file.name}": self._grown(file.path, file.size, root)
+            for file in self._run.files
         }
 
     def _send(self, inputs: dict[str, list[Piece]]) -> Point:
@@ -161,13 +164,17 @@ class Mirror:
             name = directory.companion_file.name
             files[name] = self._grown(name, size, live)
         files[events] = self._grown(events, events_size, live, joins_pieces=True)
-        for path in (
-            *(directory.run_file, directory.credentials_file),
-            *(directory.join_file, directory.admin_file),
-            *[directory.costs_file] * directory.costs_file.exists(),
-        ):
+        small = [
+            directory.run_file,
+            directory.credentials_file,
+            directory.join_file,
+            directory.admin_file,
+        ]
+        if directory.costs_file.exists():
+            small.append(directory.costs_file)
+        for path in small:
             files[path.name] = [self._piece(path.read_bytes())]
-        for name in [it for it in self._sent if it not in files and not it.startswith("/")]:
+        for name in [name for name in self._sent if name not in files and not name.startswith("/")]:
             del self._sent[name]
         status = costs.added_to(offline.status_from(self._run, found), directory)
         return Point(now, status, inputs | files)
@@ -175,14 +182,13 @@ class Mirror:
     def _grown(self, name: str, size: int, disk: Disk, joins_pieces: bool = False) -> list[Piece]:
         """Uploads what the mirror lacks of a file's first `size` bytes."""
         pieces = self._sent.setdefault(name, [])
-        if sum(it for _, it in pieces) > size or any(
-            self._present.get(it) != n for it, n in pieces
-        ):
+        start = sum(piece.size for piece in pieces)
+        if start > size or any(self._present.get(piece.sha256) != piece.size for piece in pieces):
             pieces.clear()
-        start = sum(it for _, it in pieces)
+            start = 0
         # A file that grows all week would otherwise have a piece for each minute.
-        while joins_pieces and pieces and pieces[-1][1] <= size - start < PIECE_BYTES // 2:
-            start -= pieces.pop()[1]
+        while joins_pieces and pieces and pieces[-1].size <= size - start < PIECE_BYTES // 2:
+            start -= pieces.pop().size
         for at in range(start, size, PIECE_BYTES):
             pieces.append(self._piece(disk.read(name, at, min(PIECE_BYTES, size - at)).tobytes()))
         return list(pieces)
@@ -192,17 +198,22 @@ class Mirror:
         if self._present.get(digest) != len(data):
             self._remote.write(self._run.head, "pieces", digest, data=data)
             self._present[digest] = len(data)
-        return digest, len(data)
+        return Piece(digest, len(data))
 
     def _prune(self, heads: list[str], earlier: list[str], before: Point | None) -> None:
-        """The point before the newest stays, for whoever is reading it."""
+        """Removes old points and their pieces.
+
+        The one before the newest stays, for whoever reads it.
+        """
         own, points = self._run.head, filter(None, (self._point, before))
-        needed = {digest for it in points for pieces in it.files.values() for digest, _ in pieces}
+        needed = {
+            digest for point in points for pieces in point.files.values() for digest, _ in pieces
+        }
         for name in earlier[:-1] if before else earlier:
             self._remote.remove(own, "points", name)
         for digest in self._present.keys() - needed:
             self._remote.remove(own, "pieces", digest)
-        for head in (it for it in heads if it < own):
+        for head in (head for head in heads if head < own):
             self._remote.remove(head, recursive=True)
 
 
@@ -210,9 +221,12 @@ def needed_files(disk: Disk, found: Recovered) -> dict[str, int]:
     """The newest snapshot and the whole frames after it, the best snapshot, and those asked for."""
     best = found.state.best_held_out
     folders = (
-        snapshots.folder(it)
-        for it in snapshots.revisions(disk)
-        if it in (found.snapshot_revision, best and best.snapshot) or snapshots.is_kept(disk, it)
+        snapshots.folder(revision)
+        for revision in snapshots.revisions(disk)
+        if revision in (found.snapshot_revision, best and best.snapshot)
+        or snapshots.is_kept(disk, revision)
     )
     names = (f"{folder}/{name}" for folder in folders for name in disk.names(folder))
-    return {it: disk.size(it) for it in names} | {it.segment: it.end for it in found.frames}
+    return {name: disk.size(name) for name in names} | {
+        frame.segment: frame.end for frame in found.frames
+    }

@@ -29,18 +29,22 @@ def _template() -> jinja2.Template:
 
 
 def _charts(history: History, status: Status) -> dict[str, Any]:
-    """The loss and the learners share one axis of time, so that a kill lines up with its effect."""
+    """The charts' data. They share one axis of time, so that a kill lines up with its effect."""
     now = time.time()
     start, end = history.span or (now, now)
     end = max(start + 1, end, now if status.live and not status.is_finished else end)
     silent = {learner.name: learner.silent_seconds for learner in status.learners}
-    names = sorted(list(dict.fromkeys(it.name for it in reversed(history.lifespans)))[:_LANES])
+    names = sorted(
+        list(dict.fromkeys(lifespan.name for lifespan in reversed(history.lifespans)))[:_LANES]
+    )
     lanes: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    for it in (it for it in history.lifespans if it.name in lanes):
-        silence = None if it.end else silent.get(it.name)
-        last = it.end or (max(it.start, now - silence) if silence else end)
-        cause = "silent" if silence else it.cause
-        lanes[it.name].append({"start": it.start, "end": last, "cause": cause, "why": it.reason})
+    for life in (lifespan for lifespan in history.lifespans if lifespan.name in lanes):
+        silence = None if life.end else silent.get(life.name)
+        last = life.end or (max(life.start, now - silence) if silence else end)
+        cause = "silent" if silence else life.cause
+        lanes[life.name].append(
+            {"start": life.start, "end": last, "cause": cause, "why": life.reason}
+        )
     return {
         "span": (start, end),
         "loss": history.loss.points,
@@ -67,7 +71,10 @@ def page(
     joining: str | None = None,
     is_update: bool = False,
 ) -> str:
-    """With a `nonce` it keeps itself up to date, by updates that lack the scripts and styles."""
+    """Renders the page.
+
+    With a `nonce` it is live, and fetches updates that lack the scripts and styles.
+    """
     history.update()
     is_empty = all(learner.has_left for learner in status.learners) and not status.is_finished
     return _template().render(
@@ -76,7 +83,7 @@ def page(
         state=display.state(status),
         facts=list(display.facts(status)),
         headings=display.HEADINGS,
-        rows=[display.cells(it) for it in display.shown(status.learners)],
+        rows=[display.cells(learner) for learner in display.shown(status.learners)],
         charts=_charts(history, status),
         joining=joining if is_empty else None,
         made=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),

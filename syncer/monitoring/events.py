@@ -23,7 +23,7 @@ class EventLog:
         self._unwritten = [line for e in replayed if e.revision > revision and (line := _line(e))]
 
     def _last_whole_line(self) -> tuple[int, int]:
-        """Where it ends, and its revision."""
+        """Returns where the file's last whole line ends, and that line's revision."""
         if not self._path.exists():
             return 0, 0
         with self._path.open("rb") as file:

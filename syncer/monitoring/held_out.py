@@ -8,8 +8,11 @@ _RISE = 0.01
 
 
 def warnings(state: RunState, has_patience: bool) -> list[str]:
-    """With `has_patience` the export is the best snapshot, so a rise costs nothing."""
-    return [it for it in (alarm(state), worsening(state, has_patience)) if it]
+    """The alarm and any worsening.
+
+    With `has_patience` the best is exported, so a rise is harmless.
+    """
+    return [warning for warning in (alarm(state), worsening(state, has_patience)) if warning]
 
 
 def alarm(state: RunState) -> str | None:

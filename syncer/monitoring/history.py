@@ -6,7 +6,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _POINTS = 400
 _LIFESPANS = 2000
@@ -14,8 +14,11 @@ _LIFESPANS = 2000
 _ROUND = re.compile(rb'{"event": "round", "time": ([\d.]+).*?"global_step": (\d+)')
 _LOSS = re.compile(rb'"loss": (-?\d[\d.e+-]*)')
 
-Point = tuple[float, float, int]
-"""A time, a loss and a global step."""
+
+class Point(NamedTuple):
+    time: float
+    loss: float
+    global_step: int
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Lifespan:
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    return sorted({pick(points, key=lambda it: it[1]) for pick in (min, max)})
+    return sorted({pick(points, key=lambda point: point.loss) for pick in (min, max)})
 
 
 class Curve:
@@ -43,7 +46,7 @@ class Curve:
 
     @property
     def points(self) -> list[Point]:
-        kept = [point for it in self._stretches for point in it]
+        kept = [point for stretch in self._stretches for point in stretch]
         return [*kept, self._last] if self._last and kept[-1:] != [self._last] else kept
 
     def add(self, point: Point) -> None:
@@ -58,8 +61,10 @@ class Curve:
         self._filled, self._last = self._filled + 1, point
 
     def forget_after(self, step: int) -> None:
-        kept = ([point for point in it if point[2] <= step] for it in self._stretches)
-        self._stretches, self._last = [it for it in kept if it], None
+        kept = (
+            [point for point in stretch if point.global_step <= step] for stretch in self._stretches
+        )
+        self._stretches, self._last = [stretch for stretch in kept if stretch], None
 
 
 class History:
@@ -90,7 +95,7 @@ class History:
     def _add_round(self, time: float, step: int, losses: list[bytes]) -> None:
         self.span, self._step = (self.span[0] if self.span else time, time), step
         if losses:
-            self.loss.add((time, sum(map(float, losses)) / len(losses), step))
+            self.loss.add(Point(time, sum(map(float, losses)) / len(losses), step))
 
     def _add(self, event: dict[str, Any]) -> None:
         time, is_first = float(event["time"]), self.span is None
@@ -98,15 +103,15 @@ class History:
         match event["event"]:
             case "eval":
                 self._step = max(self._step, event["global_step"])
-                self.held_out.add((time, float(event["loss"]), event["global_step"]))
+                self.held_out.add(Point(time, float(event["loss"]), event["global_step"]))
             case "join":
                 if earlier := self._open.get(event["name"]):  # A rollback ended it.
                     earlier.end, earlier.cause = time, "reset"
                 self._open[event["name"]] = Lifespan(event["name"], time)
                 self.lifespans.append(self._open[event["name"]])
-            case "leave" if it := self._open.pop(event["name"], None):
-                it.end = max(it.start, time - event.get("silent_seconds", 0))
-                it.cause, it.reason = event["cause"], event["reason"]
+            case "leave" if lifespan := self._open.pop(event["name"], None):
+                lifespan.end = max(lifespan.start, time - event.get("silent_seconds", 0))
+                lifespan.cause, lifespan.reason = event["cause"], event["reason"]
             case "start" if (step := event.get("global_step")) is not None and step < self._step:
                 self._step = step
                 self.loss.forget_after(step)

@@ -119,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def serve(address: str | None, site: Site) -> ThreadingHTTPServer:
-    """With no address it is on loopback, at the usual port or else at a free one."""
+    """Starts the server. With no address it is on loopback, at the usual port or a free one."""
     server = None
     if address is None:
         with contextlib.suppress(OSError):

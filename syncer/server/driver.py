@@ -172,7 +172,8 @@ class Driver:
             await self._log(entry, (*proposal.pushes, broadcast))
             self._newest.pop(record.fragment, None)
             while (
-                self._newest and sum(it.size for it in self._newest.values()) > spill.MEMORY_BYTES
+                self._newest
+                and sum(packed.size for packed in self._newest.values()) > spill.MEMORY_BYTES
             ):
                 del self._newest[next(iter(self._newest))]
             self._newest[record.fragment] = packed
@@ -236,7 +237,7 @@ class Driver:
         return (header, found) if header else None
 
     async def _copy(self, fragment: int) -> tuple[int, Outgoing]:
-        """A round waits only for a copy in memory, and never for the disk."""
+        """Copies a fragment for a download. A round waits only for the copy in memory."""
         try:
             async with self._one_copy:
                 async with self._merging[fragment]:

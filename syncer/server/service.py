@@ -43,7 +43,7 @@ async def _refuse(context: Context, code: Code, reason: str) -> NoReturn:
 
 
 def _is_hang_up(error: Exception) -> bool:
-    """gRPC raises its own errors, some private, on a call whose other side has gone."""
+    """Whether the error only means that the other side has gone. Some of gRPC's are private."""
     return type(error).__module__.startswith(("grpc", "asyncio"))
 
 
@@ -72,7 +72,7 @@ class Service:
     def __init__(self, host: Host, credentials: Credentials) -> None:
         self._host, self._credentials = host, credentials
         self._incoming: dict[int, dict[int, Incoming]] = {}
-        """By connection and fragment."""
+        """The pushes that are arriving, by connection and fragment."""
 
     async def _admit(self, context: Context, admin: bool = False) -> None:
         given = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
@@ -106,7 +106,7 @@ class Service:
 
     async def ReadFile(self, request: pb.FileRequest, context: Context) -> None:
         await self._admit(context)
-        file = next((it for it in self._host.run.files if it.sha256 == request.sha256), None)
+        file = next((file for file in self._host.run.files if file.sha256 == request.sha256), None)
         if file is None:
             await _refuse(context, Code.NOT_FOUND, "that file is not one of this run's.")
         left = request.size if request.HasField("size") else file.size

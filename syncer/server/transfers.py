@@ -118,13 +118,14 @@ class Outbox:
     def __init__(self) -> None:
         self._messages: deque[SyncerMessage] = deque()
         self._filled = asyncio.Event()
-        self._last: tuple[Directive | None, float] = None, 0.0
+        self._last_directive: Directive | None = None
+        self._last_put_at = 0.0
 
     def put(self, message: SyncerMessage, now: float) -> None:
         if isinstance(message, Directive):
-            if message == self._last[0] and now - self._last[1] < HEARTBEAT_SECONDS / 2:
+            if message == self._last_directive and now - self._last_put_at < HEARTBEAT_SECONDS / 2:
                 return
-            self._last = message, now
+            self._last_directive, self._last_put_at = message, now
             if self._messages and isinstance(self._messages[-1], Directive):
                 self._messages.pop()
         self._messages.append(message)

@@ -41,7 +41,10 @@ class Disk:
             return data[: file.readinto(data.data)]
 
     def mapped(self, name: str, offset: int, size: int) -> tuple[Bytes, Callable[[], None]]:
-        """As `read`, with a function that drops from memory what has been read so far."""
+        """Maps a part of a file.
+
+        The function that it returns drops the pages read so far from memory.
+        """
         with self._open(name) as file:
             whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = np.frombuffer(whole, np.uint8)[offset : offset + size]
@@ -88,13 +91,15 @@ class FrozenDisk(Disk):
         """Raises FileNotFoundError if one has gone already."""
         super().__init__(root)
         with contextlib.ExitStack() as stack:
-            self._files = {it: stack.enter_context((root / it).open("rb")) for it in names}
+            self._files = {name: stack.enter_context((root / name).open("rb")) for name in names}
             self.close = weakref.finalize(self, stack.pop_all().close)
-        self.sizes = {name: os.fstat(it.fileno()).st_size for name, it in self._files.items()}
+        self.sizes = {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
 
     def names(self, folder: str) -> list[str]:
-        inside = (it.removeprefix(f"{folder}/") for it in self.sizes if it.startswith(f"{folder}/"))
-        return sorted({it.partition("/")[0] for it in inside})
+        inside = (
+            size.removeprefix(f"{folder}/") for size in self.sizes if size.startswith(f"{folder}/")
+        )
+        return sorted({name.partition("/")[0] for name in inside})
 
     def size(self, name: str) -> int:
         self._open(name)

@@ -129,13 +129,13 @@ def payloads(disk: Disk, frame: Frame, codecs: Sequence[str], values: int) -> li
         body, release = disk.mapped(*where)
     else:
         body = disk.read(*where)
-    sizes = [encoded_size(it, values) for it in codecs]
+    sizes = [encoded_size(codec_name, values) for codec_name in codecs]
     found, checksum = [], 0
     if len(body) == sum(sizes):
         parts = np.split(body, list(itertools.accumulate(sizes))[:-1])
         found = [
-            Payload(it, values, data, release=release)
-            for it, data in zip(codecs, parts, strict=True)
+            Payload(name, values, data, release=release)
+            for name, data in zip(codecs, parts, strict=True)
         ]
     for data in _data_of(found):
         checksum = zlib.crc32(data, checksum)

@@ -43,7 +43,9 @@ Tensors = bool | Container[int]
 def recover(disk: Disk, tensors: Tensors = True, until: float = math.inf) -> Recovered | None:
     """The run as of revision `until`, at most. None if it was never created."""
     problems, unusable = [], []
-    for revision in reversed([it for it in snapshots.revisions(disk) if it <= until]):
+    for revision in reversed(
+        [revision for revision in snapshots.revisions(disk) if revision <= until]
+    ):
         try:
             result = load_snapshot(disk, revision, tensors)
         except (MalformedError, OSError) as error:

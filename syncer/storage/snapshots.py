@@ -45,7 +45,9 @@ def folder(revision: int) -> str:
 def revisions(disk: Disk, complete: bool = True) -> list[int]:
     """Oldest first. With `complete` off, the folders that a crash or a full disk left behind."""
     found = [int(name) for name in disk.names(FOLDER) if len(name) == 12 and name.isdecimal()]
-    return [it for it in found if (_MANIFEST in disk.names(folder(it))) == complete]
+    return [
+        revision for revision in found if (_MANIFEST in disk.names(folder(revision))) == complete
+    ]
 
 
 def _file(revision: int, fragment: int) -> str:
@@ -53,7 +55,7 @@ def _file(revision: int, fragment: int) -> str:
 
 
 def write_fragment(disk: Disk, revision: int, fragment: int, state: FragmentState) -> Stored:
-    """The header is written here, since safetensors' own writer copies every tensor twice."""
+    """Writes a safetensors file by hand, since the library's writer copies every tensor twice."""
     tensors, size = vars(state), state.master.nbytes
     header = {
         name: {"dtype": "F32", "shape": [size // 4], "data_offsets": [at * size, (at + 1) * size]}
@@ -63,7 +65,7 @@ def write_fragment(disk: Disk, revision: int, fragment: int, state: FragmentStat
     text += b" " * (-len(text) % 8)
     parts = [
         len(text).to_bytes(8, "little") + text,
-        *(it.data.cast("B") for it in tensors.values()),
+        *(tensor.data.cast("B") for tensor in tensors.values()),
     ]
     disk.write(_file(revision, fragment), 0, parts)
     disk.sync(_file(revision, fragment), is_new=True)
@@ -113,6 +115,9 @@ def is_kept(disk: Disk, revision: int) -> bool:
 
 
 def remove(disk: Disk, revision: int) -> None:
-    """The manifest goes first, so that a crash leaves no snapshot with missing files."""
+    """Removes a snapshot.
+
+    The manifest goes first, so that a crash leaves none with missing files.
+    """
     disk.remove(f"{folder(revision)}/{_MANIFEST}")
     disk.remove(folder(revision))

@@ -13,7 +13,7 @@ from skerry.common.tensors.codec import Payload, encoded_size
 from skerry.common.tensors.kernels import Bytes
 
 MEMORY_BYTES = 512 << 20
-"""For the pushes that wait for their rounds. The newest broadcasts get as much."""
+"""The memory for pushes that wait for their rounds. The newest broadcasts get as much again."""
 
 
 class Spill:

@@ -116,17 +116,19 @@ class Store:
         if version is None:
             return None
         values = self.spec.layout.sizes[fragment]
-        needed = [it for it in list(self._broadcasts[fragment]) if it.version > version]
+        needed = [logged for logged in list(self._broadcasts[fragment]) if logged.version > version]
         if not needed or needed[0].version != version + 1:
             return None
-        if sum(it.size for it in needed) > codec.encoded_size("fp32", values):
+        if sum(logged.size for logged in needed) > codec.encoded_size("fp32", values):
             return None
-        it = needed[0]
+        first = needed[0]
         try:
-            data = journal.read_checked(self._disk, it.segment, it.offset, it.size, it.checksum)
+            data = journal.read_checked(
+                self._disk, first.segment, first.offset, first.size, first.checksum
+            )
         except (OSError, MalformedError):
             return None
-        return Payload(it.codec, values, data)
+        return Payload(first.codec, values, data)
 
     # Snapshots
 
@@ -206,10 +208,10 @@ class Store:
                 snapshot.fail(error)
 
     def _prune(self, spared: Collection[int]) -> None:
-        """The log reaches back to the snapshot before the newest, in case that one is damaged."""
+        """Removes old snapshots and log. The log still reaches the snapshot before the newest."""
         kept = snapshots.revisions(self._disk)
-        older = [it for it in kept[: -self._policy.keep] if it not in spared]
-        older = [it for it in older if not snapshots.is_kept(self._disk, it)]
+        older = [revision for revision in kept[: -self._policy.keep] if revision not in spared]
+        older = [revision for revision in older if not snapshots.is_kept(self._disk, revision)]
         surplus = thinned_out(older, kept[-self._policy.keep :], self._policy.keep_older)
         for revision in surplus + snapshots.revisions(self._disk, False):
             snapshots.remove(self._disk, revision)

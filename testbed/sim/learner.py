@@ -220,7 +220,7 @@ class Learner:
 
     def carry_out(self, plan):
         audit, replica = self.world.audit, self.replica
-        if self.world.has_abandoned(*replica._seen):
+        if self.world.has_abandoned(replica._timeline, replica._revision):
             audit = NoAudit()
         for it in plan.applies:
             weights, anchor = self.weights[it.fragment], self.anchor[it.fragment]

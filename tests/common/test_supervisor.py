@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from skerry.common.errors import SkerryError
+from skerry.common.errors import SkerryError, UploadError
+from skerry.common.process import exits
 from skerry.common.process.supervisor import Supervisor, complete, stop
 from testbed.harness import is_gone, wait_for
 
@@ -63,3 +64,12 @@ def test_a_worker_may_finish_after_its_parent_has_stopped(tmp_path):
         wait_for((tmp_path / "up").exists)
         stop([child])
         assert (tmp_path / "done").exists()
+
+
+def test_a_childs_error_reaches_its_parent_with_a_code(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv(exits.FAILURE_VARIABLE, str(path := tmp_path / "failure"))
+    assert exits.recorded_failure(path) == exits.Failure(None, "", "")
+    with pytest.raises(SystemExit), exits.plain_errors():
+        raise UploadError("The bucket is full.", kept_in="stage")
+    assert exits.recorded_failure(path) == exits.Failure(2, "upload_failed", "The bucket is full.")
+    assert capsys.readouterr().err == "error: The bucket is full. The export is in stage\n"

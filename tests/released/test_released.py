@@ -14,7 +14,9 @@ from skerry.cli.local import results
 from skerry.cli.watch import admin
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe_file import amend, load_recipe
+from skerry.common.config.run import Vocabulary
 from skerry.common.config.run_dir import RunDir
+from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.tasks.registry import task_for
 from skerry.learner.training.job import train_alone
@@ -176,3 +178,24 @@ def test_a_released_run_keeps_the_rows_that_it_began_with(root):
     directory.write(dataclasses.replace(begun, recipe=recipe, format=1))
     task = task_for(RunInputs(directory.continuation(new_run("fleet", recipe))))
     assert len(task.training_rows()) == 1 + 3
+
+
+@only_in("v1")
+def test_no_later_check_refuses_a_run_of_format_1(root):
+    def chat(question, role="assistant"):
+        return {"messages": [{"role": "user", "content": question}, {"role": role, "content": "b"}]}
+
+    rows = [chat(""), chat("a", role="narrator"), chat("a") | {"choices": ["b", "c"]}]
+    (root / "rows.jsonl").write_text("".join(json.dumps(it) + "\n" for it in rows))
+    flags = f"data.path={root}/rows.jsonl", "data.chat_template=chatml", "model.add_tokens=<new>"
+    run = new_run("fleet", load_recipe(root / "lora/recipe.yaml", flags))
+    with pytest.raises(SkerryError, match="narrator"):
+        task_for(RunInputs(run)).training_rows()
+    task = task_for(RunInputs(dataclasses.replace(run, format=1)))
+    found = task.survey(0)
+    assert (found.facts["usable"], found.facts["dropped"], found.refusal) == (
+        2,
+        {"no answer": 1},
+        None,
+    )
+    assert task.data.base.vocabulary == Vocabulary(stops=("<|im_end|>",))

@@ -1,9 +1,11 @@
 """What follows from a held-out loss that rises, stalls, blows up or is not finite."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
+from skerry.common.config.task_kinds import TASKS, Goal
 from skerry.syncer.core.records import Evaluated, Steered
 from skerry.syncer.storage import recovery, store
 from testbed.sim.world import World
@@ -73,3 +75,11 @@ def test_patience_counts_from_the_best_and_ends_the_run(scripted):
     status = world.status()
     assert status["ended_early"] and 0.45 < status["progress"] < 0.65 and not status["warnings"]
     assert status["held_out"]["best_loss"] == 1.9
+
+
+def test_the_best_and_the_patience_go_by_the_tasks_goal(scripted, monkeypatch):
+    monkeypatch.setitem(TASKS, "custom", replace(TASKS["custom"], goal=Goal(is_higher_better=True)))
+    world = scripted(1.0, 1.1, 1.3, 1.2, eval={"every": 0.05, "patience": 2})
+    world.finish()
+    assert world.state.best_held_out.loss == 1.3 and world.status()["ended_early"]
+    assert measured(world)[:5] == [1.0, 1.1, 1.3, 1.2, 1.2]

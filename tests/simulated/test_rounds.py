@@ -1,6 +1,7 @@
 """Scripted runs on the simulated clock: pacing, weights, rows and budgets."""
 
 import math
+import pickle
 import statistics
 
 import pytest
@@ -301,3 +302,21 @@ def test_the_fleets_speed_is_the_same_whoever_applies_the_factor(follows, rule):
     assert it["momentum"] == pytest.approx(0.5, abs=0.01)
     speed = it["inner_factor"] * it["outer_lr"] / (1 - it["momentum"])
     assert speed == pytest.approx(1 + 3 * 0.25, rel=0.05)
+
+
+def test_reading_the_status_changes_nothing():
+    """It is read after each push too, when a round has its quorum and has not begun its grace."""
+    world = World(wait_for=3, train={"max_tokens": 10**9})
+    world.add("a", 0.1), world.add("b", 0.13), world.add("far", 0.2, slowness=5)
+    world.run_for(1)
+    core, waits = world.head.core, set()
+
+    def push(*arguments, real=core.push):
+        real(*arguments)
+        before = pickle.dumps((core.rounds, core.evaluation, core.members, core.view))
+        waits.add(world.status()["waiting_for"].partition(" of ")[0])
+        assert pickle.dumps((core.rounds, core.evaluation, core.members, core.view)) == before
+
+    core.push = push
+    world.run_for(5)
+    assert "a push" in waits

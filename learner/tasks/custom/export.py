@@ -23,7 +23,7 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safete
 
 def export(trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
     dtype = getattr(torch, options.dtype)
-    tensors = {name: spill.copy(it, dtype) for name, it in trained.tensors.items()}
+    tensors = {name: spill.copy(tensor, dtype) for name, tensor in trained.tensors.items()}
     if not trained.companion:
         _save(tensors, folder / "model.safetensors")
         return []
@@ -79,7 +79,7 @@ def _load(manifest: Manifest, name: str, configured: Path, options: ExportOption
         raise SkerryError("The model was not loaded from a folder or from the Hub.")
     trust = options.trust_remote_code
     config = Base(str(configured), None, trust).config()
-    automatic = next((it for it in getattr(config, "auto_map", ()) if "Model" in it), "")
+    automatic = next((name for name in getattr(config, "auto_map", ()) if "Model" in name), "")
     kind = getattr(transformers, manifest.architecture, None) or getattr(
         transformers, automatic, None
     )
@@ -127,4 +127,6 @@ def _adapter(
 def exported_weights(folder: Path) -> dict[str, Tensor]:
     """An export's tensors, under the keys of `companion.saved_keys`."""
     files = list(folder.glob(_ADAPTER_WEIGHTS)) or folder.glob("model*.safetensors")
-    return {key: it for file in files for key, it in safetensors.torch.load_file(file).items()}
+    return {
+        key: tensor for file in files for key, tensor in safetensors.torch.load_file(file).items()
+    }

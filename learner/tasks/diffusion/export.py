@@ -58,7 +58,7 @@ def export(pipeline: Pipeline, trained: Trained, folder: Path, options: ExportOp
     if options.samples:
         device = placement.local_device()
         loaded = reload(pipeline, folder, compute_dtype(recipe, device)).to(device)
-        images.grid([_draw(loaded, it, buckets) for it in options.samples]).save(
+        images.grid([_draw(loaded, prompt, buckets) for prompt in options.samples]).save(
             folder / "samples.png"
         )
         findings.append("samples.png has a row for each prompt.")
@@ -66,11 +66,11 @@ def export(pipeline: Pipeline, trained: Trained, folder: Path, options: ExportOp
 
 
 def _probe(pipeline: Pipeline, buckets: Buckets) -> Encoded:
-    """A small input, since this runs on the head."""
+    """An input on which to compare outputs. It is small, since the export runs on the head."""
     side = min(buckets.size_for(1, 1).width, 2 * buckets.granule)
     size = Size(side, side, buckets.frames and 1)
     tracer = Tracer(pipeline, torch.device("cpu"), torch.float32)
-    pixels = torch.zeros(3, *[1] * bool(size.frames), side, side)
+    pixels = torch.zeros((3, 1, side, side) if size.frames else (3, side, side))
     sample = torch.randn(
         tracer.encode(pixels, size).shape, generator=torch.Generator().manual_seed(0)
     )
@@ -83,7 +83,10 @@ def _output(denoiser: Any, probe: Encoded) -> Tensor:
 
 
 def _write_adapter(pipeline: Pipeline, model: Any, folder: Path, dtype: torch.dtype) -> None:
-    """The adapter's config goes in the file's header. Without it, alpha is taken to be the rank."""
+    """Saves the adapter with its config in the header.
+
+    Loaders would else take the rank for alpha.
+    """
     import peft
 
     name, config = pipeline.denoiser_name, model.peft_config["default"]
@@ -92,7 +95,9 @@ def _write_adapter(pipeline: Pipeline, model: Any, folder: Path, dtype: torch.dt
         not in inspect.signature(pipeline.kind.save_lora_weights).parameters
     ):
         raise SkerryError(f"{pipeline.kind.__name__} cannot save a LoRA's alpha. Use --merge.")
-    tensors = {key: it.to(dtype) for key, it in peft.get_peft_model_state_dict(model).items()}
+    tensors = {
+        key: tensor.to(dtype) for key, tensor in peft.get_peft_model_state_dict(model).items()
+    }
     parts = {f"{name}_lora_layers": tensors, f"{name}_lora_adapter_metadata": config.to_dict()}
     pipeline.kind.save_lora_weights(folder, **parts)
 

@@ -56,7 +56,9 @@ def _load(path: Path) -> Any:
     with safetensors.safe_open(path, "pt") as file:
         return json.loads(
             file.metadata()["outline"],
-            object_hook=lambda it: file.get_tensor(it["$tensor"]) if "$tensor" in it else it,
+            object_hook=lambda node: (
+                file.get_tensor(node["$tensor"]) if "$tensor" in node else node
+            ),
         )
 
 
@@ -85,7 +87,8 @@ class Latents:
         self._folder.mkdir(parents=True, exist_ok=True)
         touch(self._folder)
         rank, ranks = (
-            int(os.environ.get(*it)) for it in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1))
+            int(os.environ.get(*variable))
+            for variable in (("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1))
         )
         first, tokens = rank * len(items) // ranks, {}
         with progress.doing("Encoding", len(items)) as work:
@@ -109,7 +112,7 @@ class Latents:
                     _save(path, {"sample": sample, "size": vars(size)})
         with safetensors.safe_open(path, "pt") as file:
             size = Size(**json.loads(file.metadata()["outline"])["size"])
-        for caption in (item.text(), *[""] * with_empty_caption):
+        for caption in [item.text(), ""] if with_empty_caption else [item.text()]:
             if not (path := self._condition_path(caption, size)).exists():
                 _save(path, self._encoders().condition(caption, size))
         return self.tokens(size)

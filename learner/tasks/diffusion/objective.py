@@ -27,7 +27,7 @@ class Noised:
     encoded: Encoded
     seed: int
     level: float
-    """From 0 to 1: the quantile of its timestep."""
+    """The quantile of the row's timestep, from 0 to 1."""
     targets: int = 1
 
     @property
@@ -42,9 +42,9 @@ class Noised:
 
 def _shapes(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _shapes(it) for key, it in value.items()}
+        return {key: _shapes(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_shapes(it) for it in value]
+        return [_shapes(item) for item in value]
     return tuple(value.shape) if isinstance(value, Tensor) else value
 
 
@@ -52,11 +52,11 @@ def collate(values: Sequence[Any], device: torch.device) -> Any:
     """Batches rows' arguments. Those with a first dimension of 1 are joined, others shared."""
     first = values[0]
     if isinstance(first, dict):
-        return {key: collate([it[key] for it in values], device) for key in first}
+        return {key: collate([value[key] for value in values], device) for key in first}
     if isinstance(first, list):
         if len(first) == 1:
-            return [collate(it, device) for it in values]
-        return [collate(it, device) for it in zip(*values, strict=True)]
+            return [collate(value, device) for value in values]
+        return [collate(column, device) for column in zip(*values, strict=True)]
     if isinstance(first, Tensor):
         joined = torch.cat(list(values)) if first.shape[:1] == (1,) else first
         return to_device(joined, device)
@@ -65,7 +65,7 @@ def collate(values: Sequence[Any], device: torch.device) -> Any:
 
 def predict(denoiser: Any, rows: Sequence[Encoded], noisy: Tensor, timesteps: Tensor) -> Tensor:
     how = rows[0].condition
-    arguments = collate([it.condition["arguments"] for it in rows], noisy.device)
+    arguments = collate([row.condition["arguments"] for row in rows], noisy.device)
     shape = how["timestep"]["shape"]
     timesteps = (timesteps * how["timestep"]["scale"]).view(-1, *[1] * len(shape))
     arguments |= {
@@ -120,13 +120,17 @@ class Denoising(Objective[Noised]):
         self.can_checkpoint = model._supports_gradient_checkpointing
 
     def checkpoint(self, on: bool) -> None:
-        model = self.model
-        model.enable_gradient_checkpointing() if on else model.disable_gradient_checkpointing()
+        if on:
+            self.model.enable_gradient_checkpointing()
+        else:
+            self.model.disable_gradient_checkpointing()
 
     def batches(self, examples: Sequence[Noised], limit: MicroBatch) -> list[Sequence[Noised]]:
         """A step takes the ledger's rows as they come, with passes of its own for each bucket."""
-        ordered = sorted(examples, key=lambda it: (-it.tokens, it.group))
-        groups = (list(group) for _, group in itertools.groupby(ordered, lambda it: it.group))
+        ordered = sorted(examples, key=lambda example: (-example.tokens, example.group))
+        groups = (
+            list(group) for _, group in itertools.groupby(ordered, lambda example: example.group)
+        )
         return [batch for group in groups for batch in Objective.batches(self, group, limit)]
 
     def filler(self, length: int) -> Noised:
@@ -135,13 +139,16 @@ class Denoising(Objective[Noised]):
     def loss(self, examples: Sequence[Noised], factor: float = 1.0) -> Tensor:
         """The sum of each row's mean squared error. Noise is drawn on the CPU, alike everywhere."""
         mixed = []
-        for it in examples:
-            clean, random = it.encoded.sample, torch.Generator().manual_seed(it.seed)
+        for example in examples:
+            clean, random = example.encoded.sample, torch.Generator().manual_seed(example.seed)
             mixed.append(
-                self._process.mix(clean, torch.randn(clean.shape, generator=random), it.level)
+                self._process.mix(clean, torch.randn(clean.shape, generator=random), example.level)
             )
         noisy, timesteps, targets = zip(*mixed, strict=True)
-        rows, times = [it.encoded for it in examples], torch.tensor(timesteps, dtype=torch.float32)
+        rows, times = (
+            [example.encoded for example in examples],
+            torch.tensor(timesteps, dtype=torch.float32),
+        )
         with autocast(self.device, self.dtype):
             output = predict(self.model, rows, to_device(torch.cat(noisy), self.device), times)
         errors = output - to_device(torch.cat(targets), self.device)

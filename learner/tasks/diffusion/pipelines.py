@@ -22,7 +22,14 @@ from skerry.learner.device import spill
 
 _PARTS = "vae", "scheduler", "text_encoder", "tokenizer"
 _UNUSED = "safety_checker", "feature_extractor", "image_encoder", "watermarker"
-_ATTENTION = "to_q", "to_k", "to_v", "to_out.0", "to_add_out", *(f"add_{it}_proj" for it in "qkv")
+_ATTENTION = (
+    "to_q",
+    "to_k",
+    "to_v",
+    "to_out.0",
+    "to_add_out",
+    *(f"add_{letter}_proj" for letter in "qkv"),
+)
 _CONFIG_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
@@ -30,11 +37,12 @@ class PipelineBase(Base):
     MARKER = "model_index.json"
 
     def folder(self, weights: bool) -> Path:
-        """Only the weights of its parts: repositories also hold single-file copies and variants."""
+        """Downloads the pipeline's parts, without a repository's single-file copies and
+        variants."""
         if self.revision is None:
             return Path(self.name)
-        variants = [f"*.{it}[.-]*" for it in ("fp16", "bf16", "non_ema")]
-        patterns = _CONFIG_FILES + ["*/*.safetensors"] * weights
+        variants = [f"*.{variant}[.-]*" for variant in ("fp16", "bf16", "non_ema")]
+        patterns = [*_CONFIG_FILES, "*/*.safetensors"] if weights else _CONFIG_FILES
         return self._download(patterns, variants)
 
 
@@ -45,8 +53,14 @@ class Pipeline:
         self.base, self._configs = base, base.folder(weights=False)
         with loading(base.name):
             index = json.loads((self._configs / PipelineBase.MARKER).read_bytes())
-        listed = {name: it for name, it in index.items() if isinstance(it, list) and name[0] != "_"}
-        self.parts: dict[str, list[str]] = {name: it for name, it in listed.items() if all(it)}
+        listed = {
+            name: entry
+            for name, entry in index.items()
+            if isinstance(entry, list) and name[0] != "_"
+        }
+        self.parts: dict[str, list[str]] = {
+            name: entry for name, entry in listed.items() if all(entry)
+        }
         self.kind: Any = getattr(diffusers, str(index.get("_class_name")), None)
         if self.kind is None:
             raise self.refusal("pipeline", f"diffusers has no class {index.get('_class_name')}")
@@ -150,7 +164,9 @@ class Pipeline:
         """A pipeline with no weights, for its scheduler and its sizes."""
         parts = {name: self._skeleton(name) for name in (self.denoiser_name, "vae")}
         parameters = list(inspect.signature(self.kind.__init__).parameters.values())[1:]
-        needed = dict.fromkeys(it.name for it in parameters if it.default is it.empty)
+        needed = dict.fromkeys(
+            parameter.name for parameter in parameters if parameter.default is parameter.empty
+        )
         try:
             return self.kind(**needed | parts | {"scheduler": self.from_config("scheduler")})
         except (AttributeError, TypeError, ValueError) as error:
@@ -194,13 +210,19 @@ class Pipeline:
         if not hasattr(self.kind, "load_lora_weights") or not hasattr(denoiser, "add_adapter"):
             raise SkerryError(f"{self.kind.__name__} loads no LoRA. Set tuning.method: full.")
         layers = (nn.Linear, nn.Conv2d, nn.Conv3d)
-        names = [f".{name}" for name, it in denoiser.named_modules() if isinstance(it, layers)]
-        wanted = [it for it in tuning.targets or _ATTENTION if it != ALL_LINEAR]
+        names = [
+            f".{name}" for name, module in denoiser.named_modules() if isinstance(module, layers)
+        ]
+        wanted = [target for target in tuning.targets or _ATTENTION if target != ALL_LINEAR]
         if ALL_LINEAR in (tuning.targets or ()):
-            wanted += [name for name, it in denoiser.named_modules() if isinstance(it, nn.Linear)]
-        targets = [it for it in wanted if any(name.endswith(f".{it}") for name in names)]
+            wanted += [
+                name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear)
+            ]
+        targets = [
+            target for target in wanted if any(name.endswith(f".{target}") for name in names)
+        ]
         if not targets or (tuning.targets and len(targets) < len(wanted)):
-            missing = ", ".join(it for it in wanted if it not in targets)
+            missing = ", ".join(target for target in wanted if target not in targets)
             raise SkerryError(f"tuning.targets: the {self.denoiser_name} has no layer {missing}.")
         torch.manual_seed(recipe.train.seed)
         alpha = tuning.alpha or 2 * tuning.rank

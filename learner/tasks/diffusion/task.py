@@ -87,7 +87,7 @@ class DiffusionTask(TaskInterface):
         dtype = compute_dtype(self.recipe, device)
         model: object = pipeline.base.name, pipeline.base.revision
         if pipeline.base.revision is None:
-            model = [(it.name, it.sha256) for it in self.inputs.pinned("model")]
+            model = [(file.name, file.sha256) for file in self.inputs.pinned("model")]
         buckets = pipeline.buckets(self.data)
         tracer = functools.partial(Tracer, pipeline, device, dtype, self.model.kernels)
         return Latents((model, dtype), buckets, tracer)
@@ -103,7 +103,7 @@ class DiffusionTask(TaskInterface):
     def _part(self, part: range | None) -> _Rows:
         items = self._all.items
         indexes = range(len(items if part is None else part))
-        return _Rows(self, [items[rows.shuffled(len(items), part, it)] for it in indexes])
+        return _Rows(self, [items[rows.shuffled(len(items), part, index)] for index in indexes])
 
     def training_rows(self) -> _Rows:
         return self._part(split(len(self._all.items), self.inputs, self.data).training)
@@ -120,14 +120,14 @@ class DiffusionTask(TaskInterface):
             notes.append(f"The metadata leaves out {len(names)} pictures, such as {names[0]}.")
         if index.left:
             notes.append(f"These columns are not trained on: {listed(list(index.left))}.")
-        trained = {it.identity for it in self.training_rows().items}
-        if held_out and (shared := sum(it.identity in trained for it in held_out.items)):
+        trained = {item.identity for item in self.training_rows().items}
+        if held_out and (shared := sum(item.identity in trained for item in held_out.items)):
             notes.append(f"{shared:,} of the {len(held_out):,} held-out pictures are also trained.")
         return notes + self._cut_captions
 
     @functools.cached_property
     def _cut_captions(self) -> list[str]:
-        notes, names = [], {it.text(): it.name for it in self._all.items}
+        notes, names = [], {item.text(): item.name for item in self._all.items}
         for part, tokenizer, limit in self.pipeline.caption_limits():
             found = tokenizer(list(names), verbose=False)["input_ids"]
             if cut := [
@@ -183,26 +183,30 @@ class DiffusionTask(TaskInterface):
         return self._size(tokens, 4 if self.model.dtype == "float32" else 2)
 
     def _size(self, tokens: int, width: int) -> ModelSize:
-        """Autograd keeps about three values for each that a layer puts out."""
+        """Estimates the sizes. Autograd keeps about three values for each that a layer puts out."""
         pipeline, recipe = self.pipeline, self.recipe
         with torch.device("meta"):
             model = pipeline.from_config(pipeline.denoiser_name)
             layers = [
-                it for it in model.modules() if isinstance(it, nn.Linear | nn.Conv2d | nn.Conv3d)
+                module
+                for module in model.modules()
+                if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d)
             ]
             blocks = map(model.get_submodule, quantization.block_layers(model))
-            quantized = sum(it.weight.numel() for it in blocks)
+            quantized = sum(layer.weight.numel() for layer in blocks)
             pipeline.tune(model, recipe)
         # A UNet begins at the latents' full size, and has a quarter of it at twice the channels.
         first = (model.config.get("block_out_channels") or [0])[0]
         positions = tokens * 256 / pipeline.scale**2
         values = sum(
-            len(it.weight)
-            * (positions * min(1, first / min(it.weight.shape[:2])) ** 2 if first else tokens)
-            for it in layers
+            len(layer.weight)
+            * (positions * min(1, first / min(layer.weight.shape[:2])) ** 2 if first else tokens)
+            for layer in layers
         )
-        trainable = sum(it.numel() for it in model.parameters() if it.requires_grad)
-        frozen = sum(it.numel() for it in model.parameters()) - trainable
+        trainable = sum(
+            parameter.numel() for parameter in model.parameters() if parameter.requires_grad
+        )
+        frozen = sum(parameter.numel() for parameter in model.parameters()) - trainable
         frozen_bytes, row_bytes = width * frozen, int(3 * width * values)
         if recipe.tuning.method == "qlora":
             frozen_bytes -= int((width - quantization.BYTES_PER_VALUE) * quantized)
@@ -226,7 +230,8 @@ class DiffusionTask(TaskInterface):
                 work.rows += 1
         captions = [item.text() for item in items]
         for item in self._index_of("eval").items if self.inputs.pinned("eval") else ():
-            images.load(item, buckets), item.text()
+            images.load(item, buckets)  # Both raise for a held-out row that is broken.
+            item.text()
         rows = zip(items[:examples], captions, sizes, strict=False)
         facts: dict[str, Any] = super().survey(examples).facts | {
             "rows": len(items),
@@ -234,7 +239,7 @@ class DiffusionTask(TaskInterface):
             "objective": target,
             "buckets": dict(Counter(sizes).most_common()),
             "examples": [
-                {"file": it.name, "caption": text, "size": size} for it, text, size in rows
+                {"file": item.name, "caption": text, "size": size} for item, text, size in rows
             ],
             "notes": self.notes(),
         }
@@ -248,7 +253,7 @@ class DiffusionTask(TaskInterface):
 
 
 class Format1Task(DiffusionTask):
-    """For a run that began in format 1, which did not look for missing weights."""
+    """The task for a run that began in format 1, which did not look for missing weights."""
 
     def _base(self) -> PipelineBase:
         return dataclasses.replace(super()._base(), allows_missing_weights=True)

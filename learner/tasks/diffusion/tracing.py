@@ -46,7 +46,7 @@ class _Seen:
 
 @dataclass(frozen=True)
 class Folding:
-    """From the autoencoder's latents to the denoiser's: the inverse of what decoding does."""
+    """Turns the autoencoder's latents into the denoiser's, by inverting what decoding does."""
 
     shape: torch.Size
     places: Tensor
@@ -75,7 +75,7 @@ class Tracer:
     def __init__(
         self, pipeline: Pipeline, device: torch.device, dtype: torch.dtype, kernels: bool = False
     ) -> None:
-        """With `kernels`, the text encoders take those of the Hub."""
+        """With `kernels`, the text encoders use kernels from the Hub."""
         self._pipeline, self._device = pipeline, device
         self._loaded = loaded = pipeline.encoders(dtype)
         self._denoiser = getattr(loaded, pipeline.denoiser_name)
@@ -118,7 +118,7 @@ class Tracer:
         timestep = torch.as_tensor(math.nan if timestep is None else timestep)
         steps = self._loaded.scheduler.config.get("num_train_timesteps", 1000)
         ratio = timestep.float().mean().item() / seen.timestep
-        scale = next((it for it in (1, 1 / steps) if abs(ratio / it - 1) < 0.02), None)
+        scale = next((factor for factor in (1, 1 / steps) if abs(ratio / factor - 1) < 0.02), None)
         if scale is None:
             raise self._pipeline.refusal(name, "its timestep is not the scheduler's")
         arguments["return_dict"] = False
@@ -126,7 +126,7 @@ class Tracer:
         return how | {"arguments": arguments}
 
     def _folding(self, size: Size) -> Folding:
-        """Zeros show the offset, ones the scale, and the digits of each index where it lands."""
+        """Finds the folding by decoding zeros, a constant, and the digits of each index."""
         shape = self._watch("", size, None).sample.shape
 
         def decoded(values: Tensor) -> Tensor:
@@ -173,7 +173,7 @@ class Tracer:
             raise _Decoding
 
         known = inspect.signature(type(loaded).__call__).parameters
-        options = {name: it for name, it in _OPTIONS.items() if name in known}
+        options = {name: value for name, value in _OPTIONS.items() if name in known}
         options |= {"num_frames": size.frames} if size.frames else {}
         try:
             with (

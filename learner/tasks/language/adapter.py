@@ -54,12 +54,13 @@ class Earlier:
         return str(path) if path.exists() else "auto"
 
     def require_base(self, recipe: Recipe, base: Base) -> None:
-        """By the weights' content where both are known, and else by name."""
+        """Refuses an adapter of another base: by the weights' hashes if both are known, or by
+        name."""
         assert recipe.model is not None
         theirs = str(self.config.get("base_model_name_or_path") or "")
         ours = recipe.model.known_as or recipe.model.name
-        pinned = [it for it in (self.run.files if self.run else ()) if it.role == "model"]
-        known = {it.sha256 for it in pinned if it.name.endswith(".safetensors")}
+        pinned = [file for file in (self.run.files if self.run else ()) if file.role == "model"]
+        known = {file.sha256 for file in pinned if file.name.endswith(".safetensors")}
         if (
             theirs != base.name
             and base.revision is None
@@ -85,13 +86,15 @@ class Earlier:
             known = base.stock_tokenizer().get_vocab()
             tokenizer = Base(str(self.folder), None, base.trust_remote_code).stock_tokenizer()
             added = sorted(tokenizer.added_tokens_decoder.items())
-            new = [it for _, it in added if it.content not in known]
-            names = tuple(it.content for it in new)
-            own = Vocabulary(names) if any(it.special for it in new) else Vocabulary((), names)
+            new = [token for _, token in added if token.content not in known]
+            names = tuple(token.content for token in new)
+            own = (
+                Vocabulary(names) if any(token.special for token in new) else Vocabulary((), names)
+            )
         else:
             own = Vocabulary()
         present = dataclasses.replace(base, vocabulary=own).tokenizer().get_vocab()
-        if lacking := [it for it in (*wanted.markers, *wanted.words) if it not in present]:
+        if lacking := [token for token in (*wanted.markers, *wanted.words) if token not in present]:
             raise SkerryError(
                 f"model.adapter has no rows for the new tokens {listed(lacking)}. Keep its chat "
                 "template and tokens, or merge it into its base and go on from that."
@@ -99,13 +102,15 @@ class Earlier:
         return dataclasses.replace(own, stops=wanted.stops)
 
     def notes(self, tuning: Tuning) -> list[str]:
-        unused = [key for key, it in tuning if key != "method" and it != getattr(Tuning(), key)]
+        unused = [
+            key for key, value in tuning if key != "method" and value != getattr(Tuning(), key)
+        ]
         rank = f"model.adapter keeps its own rank, {self.config.get('r')}, and its own targets."
         return [f"{rank} These keys of tuning are not used: {listed(unused)}."] if unused else []
 
 
 def _digests(folder: Path) -> set[str]:
-    return {file_digest(it) for it in folder.glob("*.safetensors")}
+    return {file_digest(path) for path in folder.glob("*.safetensors")}
 
 
 def _short(name: str) -> str:
@@ -138,4 +143,6 @@ def holds_embeddings(base: Base) -> bool:
         return False
     with safetensors.safe_open(base.adapter / "adapter_model.safetensors", "pt") as file:
         keys = list(file.keys())
-    return any(re.search(r"(embed_tokens|lm_head|wte)(\.base_layer)?\.weight$", it) for it in keys)
+    return any(
+        re.search(r"(embed_tokens|lm_head|wte)(\.base_layer)?\.weight$", key) for key in keys
+    )

@@ -44,7 +44,7 @@ class PackedRows:
 
 @dataclass(frozen=True)
 class _Window:
-    """In place of a mask: how many tokens a layer sees, if not all before it."""
+    """Stands in for a mask: how many tokens a layer sees, or None for all before it."""
 
     size: int | None
 
@@ -76,7 +76,8 @@ def _attend(
     if packed_rows and packed_rows.key_places is not None:
         places = packed_rows.key_places
         key, value = (
-            it.transpose(1, 2).index_select(1, places).transpose(1, 2) for it in (key, value)
+            tensor.transpose(1, 2).index_select(1, places).transpose(1, 2)
+            for tensor in (key, value)
         )
     takes_all = _has_flash(query, key, value) and packed_rows is not None and not dropout
     shares_keys = _VARLEN_SHARES_KEYS if takes_all else _kernel_shares_keys(key)
@@ -87,7 +88,9 @@ def _attend(
     own = list(packed_rows.lengths) if packed_rows else [query.shape[2]]
     seen = list(packed_rows.key_lengths) if packed_rows else own
     parts = (query, own), (key, seen), (value, seen)
-    rows = zip(*(it.transpose(1, 2).split(lengths, 1) for it, lengths in parts), strict=True)
+    rows = zip(
+        *(tensor.transpose(1, 2).split(lengths, 1) for tensor, lengths in parts), strict=True
+    )
     outputs = [_one_row(q, k, v, window, dropout, scaling) for q, k, v in rows]
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous(), None
 
@@ -111,7 +114,7 @@ def _kernel_shares_keys(key: Tensor) -> bool:
 def _stock_shares_keys(
     mask: Tensor | None, key: Tensor, *more: Any, stock: Any = sdpa_attention.use_gqa_in_sdpa
 ) -> bool:
-    """For padded rows and for generating. transformers takes every GPU to have flash attention."""
+    """Corrects transformers, which takes every GPU to have flash attention that shares keys."""
     return bool(stock(mask, key, *more)) and _kernel_shares_keys(key)
 
 
@@ -125,7 +128,7 @@ def _all_rows(
 ) -> Tensor:
     """Where a row has more keys than queries, the kernel lines up their ends."""
     longest = max(rows.key_lengths)
-    flat = [it.squeeze(0).transpose(0, 1) for it in (query, key, value)]
+    flat = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
     options: dict[str, Any] = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
     reach = -1 if window is None or window >= longest else window - 1
     bounds = rows.offsets, rows.key_offsets, max(rows.lengths), longest

@@ -16,7 +16,7 @@ from . import models
 
 def require_trainable(recipe: Recipe, base: Base) -> None:
     config = base.config()
-    is_masked = any(it.endswith("ForMaskedLM") for it in config.architectures or ())
+    is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
     is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
         config, "auto_map"
     )
@@ -54,14 +54,15 @@ def require_whole(recipe: Recipe, base: Base) -> bool:
     with loading(base.name):
         for path in base.folder(weights=False).glob("*.safetensors"):
             with safetensors.safe_open(path, "pt") as file:
-                stored |= {it: math.prod(file.get_slice(it).get_shape()) for it in file.keys()}  # noqa: SIM118
+                names = file.keys()
+                stored |= {name: math.prod(file.get_slice(name).get_shape()) for name in names}
     if stored and not quantization.stored_method(base.config()):
         with torch.device("meta"):
             model = models.from_config(models.portable(recipe), base)
-        wanted = {name: it.numel() for name, it in model.named_parameters()}
-        others = sum(it for name, it in stored.items() if name not in wanted)
-        lacking = sum(it for name, it in wanted.items() if stored.get(name) != it)
-        if lacking and (lacking != others or not any("expert" in it for it in stored)):
+        wanted = {name: parameter.numel() for name, parameter in model.named_parameters()}
+        others = sum(size for name, size in stored.items() if name not in wanted)
+        lacking = sum(size for name, size in wanted.items() if stored.get(name) != size)
+        if lacking and (lacking != others or not any("expert" in name for name in stored)):
             with spill.loaded_weights(writable=False):
                 models.load_stock(models.portable(recipe), base, "auto")
     return bool(stored)

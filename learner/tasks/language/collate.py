@@ -26,10 +26,13 @@ _WORTH_SHARING = 0.02
 
 def padded(examples: Sequence[Example], device: torch.device) -> Collated:
     """Padding goes on the right, where no real token sees it, and so needs no mask."""
-    ids = np.zeros((len(examples), max(it.tokens for it in examples)), np.int64)
+    ids = np.zeros((len(examples), max(example.tokens for example in examples)), np.int64)
     labels = np.full_like(ids, IGNORED)
-    for row, it in enumerate(examples):
-        ids[row, : it.tokens], labels[row, : it.tokens - 1] = it.input_ids, it.labels[1:]
+    for row, example in enumerate(examples):
+        ids[row, : example.tokens], labels[row, : example.tokens - 1] = (
+            example.input_ids,
+            example.labels[1:],
+        )
     tokens, places, targets = _moved(device, ids.ravel(), *_targets(labels.ravel()))
     return {"input_ids": tokens.view(ids.shape), "use_cache": False}, places, targets
 
@@ -38,9 +41,12 @@ def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Co
     """Packs the rows into one sequence, for the attention implementation named `kernel`."""
     shared = _shared_tokens(examples) if kernel == attention.NAME else 0
     rows = list(zip(examples, [0, *[shared] * (len(examples) - 1)], strict=True))
-    lengths, whole = [it.tokens - skip for it, skip in rows], [it.tokens for it in examples]
+    lengths, whole = (
+        [example.tokens - skip for example, skip in rows],
+        [example.tokens for example in examples],
+    )
     offsets = np.cumsum([0, *lengths])
-    spans = [np.arange(*it) for it in itertools.pairwise(offsets)]
+    spans = [np.arange(*bounds) for bounds in itertools.pairwise(offsets)]
     keys = [
         part
         for span, (_, skip) in zip(spans, rows, strict=True)
@@ -48,12 +54,14 @@ def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Co
     ]
     ids, positions, bounds, key_bounds, key_places, places, targets = _moved(
         device,
-        np.concatenate([it.input_ids[skip:] for it, skip in rows]),
-        np.concatenate([np.arange(skip, it.tokens) for it, skip in rows]),
+        np.concatenate([example.input_ids[skip:] for example, skip in rows]),
+        np.concatenate([np.arange(skip, example.tokens) for example, skip in rows]),
         offsets,
         np.cumsum([0, *whole]),
         np.concatenate(keys),
-        *_targets(np.concatenate([[*it.labels[skip + 1 :], IGNORED] for it, skip in rows])),
+        *_targets(
+            np.concatenate([[*example.labels[skip + 1 :], IGNORED] for example, skip in rows])
+        ),
     )
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
     # Without these, transformers waits for the device to see where the positions restart.
@@ -70,10 +78,12 @@ def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Co
 
 def _shared_tokens(examples: Sequence[Example]) -> int:
     """The length of the prefix that all rows share, up to the first target."""
-    common = len(os.path.commonprefix([it.input_ids for it in examples]))
-    for it in examples:
-        common = next((at for at in range(common) if it.labels[at + 1] != IGNORED), common)
-    is_worth_it = common * (len(examples) - 1) > _WORTH_SHARING * sum(it.tokens for it in examples)
+    common = len(os.path.commonprefix([example.input_ids for example in examples]))
+    for example in examples:
+        common = next((at for at in range(common) if example.labels[at + 1] != IGNORED), common)
+    is_worth_it = common * (len(examples) - 1) > _WORTH_SHARING * sum(
+        example.tokens for example in examples
+    )
     return common if is_worth_it else 0
 
 
@@ -84,5 +94,5 @@ def _targets(labels: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.i
 
 def _moved(device: torch.device, *arrays: NDArray[np.int64]) -> Sequence[Tensor]:
     joined = to_device(torch.from_numpy(np.concatenate(arrays)), device)
-    parts: Sequence[Tensor] = joined.split([len(it) for it in arrays])
+    parts: Sequence[Tensor] = joined.split([len(array) for array in arrays])
     return parts

@@ -63,7 +63,10 @@ class LanguageData:
 
     @property
     def _is_chat(self) -> bool:
-        """Text and tokens are taken to be formatted by a template that the recipe names."""
+        """Whether rows are in a chat template.
+
+        Text is taken to be, if the recipe names a template.
+        """
         caches = (source.cache for source in self._trained_sources.values())
         shapes = {shape for cache in caches for shape in cache.summary.shapes}
         is_named = self.template_choice not in ("auto", "none")

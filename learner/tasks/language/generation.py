@@ -17,13 +17,13 @@ class Speaker:
     model: Any
     tokenizer: Any
     template: Template | None
-    """Without one, the model continues the text."""
+    """None for a model that only continues text."""
     stops: tuple[str, ...]
     device: torch.device
     dtype: torch.dtype
 
     def answer(self, turns: list[Turn], most_tokens: int, temperature: float = 0.0) -> str:
-        """At a temperature of 0 it takes the likeliest token each time."""
+        """Generates the next turn. At a temperature of 0 it takes the likeliest token each time."""
         tokenizer, ids = self.tokenizer, self._prompt(turns)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         if limit and len(ids) >= limit:
@@ -44,11 +44,11 @@ class Speaker:
                 **({"temperature": temperature} if temperature else {}),
             )
         new = found[0, 1 if self.model.config.is_encoder_decoder else len(ids) :].tolist()
-        return str(tokenizer.decode([it for it in new if it not in stops]))
+        return str(tokenizer.decode([token for token in new if token not in stops]))
 
     def _prompt(self, turns: list[Turn]) -> list[int]:
         if self.template is None:
-            ids = self.tokenizer("".join(it["content"] for it in turns))["input_ids"]
+            ids = self.tokenizer("".join(turn["content"] for turn in turns))["input_ids"]
             return list(ids) or [self.tokenizer.eos_token_id or 0]
         try:
             text = self.template.render(*self.template.adapt(turns, None), prompt=True)

@@ -124,8 +124,10 @@ class _LinearLoss(torch.autograd.Function):
         kind, inputs = hidden.device.type, (hidden, weight, bias)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         for_hidden, for_weight, for_bias = ctx.gradients = [
-            torch.zeros_like(it) if it is not None and it.requires_grad and is_training else None
-            for it in inputs
+            torch.zeros_like(tensor)
+            if tensor is not None and tensor.requires_grad and is_training
+            else None
+            for tensor in inputs
         ]
         # Each chunk adds to all of the weight's gradient, which a wide head does less often.
         most = max(CHUNK_TOKENS, 0 if for_weight is None else weight.shape[1] // 2)
@@ -157,7 +159,9 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if it is None else it.mul_(outer) for it in gradients), *[None] * 4
+        return *(None if gradient is None else gradient.mul_(outer) for gradient in gradients), *[
+            None
+        ] * 4
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -26,7 +26,7 @@ _KERNEL_PACKAGES = {
     "GatedDeltaNet|DeltaAttention": ("fla", "flash-linear-attention"),
     "Mamba2?Mixer|(Bamba|FalconH1)Mixer": ("mamba_ssm", "mamba-ssm"),
 }
-"""By a layer's class: the module with its GPU kernels, and the package that has that."""
+"""For a pattern of layer classes: the module with their GPU kernels, and its package."""
 
 
 def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -35,8 +35,8 @@ def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _warn_of_slow_layers(model: nn.Module) -> None:
-    """Without its package, such a layer is a loop of over a thousand small kernels in a pass."""
-    kinds = " ".join({type(it).__name__ for it in model.modules()})
+    """Warns of recurrent layers that lack their package. Each is then over a thousand kernels."""
+    kinds = " ".join({type(module).__name__ for module in model.modules()})
     for pattern, (module, package) in _KERNEL_PACKAGES.items():
         if re.search(pattern, kinds) and importlib.util.find_spec(module) is None:
             log.warning(

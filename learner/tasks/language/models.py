@@ -17,7 +17,7 @@ from . import adapter, vocabulary
 
 
 def model_class(config: Any) -> Any:
-    """For a multimodal checkpoint the class that holds all of it, so that it exports whole."""
+    """The class to load. A multimodal checkpoint loads whole, so that it also exports whole."""
     if config.get_text_config() is not config:
         for name in config.architectures or ():
             if hasattr(transformers, name):
@@ -33,8 +33,10 @@ def language_model(model: Any) -> Any:
 
 def layers(model: Any) -> list[nn.Module]:
     """The language model's repeated blocks."""
-    lists = [it for it in _text_part(model).modules() if isinstance(it, nn.ModuleList)]
-    return list(max(lists, key=lambda it: sum(p.numel() for p in it.parameters()), default=()))
+    lists = [module for module in _text_part(model).modules() if isinstance(module, nn.ModuleList)]
+    return list(
+        max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=())
+    )
 
 
 def _text_part(model: Any) -> nn.Module:
@@ -68,8 +70,8 @@ def _options(recipe: Recipe, config: Any) -> dict[str, Any]:
     if (chosen := recipe.model.attn_implementation) != "auto":
         return {"attn_implementation": chosen}
     # A config may ask for flash-attn. Without that package, transformers would go to the Hub.
-    asked = (str(it._attn_implementation) for it in (config, config.get_text_config()))
-    wants_package = any(it.startswith("flash_attention") for it in asked)
+    asked = (str(part._attn_implementation) for part in (config, config.get_text_config()))
+    wants_package = any(name.startswith("flash_attention") for name in asked)
     return {"attn_implementation": None} if wants_package else {}
 
 
@@ -118,7 +120,9 @@ def load_4_bit(recipe: Recipe, base: Base, dtype: torch.dtype, device: torch.dev
             model = load(recipe, base, dtype)
         inside = {module for layer in layers(model) for module in layer.modules()}
         linear = [
-            name for name, it in model.named_modules() if it in inside and type(it) is nn.Linear
+            name
+            for name, module in model.named_modules()
+            if module in inside and type(module) is nn.Linear
         ]
         quantization.quantize(model, linear, dtype, device)
         return model
@@ -149,7 +153,7 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
     import peft
 
     modules, experts = _targets(model, tuning)
-    is_gpt2_style = any(type(it).__name__ == "Conv1D" for it in model.modules())
+    is_gpt2_style = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config = peft.LoraConfig(
         task_type="CAUSAL_LM" if language_model(model) is model else None,
         r=tuning.rank,
@@ -174,13 +178,13 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
 
 def _token_rows(model: Any, tuning: Tuning, ids: list[int]) -> dict[str, list[int]]:
     """The rows to train in the embedding and the head, where the adapter leaves those frozen."""
-    root, names = language_model(model), {it: name for name, it in model.named_modules()}
+    root, names = language_model(model), {module: name for name, module in model.named_modules()}
     ends = root.get_input_embeddings(), root.get_output_embeddings()
     trained = (*tuning.modules_to_save, *(tuning.targets or ()))
-    frozen = [it for it in ends if not any(_is_named(names[it], name) for name in trained)]
+    frozen = [end for end in ends if not any(_is_named(names[end], name) for name in trained)]
     if getattr(model.config, "tie_word_embeddings", False) and ends[0] in frozen:
         frozen = frozen[:-1]  # peft ties the head's rows to the embedding's.
-    return {names[it]: ids for it in frozen if ids}
+    return {names[end]: ids for end in frozen if ids}
 
 
 def _is_named(full_name: str, name: str) -> bool:
@@ -190,27 +194,27 @@ def _is_named(full_name: str, name: str) -> bool:
 def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
     """The modules to adapt, as peft takes them, and the experts' fused weights."""
     inside = set(_text_part(model).modules())
-    candidates = {name: it for name, it in model.named_modules() if it in inside}
+    candidates = {name: module for name, module in model.named_modules() if module in inside}
     experts = []
-    named = [it for it in tuning.targets or () if it != ALL_LINEAR]
+    named = [name for name in tuning.targets or () if name != ALL_LINEAR]
     for name in named:
         if not any(_is_named(full, name) for full in candidates):
             raise SkerryError(f"tuning.targets: the language model has no module {name}.")
-    chosen = [full for full in candidates if any(_is_named(full, it) for it in named)]
+    chosen = [full for full in candidates if any(_is_named(full, name) for name in named)]
     if ALL_LINEAR in (tuning.targets or [ALL_LINEAR]):
         head = language_model(model).get_output_embeddings()
         chosen += [
             name
-            for name, it in candidates.items()
-            if (isinstance(it, nn.Linear) or type(it).__name__ == "Conv1D")
-            and it is not head
+            for name, candidate in candidates.items()
+            if (isinstance(candidate, nn.Linear) or type(candidate).__name__ == "Conv1D")
+            and candidate is not head
             and not re.search(r"\.(gate|router|shared_expert_gate)(\.|$)", name)
             and not any(_is_named(name, saved) for saved in tuning.modules_to_save)
         ]
         experts = [
             f"{name}.{own}"
-            for name, it in candidates.items()
-            for own, parameter in it.named_parameters(recurse=False)
+            for name, candidate in candidates.items()
+            for own, parameter in candidate.named_parameters(recurse=False)
             if parameter.ndim == 3 and "expert" in name
         ]
     short = sorted({name.rpartition(".")[2] for name in chosen})

@@ -36,7 +36,7 @@ class CausalLM(Objective[Example]):
         self.can_checkpoint = self._root.supports_gradient_checkpointing
         self.packs, self._stock_attention = False, self._config._attn_implementation
         self.transform: LogitTransform | None = None
-        """Without one, the loss is taken from the model's own logits."""
+        """What the model does to its logits. With None, the loss is taken from its own logits."""
         self._longest_sequence = math.inf
         # cuDNN's attention makes a new plan for each shape, and nearly every pass has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -55,9 +55,13 @@ class CausalLM(Objective[Example]):
             is_wasteful = limit.rows is None and cost - real > _MOST_PADDING
             return limit.allows(rows, cost) and cost <= self._longest_sequence and not is_wasteful
 
-        for example in sorted(examples, key=lambda it: -it.tokens):
-            candidates = range(len(batches))[0 if self.packs else -1 :]
-            index = next((it for it in candidates if has_room(it, example)), len(batches))
+        for example in sorted(examples, key=lambda example: -example.tokens):
+            # Padded rows are in order of length, so only the last pass can suit this one.
+            candidates = range(0 if self.packs else max(0, len(batches) - 1), len(batches))
+            index = next(
+                (candidate for candidate in candidates if has_room(candidate, example)),
+                len(batches),
+            )
             if index == len(batches):
                 batches.append([])
                 totals.append(0)
@@ -66,7 +70,11 @@ class CausalLM(Objective[Example]):
         return list(batches)
 
     def cost(self, batch: Sequence[Example]) -> int:
-        return super().cost(batch) if self.packs else len(batch) * max(it.tokens for it in batch)
+        return (
+            super().cost(batch)
+            if self.packs
+            else len(batch) * max(example.tokens for example in batch)
+        )
 
     def filler(self, length: int) -> Example:
         """A dummy example in which every token is a target."""
@@ -90,7 +98,9 @@ class CausalLM(Objective[Example]):
             each = self._chunked(
                 inputs, places, lambda head, rows: token_losses(head, transform, rows, labels)
             )
-        return torch.stack([it.sum() for it in each.split([it.targets for it in examples])])
+        return torch.stack(
+            [part.sum() for part in each.split([example.targets for example in examples])]
+        )
 
     def _plain_losses(self, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> Tensor:
         with autocast(self.device, self.dtype):
@@ -157,7 +167,9 @@ class CausalLM(Objective[Example]):
         if not holds(self._check_head, "The loss needs this model's whole logits"):
             self.transform = None
         is_sparse = "flash" in stock or "flex" in stock
-        kernels = [attention.NAME] * (stock == "sdpa") + [stock] * (is_sparse or packing is True)
+        kernels = [attention.NAME] if stock == "sdpa" else []
+        if is_sparse or packing is True:
+            kernels.append(stock)
         for kernel in kernels if packing else ():
             if holds(functools.partial(self._check_packing, kernel), "Rows cannot be packed"):
                 # With a dense mask, attention costs the square of the whole sequence.
@@ -186,7 +198,7 @@ class CausalLM(Objective[Example]):
             raise ValueError("not all of its layers are plain attention")
 
         def last_logits(*rows: Sequence[int]) -> Tensor:
-            examples = [Example([*it], [*[IGNORED] * (len(it) - 4), *it[-4:]]) for it in rows]
+            examples = [Example([*row], [*[IGNORED] * (len(row) - 4), *row[-4:]]) for row in rows]
             inputs, places, _ = self._inputs(examples)
             logits: Tensor = self._root(**inputs).logits[0, places[-4:]].float()
             return logits

@@ -34,7 +34,7 @@ class InitialWeights:
 
     def __init__(self, policy: CausalLM, weights: Sequence[nn.Parameter]) -> None:
         parallel.reshard(policy.model)
-        self._policy, self._pairs = policy, [(it, local(it).clone()) for it in weights]
+        self._policy, self._pairs = policy, [(weight, local(weight).clone()) for weight in weights]
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[CausalLM]:
@@ -69,7 +69,7 @@ class Preference(Objective[Pair]):
 
     def batches(self, examples: Sequence[Pair], limit: MicroBatch) -> list[Sequence[Pair]]:
         batches: list[list[Pair]] = []
-        for pair in sorted(examples, key=lambda it: -it.tokens):
+        for pair in sorted(examples, key=lambda pair: -pair.tokens):
             grown = [*batches[-1], pair] if batches else []
             if not (grown and limit.allows(len(grown), self.cost(grown))):
                 batches.append([])
@@ -77,7 +77,7 @@ class Preference(Objective[Pair]):
         return list(batches)
 
     def cost(self, batch: Sequence[Pair]) -> int:
-        return self.policy.cost([side for it in batch for side in it.sides])
+        return self.policy.cost([side for pair in batch for side in pair.sides])
 
     def filler(self, length: int) -> Pair:
         side = self.policy.filler(max(2, length // 2))
@@ -141,7 +141,7 @@ class PreferenceTask(LanguageTask):
         )
 
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
-        """An export may be merged, so here the reference is a model of its own."""
+        """Loads the reference as a model of its own, since an export may be merged."""
         policy, limit = super().for_scoring(what)
         initial = super().for_scoring(None)[0] if what else policy
         assert isinstance(policy, CausalLM) and isinstance(initial, CausalLM)
@@ -150,10 +150,10 @@ class PreferenceTask(LanguageTask):
         return Preference(policy, lambda: contextlib.nullcontext(initial), beta), limit
 
     def size(self) -> ModelSize:
-        it = super().size()
+        one = super().size()
         return dataclasses.replace(
-            it,
-            row_bytes=2 * it.row_bytes,
-            tokens_per_row=2 * it.tokens_per_row,
-            checkpointed_row_bytes=it.checkpointed_row_bytes and 2 * it.checkpointed_row_bytes,
+            one,
+            row_bytes=2 * one.row_bytes,
+            tokens_per_row=2 * one.tokens_per_row,
+            checkpointed_row_bytes=one.checkpointed_row_bytes and 2 * one.checkpointed_row_bytes,
         )

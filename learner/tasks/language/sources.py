@@ -52,11 +52,11 @@ class Source:
 def of_run(
     inputs: RunInputs, data: Data, cutter: Callable[[], TextCutter], shapes: type[Shapes]
 ) -> dict[str, Source]:
-    """By a short name that differs for each."""
+    """The run's sources, each under a short name of its own."""
     found: dict[str, Source] = {}
     for number, (prefix, part) in enumerate(data.parts.items(), 1):
         place = PurePosixPath((part.path or part.eval_path or "").partition("?")[0])
-        name = next((it for it in reversed(place.parts) if "*" not in it), "")[:60]
+        name = next((name for name in reversed(place.parts) if "*" not in name), "")[:60]
         name = f"{name} ({number})" if name in found or not name else name
         found[name] = Source(inputs.of_part(prefix), part, cutter, shapes)
     return found

@@ -23,7 +23,7 @@ _REASONS_KEPT = 20
 
 @dataclass
 class _Tally:
-    """Of a sample, each row counts for the rows that it stands for."""
+    """Counts over rows. In a sample, each row is weighted by the rows that it stands for."""
 
     lengths: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     dropped: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -41,16 +41,18 @@ class _Tally:
 def _chosen_rows(sources: dict[str, Dataset], every_row: bool) -> dict[str, Sequence[int]]:
     total = sum(map(len, sources.values()))
     if every_row or total <= MOST_ROWS:
-        return {name: range(len(it)) for name, it in sources.items()}
+        return {name: range(len(source)) for name, source in sources.items()}
     sample, share = random.Random(0).sample, SAMPLE_ROWS / total
     return {
-        name: sorted(sample(range(len(it)), math.ceil(share * len(it))))
-        for name, it in sources.items()
+        name: sorted(sample(range(len(source)), math.ceil(share * len(source))))
+        for name, source in sources.items()
     }
 
 
 def _shown(example: Example) -> dict[str, Any]:
-    chosen, *other = ({"input_ids": it.input_ids, "labels": it.labels} for it in example.sides)
+    chosen, *other = (
+        {"input_ids": side.input_ids, "labels": side.labels} for side in example.sides
+    )
     return chosen | ({"rejected": other[0]} if other else {})
 
 
@@ -88,7 +90,7 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
                     continue
                 tally.lengths[found.full_length] += weight
                 tally.tokens += weight * found.tokens
-                usable, targets = usable + 1, targets + sum(it.targets for it in found.sides)
+                usable, targets = usable + 1, targets + sum(side.targets for side in found.sides)
                 if usable <= examples:
                     shown.append(_shown(found))
             counts = {"usable": round(weight * usable), "target_tokens": round(weight * targets)}
@@ -97,25 +99,28 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
     return {
         "rows": sum(map(len, sources.values())),
         "tokenized": work.rows,
-        "usable": sum(it["usable"] for it in of_sources),
+        "usable": sum(source["usable"] for source in of_sources),
         "dropped": {reason: round(count) for reason, count in tally.dropped.items()},
         "dropped_at": tally.places,
         "truncated": round(sum(count for length, count in tally.lengths.items() if length > limit)),
         "tokens": round(tally.tokens),
-        "target_tokens": sum(it["target_tokens"] for it in of_sources),
+        "target_tokens": sum(source["target_tokens"] for source in of_sources),
         "sources": of_sources,
         "max_length": limit,
-        "lengths": {name: _quantile(tally.lengths, it) for name, it in quantiles.items()},
+        "lengths": {name: _quantile(tally.lengths, share) for name, share in quantiles.items()},
         "examples": shown,
     }
 
 
 def _add_shares(sources: list[dict[str, Any]], counts: Sequence[int]) -> None:
     """`counts` are each source's rows in one epoch."""
-    targets = [n * it["target_tokens"] / it["rows"] for it, n in zip(sources, counts, strict=True)]
-    for it, count, own in zip(sources, counts, targets, strict=True):
-        it |= {"rows_per_epoch": count, "row_share": count / sum(counts)}
-        it["target_share"] = own / (sum(targets) or 1)
+    targets = [
+        n * source["target_tokens"] / source["rows"]
+        for source, n in zip(sources, counts, strict=True)
+    ]
+    for source, count, own in zip(sources, counts, targets, strict=True):
+        source |= {"rows_per_epoch": count, "row_share": count / sum(counts)}
+        source["target_share"] = own / (sum(targets) or 1)
 
 
 def _quantile(counts: dict[int, float], share: float) -> int:

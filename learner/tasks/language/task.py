@@ -81,7 +81,7 @@ class LanguageTask(TaskInterface):
         return Survey(facts, list(preview.of(facts, self.data.tokenizer)), refusal)
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
-        """The data is read first, so that a bad row costs no download."""
+        """Reads the data and then loads the model, so that a bad row costs no download."""
         data, sets = self.data, self.data.training_sets()
         data.require_trainable(sets)
         with progress.doing("Loading the model"):
@@ -116,7 +116,7 @@ class LanguageTask(TaskInterface):
         return self.EXPORT(self.model.with_vocabulary(chosen), trained, options).write(folder)
 
     def speaker(self, what: Trained | Path | None, template: str | None) -> Speaker:
-        """For `skerry generate`, which has no data. `template` is the one that the run exports."""
+        """Loads the model for `skerry generate`, with the template that the run exports."""
         model = self._for_inference(what)
         if what is None and self.model.earlier:
             model = model.unload()

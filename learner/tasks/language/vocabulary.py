@@ -23,7 +23,7 @@ _MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_
 
 
 def embedding_rows(base: Base) -> int:
-    """Before any token is added."""
+    """The rows of the base model's embedding, before any token is added."""
     return int(base.config().get_text_config().vocab_size)
 
 
@@ -81,8 +81,12 @@ def choose(base: Base, template: str | None, is_chat: bool, words: tuple[str, ..
             stock = {tokenizer.eos_token_id, *_stop_ids(_stock_generation(base))}
             if not own_stops or ids.get(own_stops[0], -1) in stock:
                 known.update(own)
-    new = [it for it in dict.fromkeys(markers + stops) if it not in known or ids.get(it, 0) >= rows]
-    own_words = (it for it in dict.fromkeys(words) if it not in new)
+    new = [
+        token
+        for token in dict.fromkeys(markers + stops)
+        if token not in known or ids.get(token, 0) >= rows
+    ]
+    own_words = (word for word in dict.fromkeys(words) if word not in new)
     return Vocabulary(tuple(new), tuple(own_words), stops)
 
 
@@ -101,7 +105,7 @@ def grow(model: Any, base: Base) -> None:
     if not (ids := trained_ids(base)):
         return
     stock, tokenizer, rows = base.stock_tokenizer(), base.tokenizer(), embedding_rows(base)
-    new = [it for it in ids if it >= min(rows, len(stock))]
+    new = [index for index in ids if index >= min(rows, len(stock))]
     if max(ids) >= rows:
         model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
     weights = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
@@ -113,7 +117,9 @@ def grow(model: Any, base: Base) -> None:
             pieces = stock(token, add_special_tokens=False, split_special_tokens=True)["input_ids"]
             if token in base.vocabulary.stops and stock.eos_token not in (None, token):
                 pieces = [stock.eos_token_id]
-            weight[index] = weight[[it for it in pieces if it < rows] or [0]].float().mean(0)
+            weight[index] = (
+                weight[[piece for piece in pieces if piece < rows] or [0]].float().mean(0)
+            )
 
 
 def closing(base: Base, tokenizer: Any) -> dict[int, int]:
@@ -123,13 +129,16 @@ def closing(base: Base, tokenizer: Any) -> dict[int, int]:
     turn with a token at which the base model stops.
     """
     stock, added = _stop_ids(_stock_generation(base)), tokenizer.added_tokens_decoder
-    usable = [it for it in stock if it in added]
+    usable = [index for index in stock if index in added]
     stops = tokenizer.convert_tokens_to_ids(list(base.vocabulary.stops))
-    return {it: usable[0] for it in stops if it not in stock and usable}
+    return {stop: usable[0] for stop in stops if stop not in stock and usable}
 
 
 def adapter_ids(base: Base) -> list[int]:
-    """The rows that an adapter trains. That of its closing token must part from its stop's."""
+    """The token rows that an adapter trains.
+
+    A closing token's must train, to differ from the stop's.
+    """
     ids = trained_ids(base)
     return sorted({*ids, *closing(base, base.tokenizer()).values()}) if ids else []
 
@@ -137,14 +146,14 @@ def adapter_ids(base: Base) -> list[int]:
 def write_stops(base: Base, tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer and the generation config, so that both stop where answers end."""
     generation, ids = _stock_generation(base), tokenizer.get_vocab()
-    stock, stops = _stop_ids(generation), [it for it in base.vocabulary.stops if it in ids]
+    stock, stops = _stop_ids(generation), [stop for stop in base.vocabulary.stops if stop in ids]
     if stops and stops[0] != tokenizer.eos_token and ids[stops[0]] not in stock:
         if isinstance(template := tokenizer.chat_template, str) and "eos_token" in template:
             was = json.dumps(tokenizer.eos_token or "", ensure_ascii=False)
             tokenizer.chat_template = f"{{% set eos_token = {was} %}}{template}"
         tokenizer.eos_token = stops[0]
     tokenizer.save_pretrained(folder)
-    if more := [ids[it] for it in stops if ids[it] not in stock]:
+    if more := [ids[stop] for stop in stops if ids[stop] not in stock]:
         generation.eos_token_id, generation._from_model_config = [*more, *stock], False
     # Its own way to save refuses some stock configs, such as a temperature without sampling.
     generation.to_json_file(folder / "generation_config.json")

@@ -64,14 +64,17 @@ class _Objective(Objective[SeededRow]):
         self, examples: Sequence[SeededRow], limit: MicroBatch
     ) -> list[Sequence[SeededRow]]:
         """Held-out rows go one at a time, so that their noise does not depend on the batch."""
-        is_held_out = any(it.is_fixed for it in examples)
+        is_held_out = any(example.is_fixed for example in examples)
         return super().batches(examples, MicroBatch(rows=1) if is_held_out else limit)
 
     def filler(self, length: int) -> SeededRow:
         return self._task.training_rows().example(0, 0)
 
     def loss(self, examples: Sequence[SeededRow], factor: float = 1.0) -> Tensor:
-        random, rows = torch.Generator().manual_seed(examples[0].seed), [it.row for it in examples]
+        random, rows = (
+            torch.Generator().manual_seed(examples[0].seed),
+            [example.row for example in examples],
+        )
         with autocast(self.device, self.dtype):
             return (
                 factor * len(rows) * self._task.user_object.loss(self.model, rows, random).float()
@@ -161,6 +164,6 @@ class UserTask(TaskInterface):
 
     def size(self) -> ModelSize:
         parameters = list(self._model().parameters())
-        trainable = sum(it.numel() for it in parameters if it.requires_grad)
-        frozen = sum(it.numel() for it in parameters) - trainable
+        trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        frozen = sum(parameter.numel() for parameter in parameters) - trainable
         return ModelSize(trainable, 2 * frozen, 0, trainable + frozen)
