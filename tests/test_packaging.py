@@ -22,7 +22,7 @@ def test_setuptools_finds_every_package():
         distribution.parse_config_files()
         distribution.set_defaults()
     expected = {".".join(("skerry", *it.parent.parts)) for it in source_files("*.py")}
-    assert set(distribution.packages) == expected
+    assert set(distribution.packages) == expected | {"skerry.syncer.monitoring.uplot"}
 
 
 def test_a_launchs_wheel_holds_every_module_and_no_bytecode(tmp_path):

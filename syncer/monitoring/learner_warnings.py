@@ -26,7 +26,7 @@ def learner_warnings(
     """The recipe keeps a fragment's merges at least `shortest_seconds` apart."""
     training = [each for each in learners if each.state == "training" and each.step_seconds]
     step_seconds = {learner: learner.step_seconds or 0.0 for learner in training}
-    usual = median_low(list(step_seconds.values()) or [0.0])
+    usual = median_low([step_seconds[learner] for learner in training] or [0.0])
     if silent := [learner for learner in learners if learner.state == "silent"]:
         yield f"No heartbeat from {_named(silent)}. Unless it returns, its last steps are lost."
     if diverged := [learner for learner in training if learner.has_bad_loss]:

@@ -302,7 +302,7 @@ class Gigabyte(DeviceMemory):
 def test_the_doctors_memory_check_takes_few_rows(tmp_path, monkeypatch):
     """A T4 launches attention kernels for each row, in every layer."""
     memory, recipe = Gigabyte(torch.device("cpu")), load_recipe(samples.write_tiny_recipe(tmp_path))
-    monkeypatch.setattr(job.Passes, "_one", lambda *it: memory.run(*it))
+    monkeypatch.setattr(job.Passes, "_one", lambda *it, factor: memory.run(*it, factor))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (15 << 30, 15 << 30))
     monkeypatch.setenv("SKERRY_LEARNERS_PER_GPU", "1")
     assert "a step survived running out" in checks.Checks(recipe, Ranks(), memory).memory()

@@ -1,5 +1,6 @@
 """A checkpoint trains as what it is or is refused, and its export stops where answers end."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -251,7 +252,10 @@ def test_a_project_that_has_moved_is_exported(task_of, model, tmp_path):
 def test_an_export_is_scored_on_the_revision_that_it_was_trained_on(
     task_of, model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(LanguageTask, "revision", "a" * 40)
+    def prepare(*arguments, real=LanguageTask.prepare):
+        return dataclasses.replace(real(*arguments), model_revision="a" * 40)
+
+    monkeypatch.setattr(LanguageTask, "prepare", prepare)
     results.export_run(
         trained(task_of(model, data={"holdout_rows": 2}), tmp_path), tmp_path / "out"
     )

@@ -108,7 +108,7 @@ def test_rows_that_are_tokenized_already(inputs, tmp_path, row):
     tiny.write_jsonl(tmp_path / "a.jsonl", [row, {"input_ids": [5, 6]}, {"input_ids": [5, 9999]}])
     rows = only(inputs("a.jsonl").data.all_rows())
     assert (rows[0].input_ids, rows[0].labels, rows[1].labels) == ([5, 6, 7], [-100, 6, 7], [5, 6])
-    assert "token id 9999" in rows[2]
+    assert "token id 9999" in rows[2].reason
 
 
 @pytest.mark.parametrize(

@@ -326,7 +326,7 @@ def test_llama_factorys_demo_files(inputs, template):
 
     def answers(name):
         found = inputs(PUBLIC / name, chat_template=choice)
-        object.__setattr__(found.encoder, "max_length", 10**6)
+        object.__setattr__(found.data.encoder, "max_length", 10**6)
         rows = only(found.data.all_rows())
         return [tiny.targets(found.data.tokenizer, rows[index]) for index in range(len(rows))]
 

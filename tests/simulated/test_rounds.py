@@ -1,7 +1,6 @@
 """Scripted runs on the simulated clock: pacing, weights, rows and budgets."""
 
 import math
-import pickle
 import statistics
 
 import pytest
@@ -311,11 +310,22 @@ def test_reading_the_status_changes_nothing():
     world.run_for(1)
     core, waits = world.head.core, set()
 
+    def state():
+        parts = (
+            core,
+            core.rounds,
+            core.rounds._pacer,
+            core.evaluation,
+            core.members,
+            *core.view.peers,
+        )
+        return repr([vars(it) for it in parts])
+
     def push(*arguments, real=core.push):
         real(*arguments)
-        before = pickle.dumps((core.rounds, core.evaluation, core.members, core.view))
+        before = state()
         waits.add(world.status()["waiting_for"].partition(" of ")[0])
-        assert pickle.dumps((core.rounds, core.evaluation, core.members, core.view)) == before
+        assert state() == before
 
     core.push = push
     world.run_for(5)

@@ -28,7 +28,7 @@ def test_they_hold_when_updates_reach_a_learners_ranks_a_step_late(monkeypatch):
     ("owner", "function", "right", "wrong", "broken"),
     [
         (journal, "append", "disk.sync(segment, is_new=offset == 0)", "pass", "promise [47]"),
-        (Coordinator, "update_for", " - (last.version > version)", "", "promise 3"),
+        (Coordinator, "update_for", "if last.version > version", "if False", "promise 3"),
         (RunState, "_merge", "min(last.cursor", "max(last.cursor", "promise 5"),
         (RowQueue, "update", "if any(", "if False and any(", "no end in sight|promise 5"),
     ],

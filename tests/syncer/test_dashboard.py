@@ -129,7 +129,7 @@ def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
         dashboard.page(long, status, History(directory.events_file))
     )
     page.goto(path.as_uri())
-    expect(card(page, "rows merged")).to_contain_text(f"of {status['rows']['total']:,}")
+    expect(card(page, "rows merged")).to_contain_text(f"of {status.rows.total:,}")
     expect(card(page, "spent")).to_contain_text("$12.50an estimate: $12.30 for machines")
     expect(page.locator("tbody tr", has_text=long).locator("td").last).to_have_text("87%")
     expect(page.locator("#samples")).to_contain_text(TAG)
