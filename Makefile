@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OLD_READER := .venv/transformers-4/installed
 # The 8b shape needs a card of 80 GB.
 SHAPES := 1b 8b
 
@@ -17,13 +18,13 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/skerry demo
 
-test: install .venv-skypilot/installed
+test: install .venv-skypilot/installed $(OLD_READER)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long'
 
 test-quick: install
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long and not process'
 
-test-all: install .venv-skypilot/installed
+test-all: install .venv-skypilot/installed $(OLD_READER)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Downloads nothing. In an image that has torch already: make test-gpu INSTALLED= BIN=/its/bin
@@ -37,6 +38,12 @@ test-gpu: install
 .tools/installed:
 	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge minio-server prometheus \
 	  kubernetes-server kubernetes-client etcd
+	touch $@
+
+# An export must also load in transformers 4, on which many converters and servers are built.
+$(OLD_READER): $(INSTALLED)
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) transformers==4.57.6 \
+	  huggingface_hub==0.36.2 tokenizers==0.22.2 requests urllib3 charset_normalizer
 	touch $@
 
 .venv-skypilot/installed:

@@ -16,8 +16,8 @@ _Value = TypeVar("_Value")
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
-def dump(value: object, indent: int | None = None) -> bytes:
-    return _adapter(type(value)).dump_json(value, indent=indent)
+def dump(value: object, indent: int | None = None, without: set[str] | None = None) -> bytes:
+    return _adapter(type(value)).dump_json(value, indent=indent, exclude=without)
 
 
 def parse(kind: type[_Value], data: bytes, source: object) -> _Value:

@@ -32,6 +32,12 @@ _OF_AN_ADAPTER = [
     *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
 ]
 
+_CONVERT_PICKLE = (
+    "import torch, safetensors.torch as s; "
+    "w = torch.load('adapter_model.bin', 'cpu', weights_only=True); "
+    "s.save_file({k: v.clone().contiguous() for k, v in w.items()}, 'adapter_model.safetensors')"
+)
+
 Chooser = Callable[[str, list[str], str | None], tuple[list[str], Skipped]]
 """Takes a folder, the names in it, and a split."""
 
@@ -94,9 +100,14 @@ def adapter_files(location: str) -> list[Path]:
         raise SkerryError(
             f"model.adapter: {location} is a run. `skerry export` writes its adapter."
         )
-    for name in _OF_AN_ADAPTER[:2]:
-        if not (folder / name).is_file():
-            raise SkerryError(f"model.adapter: {location} has no {name}.")
+    if not (folder / "adapter_config.json").is_file():
+        raise SkerryError(f"model.adapter: {location} has no adapter_config.json.")
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise SkerryError(
+            f"model.adapter: {location} has no adapter_model.safetensors. An adapter_model.bin "
+            "is a pickle, which can run code. If you trust it, convert it in its folder: "
+            f'python -c "{_CONVERT_PICKLE}"'
+        )
     return sorted(path for pattern in _OF_AN_ADAPTER for path in folder.glob(pattern))
 
 

@@ -19,6 +19,7 @@ from .section import (
 )
 
 ALL_LINEAR = "all-linear"
+Roles = dict[Text, Literal["system", "user", "assistant", "tool"]]
 MAX_PROMPTS, MAX_SOURCES = 16, 64
 BUDGETS = "epochs", "max_tokens", "max_rounds", "max_steps"
 """The keys of `train` that end a run, and that `skerry extend` raises."""
@@ -107,6 +108,8 @@ class Columns(Section):
 class Source(Section):
     """One entry of `data.mix`. What it leaves unset is that of `data`, but for held-out rows."""
 
+    SINCE_FORMAT_2 = ("roles",)
+
     path: Text
     weight: Positive | None = None
     split: Text | None = None
@@ -117,19 +120,20 @@ class Source(Section):
     encoding: Encoding | None = None
     columns: Columns | None = None
     ignore_columns: Texts | None = None
+    roles: Roles | None = None
 
 
 class Data(Section):
     """What to train on."""
 
-    SINCE_FORMAT_2 = ("ignore_columns", "mix")
+    SINCE_FORMAT_2 = ("ignore_columns", "mix", "roles")
 
     path: Text | None = None
     """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
     mix: Annotated[tuple[Source, ...], Field(max_length=MAX_SOURCES)] = ()
     """In place of `path`, a list of sources. Each has a `path`, and may have a `weight` (its share
     of the rows trained) and its own `split`, `subset`, `revision`, `eval_path`, `eval_split`,
-    `encoding`, `columns` and `ignore_columns`."""
+    `encoding`, `columns`, `ignore_columns` and `roles`."""
     split: Text | None = None
     """The split of a Hub data set, or of a folder or JSON file with several. Unset: `train`."""
     subset: Text | None = None
@@ -147,6 +151,9 @@ class Data(Section):
     columns: Columns = Columns()
     ignore_columns: Texts = ()
     """Columns, and keys of a turn, to leave out."""
+    roles: Roles = Field(default_factory=dict)
+    """The data's own names for the speakers of a chat, such as `{customer: user, agent:
+    assistant}`."""
     max_length: Annotated[Count, Field(ge=2)] = 2048
     """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
     chat_template: Text = "auto"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,16 @@ _FREE = (
     "model.kernels",
     "model.known_as",
     "data.packing",
+)
+# A live learner may train on when one of these changes, since only the syncer acts on them, or they
+# do not change what is learnt. After a change to any other key, learners start again.
+_HARMLESS = (
+    *(f"train.{budget}" for budget in BUDGETS),
+    *("outer.", "snapshots.", "mirror.", "log.", "eval.every", "eval.max_rows", "eval.patience"),
+    *("sync.interval_steps", "sync.auto_bytes_per_second", "sync.codec", "sync.broadcast_codec"),
+    *("sync.channels", "sync.quorum", "sync.pipeline", "sync.min_round_interval"),
+    *("sync.lease_seconds", "sync.outage_seconds", "sync.max_staleness", "sync.max_learners"),
+    "model.known_as",
 )
 # Files are compared by content, so that they may move.
 _ROLES = {
@@ -95,12 +106,26 @@ class Run:
     """Files in the data's folder that are not read, each with the reason."""
     head: str = "000000"
     """Names this copy of the run in its mirror. Each restore takes a later name."""
+    amendment: str = ""
+    """The digest of what learners read, once that has changed. Empty until then."""
 
     @property
     def terms(self) -> str:
         """A digest of all that a learner reads only once, at its start."""
         train = self.recipe.train.model_dump_json(exclude=set(BUDGETS))
-        return hashlib.sha256(f"{self.id}{train}{self.recipe.sync.blend}".encode()).hexdigest()[:16]
+        return _digest(f"{self.id}{train}{self.recipe.sync.blend}{self.amendment}")
+
+    def _read_by_learners(self) -> str:
+        """A digest of the files' content, and of every key that is not listed as harmless."""
+        places = {*_ROLES, "data.mix", "script", "script_files"}
+        values = {
+            key: self.recipe.value_of(key)
+            for key, _ in keys()
+            if key not in places and not key.startswith(_HARMLESS)
+        }
+        code = [(file.name, file.sha256) for file in self.files if file.role in ("script", "code")]
+        entry = (self.recipe.script or self.recipe.task_class or "").rpartition("/")[2]
+        return _digest(json.dumps([values, code, entry], sort_keys=True))
 
     def require_fit(self, other: "Run") -> None:
         """Refuses `other`'s recipe if this run's stored state would not fit it."""
@@ -120,7 +145,9 @@ class Run:
         recipe = with_defaults_of(self.recipe, other.recipe)
         other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
         self.require_fit(other)
-        return dataclasses.replace(other, head=self.head)
+        read = other._read_by_learners()
+        amendment = self.amendment if read == self._read_by_learners() else read
+        return dataclasses.replace(other, head=self.head, amendment=amendment)
 
     def without_mirror(self) -> "Run":
         """The run as learners and exports may see it.
@@ -173,6 +200,10 @@ def _reading_of(recipe: Recipe) -> list[object]:
     return [
         source.model_dump(exclude=places) for source in (recipe.data.mix if recipe.data else ())
     ]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _misfit(problem: str) -> SkerryError:

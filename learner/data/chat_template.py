@@ -3,6 +3,7 @@
 What a template does not support is written into the text, so that nothing vanishes from a row.
 """
 
+import itertools
 import json
 from typing import Any
 
@@ -25,6 +26,7 @@ BUILT_IN = {
 
 # Words that no template holds.
 ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, MARK = (f"Qz{letter}x7" for letter in "abcde")
+_HIDDEN_THINK_END = "Qzfx7"
 
 Tools = list[dict[str, Any]] | None
 
@@ -62,7 +64,7 @@ class Template:
             self._takes_parts = True
             if not self._shows(ASKED, [question, answer]):
                 raise SkerryError(f"The chat template fails on a plain question: {self._failure}")
-        self._has_system = self._shows(MARK, [said("system", MARK), question])
+        self._has_system = self._shows(MARK, [said("system", MARK), question, answer])
         self._reasoning_key = next(
             (
                 key
@@ -75,8 +77,11 @@ class Template:
         self._keeps_thoughts = self._shows(MARK, [question, thought])
         self._wants_json_text = not self._shows_call({"key": MARK})
         self.has_calls = not self._wants_json_text or self._shows_call(json.dumps({"key": MARK}))
-        call = self.adapt([question, trial_call({"key": MARK})], None)[0]
+        call = [question, self._adapted(trial_call({"key": MARK}))]
         self._has_results = self._shows(ASKED_AGAIN, [*call, TRIAL_RESULT, answer])
+        two_calls = trial_call({"key": ANSWERED})
+        two_calls["tool_calls"] += trial_call({"key": MARK})["tool_calls"]
+        self._has_parallel_calls = self._shows(MARK, [question, self._adapted(two_calls)])
         parameters = {"type": "object", "properties": {}}
         tool = {"name": MARK, "description": "A trial.", "parameters": parameters}
         self._has_tools = self._shows(MARK, [question], [{"type": "function", "function": tool}])
@@ -93,11 +98,19 @@ class Template:
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise BadRow(f"the chat template refuses this row: {first_line(error)}") from None
-        return text
+        return text.replace(_HIDDEN_THINK_END, "</think>")
 
     def adapt(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         """Rewrites a conversation into the features that this template supports."""
-        turns = [self._adapted(turn) for turn in turns]
+        if not self._has_parallel_calls and any(
+            len(turn.get("tool_calls", ())) > 1 for turn in turns
+        ):
+            self.notes.add("several tool calls in a turn: each gets a turn, followed by its result")
+            turns = _one_call_at_a_time(turns)
+        last_question = max(
+            (at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0
+        )
+        turns = [self._adapted(turn, is_last=at > last_question) for at, turn in enumerate(turns)]
         if tools and not self._has_tools:
             self.notes.add("tools: they are listed in the system turn")
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -117,7 +130,8 @@ class Template:
                 joined.append(turn)
         return joined, tools
 
-    def _adapted(self, original: Turn) -> Turn:
+    def _adapted(self, original: Turn, is_last: bool = False) -> Turn:
+        """`is_last` is for the turns after the last question."""
         turn = dict(original)
         if turn["role"] == "tool" and not self._has_results:
             self.notes.add("tool results: they are user turns, in <tool_response> tags")
@@ -135,11 +149,12 @@ class Template:
             turn["tool_calls"] = [_with_json_text(call) for call in turn["tool_calls"]]
         if (reasoning := turn.pop("reasoning", None)) and self._reasoning_key:
             turn[self._reasoning_key] = reasoning
-        elif reasoning and not self._keeps_thoughts:
-            self.notes.add("reasoning, and strips it from answers: it is not trained")
         elif reasoning:
             self.notes.add("reasoning: it opens the answer, in <think> tags")
             turn["content"] = f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
+        if is_last and turn["role"] == "assistant" and not self._keeps_thoughts:
+            # Such a template is written for earlier answers. The model must still learn to think.
+            turn["content"] = turn["content"].replace("</think>", _HIDDEN_THINK_END)
         return turn
 
     def trial(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
@@ -156,6 +171,31 @@ class Template:
 
     def _shows_call(self, arguments: Any) -> bool:
         return self._shows(MARK, [said("user", ASKED), trial_call(arguments)])
+
+
+def _one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
+    """Gives each tool call a turn of its own, and moves its result up to follow that."""
+    waiting, done = list(turns), []
+    while waiting:
+        turn = waiting.pop(0)
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            done.append(turn)
+            continue
+        results = list(itertools.takewhile(lambda later: later["role"] == "tool", waiting))
+        del waiting[: len(results)]
+        for call in calls:
+            done.append(turn | {"tool_calls": [call]})
+            turn = {key: value for key, value in turn.items() if key != "reasoning"} | {
+                "content": ""
+            }
+            own = next(
+                (result for result in results if result.get("tool_call_id") == call["id"]), None
+            )
+            if own:
+                results.remove(own)
+                done.append(own)
+        done += results
+    return done
 
 
 def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ row lacks. Others, such as an id, are only named.
 import functools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .readers import BadRow
@@ -36,6 +36,10 @@ def is_prose(text: str) -> bool:
 def _kind(name: str) -> str:
     patterns = {"media": _MEDIA.fullmatch, "matters": _MATTERS.fullmatch, "meta": _HARMLESS.search}
     return next((kind for kind, matches in patterns.items() if matches(name)), "unknown")
+
+
+def is_metadata(name: str) -> bool:
+    return _kind(name) == "meta"
 
 
 @functools.lru_cache(1024, typed=True)
@@ -67,7 +71,9 @@ class Fields:
 
 
 class Audit:
-    def __init__(self, ignored: Collection[str], refuses: bool) -> None:
+    def __init__(self, ignored: Collection[str], roles: Mapping[str, str], refuses: bool) -> None:
+        self.roles = {key_of(speaker): role for speaker, role in roles.items()}
+        """The recipe's names for the speakers."""
         self._ignored, self._refuses = [key_of(name) for name in ignored], refuses
         self._open: list[Fields] = []
         self.used: dict[str, None] = {}

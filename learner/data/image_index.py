@@ -103,6 +103,11 @@ class ImageIndex:
         listed = {item.path for item in self.items}
         self.unlisted = [file.name for file, path in pictures if path not in listed]
 
+    def folders_with_repeats(self) -> list[str]:
+        """The folders that are named as kohya's trainers take repeats, such as `20_kite`."""
+        folders = {PurePosixPath(name).parent.name for name in self._exact}
+        return sorted(name for name in folders if re.match(r"([2-9]|[1-9]\d{1,2})_", name))
+
     def _captioned(self, file: File, path: Path) -> ImageRow:
         stems = file.name.rpartition(".")[0], file.name
         names = (_key(stem + suffix) for stem in stems for suffix in sorted(media.CAPTIONS))

@@ -61,6 +61,12 @@ class AnswerFinder:
         self.sample = template.trial([said("system", MARK), *turns], prompt=True) + text
         """A rendering that holds the template's markers."""
 
+    def is_framed(self, prompt: str, completion: str) -> bool:
+        """Whether a prompt and its completion are in this template's format already."""
+        opening = self._control.match(prompt.lstrip())
+        has_own_opening = opening is not None and opening[0] in self.sample
+        return has_own_opening and self._lead_in.strip() in prompt + completion
+
     def _controls(self, text: str) -> list[str]:
         return [token for token in self._control.findall(text) if not _OPENER.search(token)]
 

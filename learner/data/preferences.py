@@ -1,61 +1,151 @@
-"""Reads rows with a better and a worse answer, as TRL and LLaMA-Factory write them."""
+"""Reads rows with a better and a worse answer, as TRL, LLaMA-Factory, ms-swift and OpenAI do."""
 
-import contextlib
-import dataclasses
 import os
+import string
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
-from .examples import Dropped
+from .columns import is_metadata
 from .readers import BadRow
-from .shapes import ASKED, CHAT, IGNORED, Row, Shapes
-from .tokenized import ENDING_TOKENS, Encoder, Example
-from .turns import is_turn
-from .values import decoded, is_empty
+from .shapes import ANSWERED, ASKED, Row, Shapes
+from .turns import CHAT, Turn, are_turns, parse_turns
+from .values import as_text_or_json, decoded, is_empty, key_of
 
-SIDES = "chosen", "rejected"
-SAME_ANSWERS = Dropped("two answers that are the same within data.max_length")
+_CHOSEN = "chosen", "chosen_response", "chosen_messages", "preferred_output"
+_REJECTED = "rejected", "rejected_response", "rejected_messages", "non_preferred_output"
+_WRAPS_AN_ANSWER = {"content", "text", "value", "message", "response", "completion"}
+_OF_THE_CONTEXT = {"system", "history", "tools"}
 
 
 class PreferenceShapes(Shapes):
     """A row becomes the standard row of its chosen answer, with the other's under `rejected`."""
 
     def is_header(self, names: Collection[str]) -> bool:
-        return self._standardized(dict.fromkeys(names, "")).keys() >= {*SIDES}
+        return _columns_of_answers(self._standardized(dict.fromkeys(names, ""))) is not None
 
     def _shaped(self, values: Row, given: Row) -> Row:
-        if not values.keys() >= {*SIDES}:
+        if (columns := _columns_of_answers(values)) is None:
             found = ", ".join(str(name)[:30] for name in list(given)[:10]) or "none"
             raise BadRow(
                 f"task: dpo needs the columns chosen and rejected, and this row's are {found}. "
                 "Name others in data.columns."
             )
-        self.audit.used.update(dict.fromkeys(SIDES))
-        chosen, rejected = (_turns_or_value(values[side], side) for side in SIDES)
-        rest = {name: value for name, value in values.items() if name not in SIDES}
-        prompt_columns = [name for name in (*CHAT, *ASKED) if not is_empty(rest.get(name))]
-        others = {name: value for name, value in rest.items() if name not in prompt_columns}
-        is_joined = not prompt_columns and isinstance(chosen, str) and isinstance(rejected, str)
+        self.audit.used.update(dict.fromkeys(columns))
+        rest = {name: value for name, value in values.items() if name not in columns}
+        chosen, rejected = (self._answer(values[name], name, rest) for name in columns)
+        if columns[0] in CHAT and not self._has_question(rejected):
+            # The conversation ends with the better answer, and the worse one stands alone.
+            rest["prompt"], chosen = chosen[:-1], chosen[-1:]
 
-        if (
-            shared := _shared_text(chosen, rejected)
-            if is_joined
-            else _shared_turns(chosen, rejected)
-        ):
-            # Each answer holds the whole conversation, which the prompt's columns only repeat.
-            column, rest = "prompt", others | {"prompt": chosen[:shared]}
+        prompt_columns = [name for name in (*CHAT, *ASKED) if not is_empty(rest.get(name))]
+        is_joined = not prompt_columns and isinstance(chosen, str) and isinstance(rejected, str)
+        column = "prompt"
+        if is_joined:
+            rest[column] = self._implicit_prompt(chosen, rejected, rest)
+            chosen, rejected = (answer.removeprefix(rest[column]) for answer in (chosen, rejected))
+        elif shared := _shared_turns(chosen, rejected):
+            rest[column] = self._whole_context(chosen[:shared], prompt_columns, rest)
             chosen, rejected = chosen[shared:], rejected[shared:]
         elif not prompt_columns:
-            raise BadRow("this row has no prompt, and its two answers do not begin alike.")
-        elif (column := prompt_columns[0]) in CHAT:
-            column, rest = "prompt", others | {"prompt": decoded(rest[column], column)}
+            rest[column] = ""  # The row is dropped for its empty question.
+        elif prompt_columns[0] in CHAT:
+            rest[column] = decoded(rest.pop(prompt_columns[0]), prompt_columns[0])
+        else:
+            column = prompt_columns[0]
 
         chosen_row = self._with_answer(rest, column, chosen, given)
         rejected_row = self._with_answer(rest, column, rejected, given)
         if is_joined:
             chosen_row["is_joined"] = rejected_row["is_joined"] = True
         return chosen_row | {"rejected": rejected_row}
+
+    def _answer(self, cell: Any, column: str, rest: Row) -> Any:
+        """One side, as text or as a list of turns."""
+        value = self._cell(decoded(cell, column) if column in CHAT else cell, rest)
+        if are_turns(value, self.audit):
+            return value if isinstance(value, list) else [value]
+        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+            return value[0]
+        is_wrapped = isinstance(value, dict) and _WRAPS_AN_ANSWER.intersection(map(key_of, value))
+        if is_wrapped or (isinstance(value, list) and value):
+            raise BadRow(
+                f"{column} is {'an object' if is_wrapped else 'a list'}, and not one answer or a "
+                "list of turns. Give each pair a row, with its answers as text. If these are "
+                "turns, name their speakers in data.roles."
+            )
+        return as_text_or_json(value, column)
+
+    def _parsed(self, value: Any) -> list[Turn]:
+        return parse_turns(value, "turns", self.audit) if are_turns(value, self.audit) else []
+
+    def _has_question(self, value: Any) -> bool:
+        return any(turn["role"] == "user" for turn in self._parsed(value))
+
+    def _implicit_prompt(self, chosen: str, rejected: str, rest: Row) -> str:
+        """The whole words with which both texts begin, unless they share those by chance.
+
+        Several shared lines are a transcript. Fewer are a prompt only if the row has no other.
+        """
+        shared = os.path.commonprefix([chosen[:-1], rejected[:-1]])
+        shared = shared.rstrip(string.ascii_letters).removesuffix(" ")
+        if "\n" in shared.strip():
+            return shared
+        if rest.keys() & {*CHAT, *ASKED}:
+            return ""
+        for name, value in rest.items():
+            is_text = isinstance(value, str) and (" " in value.strip() or not value.isascii())
+            if is_text and not is_metadata(name) and name not in _OF_THE_CONTEXT:
+                problem = f"this row has no prompt, unless that is in the column {name[:60]}."
+                self.audit.refuse(name, problem, "If it is, name it in data.columns.prompt. ")
+        return shared
+
+    def _whole_context(self, shared: list[Any], prompt_columns: list[str], rest: Row) -> list[Any]:
+        """The turns that both answers begin with, after whatever of the prompt those lack.
+
+        It takes the prompt's columns out of `rest`.
+        """
+        parsed = self._parsed(shared)
+        held = _squeezed(parsed)
+        question = _squeezed([turn for turn in parsed if turn["role"] == "user"])
+        turns_before: list[Any] = []
+        texts_before: list[str] = []
+        for name in prompt_columns:
+            self.audit.used[name] = None
+            cell = rest.pop(name)
+            prompt = self._cell(decoded(cell, name) if name in CHAT else cell, rest)
+            if are_turns(prompt, self.audit):
+                turns_before += self._not_repeated(prompt, [*turns_before, *shared])
+                continue
+            text = as_text_or_json(prompt, name)
+            squeezed = "".join(text.split())
+            if not question or not (squeezed in held or question in squeezed):
+                texts_before.append(text)
+        if texts_before:
+            turns_before.append({"role": "user", "content": "\n".join(dict.fromkeys(texts_before))})
+        opening = 1 if parsed[0]["role"] == "system" else 0
+        return [*shared[:opening], *turns_before, *shared[opening:]]
+
+    def _not_repeated(self, prompt: Any, later: list[Any]) -> list[Any]:
+        """The prompt's turns, without the last ones if those are among the `later` turns."""
+
+        def gist(turn: Any) -> list[object]:
+            return [
+                (
+                    parsed["role"],
+                    _squeezed([parsed]),
+                    [call["function"] for call in parsed.get("tool_calls", ())],
+                )
+                for parsed in self._parsed(turn)
+            ]
+
+        turns = prompt if isinstance(prompt, list) else [prompt]
+        own, others = [gist(turn) for turn in turns], [gist(turn) for turn in later]
+        start = 1 if self._parsed(later[0])[0]["role"] == "system" else 0
+        for count in range(len(turns)):
+            repeated = own[count:]
+            if any(others[at : at + len(repeated)] == repeated for at in (0, start)):
+                return turns[:count]
+        return [] if len(turns) == 1 and own[0] in others else turns
 
     def _with_answer(self, values: Row, prompt_column: str, answer: Any, given: Row) -> Row:
         """The standard row of the prompt and one answer."""
@@ -66,20 +156,18 @@ class PreferenceShapes(Shapes):
         return row
 
 
-def _turns_or_value(value: Any, column: str) -> Any:
-    """The turns that a cell spells out, if it does."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(BadRow):
-            nested = decoded(value, column)
-            if is_turn(nested[0] if nested and isinstance(nested, list) else nested):
-                return nested
-    return value
+def _columns_of_answers(values: Row) -> tuple[str, str] | None:
+    """The columns of the better and the worse answer. The first may be a plain row's answer."""
+    chosen, rejected = (
+        next((name for name in names if name in values), None)
+        for names in ((*_CHOSEN, *CHAT, *ANSWERED), _REJECTED)
+    )
+    return (chosen, rejected) if chosen and rejected else None
 
 
-def _shared_text(chosen: str, rejected: str) -> int:
-    """The number of characters with which both begin. Each keeps at least one of its own."""
-    shared = os.path.commonprefix([chosen[:-1], rejected[:-1]])
-    return len(shared.removesuffix(" "))  # A word's space belongs to its first token.
+def _squeezed(turns: list[Turn]) -> str:
+    """The turns' text, without its spaces."""
+    return "".join(word for turn in turns for word in turn["content"].split())
 
 
 def _shared_turns(chosen: Any, rejected: Any) -> int:
@@ -92,51 +180,3 @@ def _shared_turns(chosen: Any, rejected: Any) -> int:
             break
         count += 1
     return count
-
-
-@dataclass(frozen=True)
-class Pair(Example):
-    """The chosen answer's example, with the rejected one. A pair is one term of the loss."""
-
-    rejected: Example = dataclasses.field(kw_only=True)
-    reference_lead: Any = dataclasses.field(default=None, kw_only=True)
-    """The reference model's log-probability of the chosen answer, less that of the rejected one.
-    It is set when a step prepares the pair."""
-
-    @property
-    def sides(self) -> tuple[Example, ...]:
-        return Example(self.input_ids, self.labels, self.full_length), self.rejected
-
-    @property
-    def tokens(self) -> int:
-        return len(self.input_ids) + self.rejected.tokens
-
-    @property
-    def targets(self) -> int:
-        return 1
-
-
-class PairEncoder(Encoder):
-    def encode(self, row: Row) -> Example | Dropped:
-        if "rejected" not in row:
-            raise BadRow("it is plain text, with no chosen and rejected answer.")
-        chosen, rejected = self._side(row), self._side(row["rejected"])
-        if isinstance(chosen, Dropped):
-            return chosen
-        if isinstance(rejected, Dropped):
-            return rejected
-        if chosen.input_ids == rejected.input_ids:
-            return SAME_ANSWERS
-        longest = max(chosen.full_length, rejected.full_length)
-        return Pair(chosen.input_ids, chosen.labels, longest, rejected=rejected)
-
-    def _side(self, row: Row) -> Example | Dropped:
-        """Encodes one answer. As in TRL, what follows its last end of turn is trained too."""
-        example = super().encode(row)
-        if isinstance(example, Dropped):
-            return example
-        last_target = max(at for at, label in enumerate(example.labels) if label != IGNORED)
-        if example.tokens - last_target > ENDING_TOKENS:
-            return example
-        labels = [*example.labels[:last_target], *example.input_ids[last_target:]]
-        return dataclasses.replace(example, labels=labels)

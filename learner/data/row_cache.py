@@ -26,7 +26,7 @@ from . import readers
 from .readers import BadRow, Rows
 from .shapes import Findings, Row, Shapes
 
-FORMAT = 2
+FORMAT = 3
 """Part of each cache key. It changes with the layout here, and with how rows are read."""
 
 _ENTRY = struct.Struct("<qiiq8s")
@@ -108,7 +108,7 @@ class RowCache:
         self._split, self._shapes = split, shapes
         self._kinds = list(map(shapes(data).file_format, self.paths))
         cutting = cutter().identity if "text" in self._kinds else None
-        options = data.columns.model_dump(), data.ignore_columns, data.encoding, split
+        options = data.columns.model_dump(), data.ignore_columns, data.roles, data.encoding, split
         digests = [digest for _, digest in files]
         identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -1,9 +1,7 @@
 """Converts rows in every common format to one of four shapes: messages, prompt, text or tokens."""
 
-import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +12,17 @@ from skerry.common.config.recipe_sections import Data
 from . import readers
 from .columns import Audit, Fields
 from .readers import BadRow
-from .turns import REASONING, Turn, is_turn, parse_system, parse_tools, parse_turns
+from .turns import (
+    CHAT,
+    REASONING,
+    Turn,
+    are_turns,
+    parse_system,
+    parse_tools,
+    parse_turns,
+    spelt_out,
+    unwrapped,
+)
 from .values import as_text, as_text_or_json, decoded, is_empty, key_of
 
 IGNORED = -100
@@ -23,9 +31,8 @@ IGNORED = -100
 Row = dict[str, Any]
 Marks = tuple[str, ...]
 
-CHAT = "messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue"
 ASKED = "instruction", "prompt", "question", "query", "problem", "input", "inputs", "input_text"
-_ANSWERED = "completion", "output", "response", "solution", "answer", "targets", "output_text"
+ANSWERED = "completion", "output", "response", "solution", "answer", "targets", "output_text"
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
 # The sets of columns that mark a shape. The first that a row has wins.
 _MARKS: tuple[Marks, ...] = (
@@ -36,7 +43,7 @@ _MARKS: tuple[Marks, ...] = (
     ("input", "output"),
     ("text",),
     *((name,) for name in CHAT[3:]),
-    *itertools.product(ASKED, _ANSWERED),
+    *itertools.product(ASKED, ANSWERED),
     ("input_ids",),
 )
 _SYSTEM = "system", "system_prompt", "system_message", "system_instruction", "systeminstruction"
@@ -46,9 +53,8 @@ _KNOWN = {*itertools.chain(*_MARKS), *_SYSTEM, *_CONTEXT, *_TOOLS}
 _VALUES_KEPT = 100
 _JUDGED = {"chosen", "rejected", "kto_tag", "label", "split", "labels", "weight", "train", "loss"}
 """The columns that may show a row to be of another task, or not to be trained."""
-_PASSED_OVER = {*ASKED, *_ANSWERED, *CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
+_PASSED_OVER = {*ASKED, *ANSWERED, *CHAT, "text", "chosen", "rejected"} - {*_CONTEXT}
 _VERDICTS = {"true", "false", "good", "bad", "chosen", "rejected", "desirable", "undesirable"}
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*{.*?["'](role|from)["']""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Shapes:
     def __init__(self, data: Data, split: str | None = None) -> None:
         self._renamed = {standard: key_of(own) for standard, own in data.columns if own}
         self._split, self._encoding = split or "train", data.encoding
-        self.audit = Audit(data.ignore_columns, refuses=self.REFUSES_UNUSED)
+        self.audit = Audit(data.ignore_columns, data.roles, refuses=self.REFUSES_UNUSED)
         self.has_split = False
         """Whether the file holds several splits, of which the wanted one was read."""
         self._seen: dict[str, set[str]] = {"label": set(), "split": set()}
@@ -190,7 +196,8 @@ class Shapes:
         return {"messages": turns}
 
     def _exchange(self, row: Fields, asked: str, answered: str) -> list[Turn]:
-        prompt, completion = row.take(asked), row.take(answered)
+        as_given = row.values.get(answered)
+        prompt, completion = (self._cell(row.take(name), row.values) for name in (asked, answered))
         if before := self._as_turns(prompt, asked):
             before = [turn | {"weight": 0} for turn in before]
         else:
@@ -202,17 +209,20 @@ class Shapes:
                     question = f"{question}\n{more}" if question else more
             before = [{"role": "user", "content": question}]
         after = self._as_turns(completion, answered)
-        if not after or (isinstance(completion, str) and after[0]["role"] != "assistant"):
-            after = [{"role": "assistant", "content": as_text_or_json(completion, answered)}]
+        # An answer may be a text that lists turns, as when a model learns to write dialogues.
+        if not after or (isinstance(as_given, str) and after[0]["role"] != "assistant"):
+            after = [{"role": "assistant", "content": as_text_or_json(as_given, answered)}]
         return before + after
 
+    def _cell(self, value: Any, columns: Row) -> Any:
+        """The turns in a cell, or else the cell. Keys beside the turns join the row's `columns`."""
+        turns, beside = unwrapped(spelt_out(value, self.audit), self.audit)
+        columns |= {name: cell for name, cell in beside.items() if is_empty(columns.get(name))}
+        return turns
+
     def _as_turns(self, value: Any, what: str) -> list[Turn]:
-        """The turns in a value, or in a cell that spells them out. Empty if it holds none."""
-        if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
-            with contextlib.suppress(BadRow):
-                value = decoded(value, what)
-        first = value[0] if isinstance(value, list) and value else value
-        return parse_turns(value, what, self.audit) if is_turn(first) else []
+        """Empty if the value holds no turns."""
+        return parse_turns(value, what, self.audit) if are_turns(value, self.audit) else []
 
     def _history(self, value: Any) -> list[Turn]:
         history = decoded(value, "history") or []

@@ -4,10 +4,12 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import left_out
 from .chat_template import Template, said
 from .examples import Dropped
 from .loss_mask import AnswerFinder, Span
@@ -30,6 +32,7 @@ _LEAST_FRAMING_TOKENS = 2
 """What any template adds to each turn."""
 _TURNS_PAST_THE_END = 3
 """Turns kept after the last that may fit, so that the template renders that one as usual."""
+_OPENS_A_CHAT = re.compile(r"\s*(<s>\s*)?(<[|\uff5c][^<>\s]+>|<bos>|<start_of_turn>|\[INST\])")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Example:
     """Unshifted, and IGNORED where there is no loss."""
     full_length: int = 0
     """The number of tokens before truncation. For a very long row it is an estimate."""
+    left_out: frozenset[str] = frozenset()
+    """The kinds of the row's content that the chat template has left out."""
 
     @property
     def sides(self) -> tuple["Example", ...]:
@@ -69,6 +74,10 @@ class Encoder:
     """For each end-of-turn token, the token that training teaches after a last answer."""
     notes: set[str] = field(default_factory=set)
     """The features of the rows so far that the template does not support."""
+    left_out: set[str] = field(default_factory=set)
+    """The kinds of content that the template has left out of the rows so far."""
+    framed: set[bool] = field(default_factory=set)
+    """For the prompts so far that were in a chat format already: whether it was the template's."""
     typed: dict[str, bool] = field(default_factory=dict)
     """The special tokens in the text of the rows so far, and whether each stayed text."""
 
@@ -90,6 +99,7 @@ class Encoder:
             row = {"messages": [said("user", row["prompt"]), said("assistant", row["completion"])]}
         if self._lacks_answer(row):
             return NO_ANSWER
+        row = self._as_framed(row) or row
         if self._lacks_question(row):
             return NO_QUESTION
         if "input_ids" in row:
@@ -103,7 +113,7 @@ class Encoder:
         for token in {*ids, *set(labels) - {IGNORED}}:
             if not 0 <= token < self.embedding_rows:
                 raise BadRow(f"it has the token id {token}, which the model's embedding lacks.")
-        example = Example(ids, labels, whole.full_length)
+        example = Example(ids, labels, whole.full_length, whole.left_out)
         if example.targets:
             return example
         return ANSWER_CUT_OFF if whole.full_length > self.max_length else NO_ANSWER
@@ -120,6 +130,21 @@ class Encoder:
             ids = [*example.input_ids[:length], closing]
             return Example(ids, [*labels[:length], closing], example.full_length)
         return example
+
+    def _as_framed(self, row: Row) -> Row | None:
+        """The row as plain text, if it is in the template's format already."""
+        turns = row.get("messages")
+        if not turns or not _OPENS_A_CHAT.match(prompt := turns[0]["content"]):
+            return None
+        is_exchange = [turn["role"] for turn in turns] == ["user", "assistant"]
+        completion = turns[-1]["content"]
+        is_own = is_exchange and "tools" not in row and self.answers.is_framed(prompt, completion)
+        self.framed.add(is_own)
+        if not is_own:
+            return None
+        if not completion.rstrip().endswith(tuple(self.answers.stops)):
+            completion += self.answers.stops[0]
+        return {"prompt": prompt, "completion": completion, "continues": True}
 
     def _lacks_answer(self, row: Row) -> bool:
         if "messages" not in row:
@@ -142,9 +167,12 @@ class Encoder:
         has_typed = hidden_turns != turns or hidden_tools != row.get("tools")
         turns, tools = self.template.adapt(hidden_turns, hidden_tools)
         if self.train_on_all:
-            return self._labelled(self.template.render(turns, tools), [], has_typed)
-        text, spans = self.answers.find(turns, tools)
-        return self._labelled(text, spans, has_typed)
+            text, spans = self.template.render(turns, tools), list[Span]()
+        else:
+            text, spans = self.answers.find(turns, tools)
+        lost = left_out.find(hidden_turns, hidden_tools, text)
+        self.left_out.update(lost)
+        return dataclasses.replace(self._labelled(text, spans, has_typed), left_out=lost)
 
     def _within_reach(self, turns: list[Turn]) -> list[Turn]:
         """Leaves out the turns that begin far past `max_length`. Each answer costs a rendering."""

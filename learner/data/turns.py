@@ -4,6 +4,7 @@ A turn has `role`, `content` (text), and where they apply `reasoning`, `tool_cal
 `tool_call_id`, `name` and `weight`. Tool calls and tools are OpenAI's, with arguments as objects.
 """
 
+import contextlib
 import re
 from typing import Any
 
@@ -13,12 +14,14 @@ from .values import as_objects, as_text, as_text_or_json, decoded, is_empty, key
 
 Turn = dict[str, Any]
 
+CHAT = "messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue"
 REASONING = "reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "cot"
-_SPEAKER, _CONTENT = ("role", "from"), ("content", "value", "text", "parts")
+_SPEAKER, _CONTENT = ("role", "from", "speaker"), ("content", "value", "text", "parts")
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["user", "human", "prompter", "question"], "user"),
     **dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt", "ai"], "assistant"),
+    **dict.fromkeys(["chatbot", "llm", "gpt4", "gpt-4", "bing", "bard", "answer"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], "call"),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
     **dict.fromkeys(["function_response", "tool_response"], "tool"),
@@ -37,6 +40,7 @@ _PARTS = {
 _ARGUMENTS = "arguments", "parameters", "args", "input"
 _IDS = "tool_call_id", "tool_use_id", "tooluseid", "id"
 
+_TURNS_AS_TEXT = re.compile(r"""\s*[\[{].*?["'](role|from|speaker)["']""", re.DOTALL)
 _ABOUT_THE_LOSS = re.compile("loss|mask|train|weight|learn|skip|ignore|exclude")
 _TRAINED = re.compile(
     r"(is_?|has_?|do_?|should_?|compute_?|calculate_?|step_?)?"
@@ -46,9 +50,13 @@ _UNTRAINED = re.compile(r"(is_?)?(masked|skip|ignored?|excluded?)|(no|do_?not|sk
 _SWITCH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
-def is_turn(value: Any) -> bool:
+def _role_of(speaker: Any, audit: Audit) -> str | None:
+    return audit.roles.get(key_of(speaker)) or _ROLES.get(key_of(speaker))
+
+
+def is_turn(value: Any, audit: Audit) -> bool:
     return isinstance(value, dict) and any(
-        key_of(name) in _SPEAKER and key_of(speaker) in _ROLES for name, speaker in value.items()
+        key_of(name) in _SPEAKER and _role_of(speaker, audit) for name, speaker in value.items()
     )
 
 
@@ -56,6 +64,33 @@ def parse_turns(value: Any, what: str, audit: Audit) -> list[Turn]:
     turns = [turn for raw in as_objects(value, what) for turn in _turns(raw, audit)]
     _link_results(turns)
     return turns
+
+
+def spelt_out(value: Any, audit: Audit) -> Any:
+    """The turns that a cell of text spells out, alone or in an object. Otherwise the cell."""
+    if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+        with contextlib.suppress(BadRow):
+            nested = decoded(value, "a cell")
+            if are_turns(unwrapped(nested, audit)[0], audit):
+                return nested
+    return value
+
+
+def are_turns(value: Any, audit: Audit) -> bool:
+    """Whether the value is a turn, or a list of them."""
+    return is_turn(value[0] if isinstance(value, list) and value else value, audit)
+
+
+def unwrapped(value: Any, audit: Audit) -> tuple[Any, dict[str, Any]]:
+    """The turns in an object such as `{"messages": [...]}`, and its other keys.
+
+    Any other value is returned as it is.
+    """
+    if isinstance(value, dict) and not is_turn(value, audit):
+        for name, turns in value.items():
+            if key_of(name) in CHAT and are_turns(turns, audit):
+                return turns, audit.visible({key: value[key] for key in value if key != name})
+    return value, {}
 
 
 def parse_system(value: Any, audit: Audit) -> str:
@@ -85,9 +120,11 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
 def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
     """Parses a turn. Tool results that it holds as parts become turns of their own, before it."""
     raw = audit.fields(given, "key")
-    if (role := _ROLES.get(speaker := key_of(raw.take(*_SPEAKER)))) is None:
+    speaker = key_of(raw.take(*_SPEAKER))
+    if (role := _role_of(speaker, audit)) is None:
         raise BadRow(
-            f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool."
+            f"a turn's role is {speaker[:30]!r}: expected system, user, assistant or tool. "
+            "Say which it is in data.roles."
         )
     has_content, value = not raw.values.keys().isdisjoint(_CONTENT), raw.take(*_CONTENT)
     if isinstance(value, str) and role != "call" and not raw.values:  # Nearly all turns are so.

@@ -59,7 +59,7 @@ class Checkpoints:
         shard = f"{ranks.rank}-of-{ranks.size}" if is_sharded else "whole"
         self._folder, self._name = directory.path / "checkpoints", f"{shard}.safetensors"
         self._writes, self._seed = is_sharded or ranks.rank == 0, run.recipe.train.seed
-        terms = documents.dump(dataclasses.replace(run, id="", skipped={}))
+        terms = documents.dump(dataclasses.replace(run, id="", skipped={}), without={"amendment"})
         self._identity = {"format": _FORMAT, "run": hashlib.sha256(terms).hexdigest()}
 
     @torch.no_grad()

@@ -96,6 +96,40 @@ def test_a_run_in_format_1_keeps_its_defaults_and_its_terms(load, tmp_path):
     assert directory.continuation(new_run("fleet", load())).recipe.data.packing == "auto"
 
 
+@pytest.mark.parametrize(
+    ("change", "restarts"),
+    [
+        ("dpo.beta=0.5", True),
+        ("eval.prompts=[Why]", True),
+        ("data.packing=false", True),
+        ("train.lr=0.1", True),
+        ("train.epochs=9", False),
+        ("sync.lease_seconds=5", False),
+        ("outer.momentum=0.5", False),
+        ("data.path=moved.jsonl", False),
+    ],
+)
+def test_learners_start_again_after_a_change_that_is_not_harmless(load, tmp_path, change, restarts):
+    for name in ("train.jsonl", "moved.jsonl"):
+        (tmp_path / name).write_text("a")
+    begun = new_run("fleet", load(MINIMAL, "task=dpo"))
+    changed = begun.continued_as(again := new_run("fleet", load(MINIMAL, "task=dpo", change)))
+    assert (changed.terms != begun.terms) == restarts
+    assert changed.continued_as(again).terms == changed.terms
+
+
+def test_a_script_and_its_arguments_are_among_the_terms(load, tmp_path):
+    def run(code, *flags):
+        (tmp_path / "train.py").write_text(code)
+        return new_run(
+            "fleet", load("{task: custom, script: train.py, train: {epochs: 1}}", *flags)
+        )
+
+    begun = run("pass")
+    others = run("pass"), run("print()"), run("pass", "script_args=[--fast]")
+    assert [begun.continued_as(it).terms == begun.terms for it in others] == [True, False, False]
+
+
 def test_the_examples_load():
     assert [load_recipe(path) for path in (ROOT / "examples").glob("*.yaml")]
 

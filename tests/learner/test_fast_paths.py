@@ -280,3 +280,28 @@ def test_two_long_rows_on_a_large_vocabulary_take_under_2_gb(tmp_path):
     flags = f"--recipe={tmp_path}/recipe.yaml", f"--run-dir={tmp_path}/run"
     assert 1024 * int(call(sys.executable, "-c", PEAK, *flags)) < 2e9
     assert '"tokens":4096' in Path(tmp_path, "run/result.json").read_text()
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "dpo"])
+def test_under_longrope_a_long_row_does_not_change_the_others(tmp_path, task):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0**power for power in range(8)]}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 96} | factors
+    sizes = tiny.SMALL | {"initializer_range": 0.6, "pad_token_id": 0, "eos_token_id": 257}
+    config = hf.Phi3Config(
+        **sizes | {"vocab_size": 258, "hidden_size": 32, "num_attention_heads": 2},
+        original_max_position_embeddings=96,
+        rope_parameters=rope,
+    )
+    hf.Phi3ForCausalLM(config).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    rows = [{"prompt": "Go.", "chosen": "ab" * count, "rejected": "c"} for count in (3, 4, 60)]
+    data = {"path": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))}
+    data |= {} if task == "dpo" else {"columns": {"completion": "chosen"}}
+    sections = {"task": task, "model": {"name": str(tmp_path / "model")}, "data": data}
+    (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(sections))
+    gradients = []
+    for size in (1, 8):
+        job = ranked.load(recipe, f"train.micro_batch_size={size}")
+        job.passes.run([job.dataset.example(index, None) for index in range(3)], 1.0)
+        gradients.append(sum(it.grad.norm() for it in job.placed.strategy.parameters).item())
+    assert gradients[0] == pytest.approx(gradients[1], rel=1e-4)

@@ -1,5 +1,6 @@
 """Mixes of data, earlier adapters, the tuning options, and answers."""
 
+import contextlib
 import io
 import json
 from collections import Counter
@@ -17,6 +18,7 @@ from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.trained import ExportOptions
 from skerry.learner.training.job import train_alone
+from skerry.learner.weights import fragments
 from testbed import tiny
 from tests.support import ranked
 
@@ -84,6 +86,62 @@ def test_another_trainers_adapter_is_taken_but_not_on_another_base(recipe, model
     other = tiny.write_model(tmp_path / "other", tied=False)
     with pytest.raises(SkerryError, match="made for another base"):
         ranked.load(recipe, flag, f"model.name={other}")
+
+
+BOTH_ENDS = {"modules_to_save": ["embed_tokens", "lm_head"]}
+
+
+def their_adapter(model, folder, rows=None, pickled=False, **options):
+    """An adapter as another trainer saves it. With `rows`, it has a new token and that many."""
+    network, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model), tiny.tokenizer()
+    if rows:
+        tokenizer.add_tokens(["<row>", "</row>"] if rows > 259 else [], special_tokens=True)
+        network.resize_token_embeddings(rows, mean_resizing=False)
+    tuned = peft.get_peft_model(
+        network, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options)
+    )
+    for weight in fragments.trainable(tuned).values():
+        weight.data += 0.05 * torch.randn_like(weight)
+    tuned.save_pretrained(folder, safe_serialization=not pickled)
+    tokenizer.save_pretrained(folder)
+    return tuned.eval()
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (260, BOTH_ENDS),
+        (320, {"modules_to_save": ["lm_head"]}),
+        (258, {}),
+        (260, {"trainable_token_indices": [258, 259]}),
+        pytest.param(260, {"target_modules": ["embed_tokens", "lm_head"]}, marks=pytest.mark.long),
+        pytest.param(None, {"init_lora_weights": "pissa"}, marks=pytest.mark.long),
+        pytest.param(None, {"init_lora_weights": "olora"}, marks=pytest.mark.long),
+    ],
+)
+def test_what_peft_loads_goes_on_for_two_more_stages(recipe, model, tmp_path, rows, options):
+    tuned, ids = their_adapter(model, tmp_path / "theirs", rows, **options), torch.arange(9)[None]
+    flags = "train.lr=1e-9", "train.max_steps=1"
+    second = exported(recipe, "second", f"model.adapter={tmp_path / 'theirs'}", *flags)
+    third = exported(recipe, "third", f"model.adapter={second}", *flags, merge=True)
+    found = transformers.AutoModelForCausalLM.from_pretrained(third)(ids).logits
+    torch.testing.assert_close(found, tuned(input_ids=ids).logits, atol=1e-4, rtol=1e-3)
+    tokenizers = (
+        transformers.AutoTokenizer.from_pretrained(at) for at in (tmp_path / "theirs", third)
+    )
+    assert next(tokenizers).get_vocab() == next(tokenizers).get_vocab()
+
+
+def test_an_adapter_that_cannot_go_on_is_refused_at_once_with_its_cure(recipe, model, tmp_path):
+    their_adapter(model, tmp_path / "random", init_lora_weights="pissa_niter_2")
+    with pytest.raises(SkerryError, match=r"pissa_niter_2.*plain LoRA"):
+        ranked.load(recipe, f"model.adapter={tmp_path / 'random'}")
+    their_adapter(model, tmp_path / "old", pickled=True)
+    with pytest.raises(SkerryError, match=r"adapter_model\.bin") as refusal:
+        ranked.load(recipe, flag := f"model.adapter={tmp_path / 'old'}")
+    with contextlib.chdir(tmp_path / "old"):
+        exec(str(refusal.value).split('"')[1], {})
+    assert ranked.load(recipe, flag).placed.model.peft_config["default"].r == 2
 
 
 @pytest.mark.parametrize("option", ["dora", "rslora"])

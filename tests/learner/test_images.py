@@ -140,3 +140,13 @@ def test_a_clip_is_cut_to_a_length_that_the_autoencoder_takes(tmp_path):
     assert [load(clips / f"{it}.MP4", buckets)[1].shape[1] for it in "01"] == [5, 9]
     with pytest.raises(SkerryError, match="this pipeline makes pictures"):
         load(clips / "0.MP4")
+
+
+def test_repeats_in_a_folders_name_are_noted(folder):
+    (folder / "more").rename(folder / "20_kite")
+    recipe = Recipe(
+        task="diffusion", model={"name": "m"}, data={"path": str(folder), "caption": ""}
+    )
+    inputs = RunInputs(new_run("fleet", recipe))
+    files = list(zip(inputs.pinned("data"), inputs.files("data"), strict=True))
+    assert ImageIndex(files, recipe.data).folders_with_repeats() == ["20_kite"]

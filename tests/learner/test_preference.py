@@ -1,13 +1,17 @@
 """`task: dpo`, against TRL's trainer."""
 
+import json
+
 import datasets
 import pytest
+import tokenizers
 import torch
 import transformers
 import trl
 import yaml
 
 from skerry.common.errors import SkerryError
+from skerry.learner.data.pairs import PairEncoder
 from skerry.learner.weights import fragments
 from testbed import tiny
 from tests.support import ranked
@@ -27,6 +31,23 @@ FORMS = {
         "conversations": [{"from": "human", "value": "2 + 2?"}],
         "chosen": {"from": "gpt", "value": "4"},
         "rejected": {"from": "gpt", "value": "Five"},
+    },
+    "ms-swift": {"messages": [USER, GOOD], "rejected_response": "Five"},
+    "ms-swift's columns": {"query": "2 + 2?", "response": "4", "rejected_response": "Five"},
+    "openai": {
+        "input": {"messages": [USER]},
+        "preferred_output": [GOOD],
+        "non_preferred_output": [BAD],
+    },
+    "wrapped": {
+        "chosen": json.dumps({"messages": [USER, GOOD]}),
+        "rejected": {"messages": [USER, BAD]},
+    },
+    "lists of one": {"prompt": "2 + 2?", "chosen": ["4"], "rejected": ["Five"]},
+    "framed already": {
+        "prompt": "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n",
+        "chosen": "4<|im_end|>\n",
+        "rejected": "Five<|im_end|>\n",
     },
 }
 
@@ -54,11 +75,45 @@ def test_every_form_gives_the_same_pair(recipe, form):
 
 @pytest.mark.parametrize(
     ("row", "reason"),
-    [(tiny.sums(1)[0], "chosen and rejected"), (FORMS["strings"] | {"rejected": "4"}, "the same")],
+    [
+        (tiny.sums(1)[0], "chosen and rejected"),
+        (FORMS["strings"] | {"rejected": "4"}, "the same"),
+        (FORMS["strings"] | {"chosen": ["4", "Four"]}, "chosen is a list"),
+        (FORMS["strings"] | {"chosen": {"text": "4", "score": 9}}, "chosen is an object"),
+        ({"prompt": "", "chosen": "It is oak.", "rejected": "It is elm."}, "an empty question"),
+        ({"chosen": "An oak.", "rejected": "A cat."}, "an empty question"),
+        ({"ask": "In Peru?", "chosen": "It is Lima.", "rejected": "It is Quito."}, "column ask"),
+        (
+            {"prompt": "Add.", "chosen": [USER, GOOD], "rejected": [USER | {"content": "3?"}, BAD]},
+            "the same context",
+        ),
+    ],
 )
 def test_rows_with_no_preference_are_refused(recipe, row, reason):
     with pytest.raises(SkerryError, match=reason):
         ranked.load(recipe([row]))
+
+
+@pytest.mark.parametrize("prompt", ["Is it high?", [USER | {"content": "Is it high?"}]])
+def test_the_prompt_stays_when_both_answers_begin_alike(recipe, prompt):
+    shared = [GOOD | {"content": "Let me look."}, {"role": "tool", "content": "high"}]
+    job = ranked.load(
+        recipe([{"prompt": prompt, "chosen": [*shared, GOOD], "rejected": [*shared, BAD]}])
+    )
+    tokenizer = job.task.data.tokenizer
+    for side, answer in zip(job.dataset.example(0, None).sides, ("4", "Five"), strict=True):
+        assert tokenizer.decode(side.input_ids).startswith("<|im_start|>user\nIs it high?")
+        assert tiny.targets(tokenizer, side) == [f"{answer}<|im_end|>\n"]
+
+
+def test_a_token_that_reaches_from_the_prompt_into_one_answer_is_trained_on_both_sides():
+    vocabulary = {token: at for at, token in enumerate([*"aA:=<1", "=<"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("=", "<")]))
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    chosen, rejected = ({"prompt": "A:=", "completion": answer} for answer in ("1", "<1"))
+    pair = PairEncoder(tokenizer, 9, pairs_are_chat=False).encode(chosen | {"rejected": rejected})
+    assert [tiny.targets(tokenizer, side) for side in pair.sides] == [["=1"], ["=<1"]]
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

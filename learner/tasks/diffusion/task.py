@@ -118,6 +118,11 @@ class DiffusionTask(TaskInterface):
         notes, index, held_out = super().notes(), self._all, self.held_out_rows()
         if names := index.unlisted:
             notes.append(f"The metadata leaves out {len(names)} pictures, such as {names[0]}.")
+        if folders := index.folders_with_repeats():
+            notes.append(
+                f"The repeats in these folders' names are not used: {listed(folders)}. An epoch "
+                "takes each picture once, so raise train.epochs, or copy pictures to weight them."
+            )
         if index.left:
             notes.append(f"These columns are not trained on: {listed(list(index.left))}.")
         trained = {item.identity for item in self.training_rows().items}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import transformers
 
 from skerry.common.config.pinning import file_digest
 from skerry.common.config.publishing import read_record
@@ -17,7 +18,15 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_sections import Tuning
 from skerry.common.config.run import Exported, Vocabulary
 from skerry.common.errors import SkerryError, first_line, listed
-from skerry.learner.artifacts.base import Base
+from skerry.learner.artifacts.base import Base, loading
+
+_EMBEDDING = re.compile(
+    r"\.(?P<module>embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)\."
+    r"((?P<whole>(token_adapter\.)?(base_layer\.)?weight)|lora_B\.weight|lora_embedding_A)$"
+)
+"""The tensors of an adapter that have a row for each token."""
+_UNREPEATABLE_INITS = "pissa_niter", "corda", "astra", "loftq", "lora_ga"
+"""These change the base's weights, by random numbers or by data that the adapter does not hold."""
 
 
 @dataclass(frozen=True)
@@ -78,21 +87,38 @@ class Earlier:
                 "Name that in model.name, or if this is a renamed copy of it, in model.known_as."
             )
 
+    def require_repeatable(self) -> None:
+        if str(init := self.config.get("init_lora_weights")).startswith(_UNREPEATABLE_INITS):
+            raise SkerryError(
+                f"model.adapter began with init_lora_weights: {init}, which changed the base in "
+                "a way that cannot be repeated. Convert it to plain LoRA, with "
+                "path_initial_model_for_weight_conversion in peft's save_pretrained. Or if "
+                "model.name is that changed base, set init_lora_weights to true in its config."
+            )
+
+    def _added_tokens(self, base: Base) -> list[Any]:
+        """The added tokens of the adapter's own tokenizer, in the order of their ids."""
+        if (self.folder / "tokenizer.json").exists():
+            tokenizer = Base(str(self.folder), None, base.trust_remote_code).stock_tokenizer()
+            added = tokenizer.added_tokens_decoder
+        elif (path := self.folder / "tokenizer_config.json").exists():
+            listing = json.loads(path.read_bytes()).get("added_tokens_decoder", {})
+            added = {int(at): transformers.AddedToken(**token) for at, token in listing.items()}
+        else:
+            added = {}
+        return [added[index] for index in sorted(added)]
+
     def vocabulary(self, base: Base, wanted: Vocabulary) -> Vocabulary:
         """The adapter's new tokens, with the stops of `wanted`. It can train no others."""
         if self.run and self.run.vocabulary:
             own = self.run.vocabulary
-        elif (self.folder / "tokenizer.json").exists():
+        else:
             known = base.stock_tokenizer().get_vocab()
-            tokenizer = Base(str(self.folder), None, base.trust_remote_code).stock_tokenizer()
-            added = sorted(tokenizer.added_tokens_decoder.items())
-            new = [token for _, token in added if token.content not in known]
+            new = [token for token in self._added_tokens(base) if token.content not in known]
             names = tuple(token.content for token in new)
             own = (
                 Vocabulary(names) if any(token.special for token in new) else Vocabulary((), names)
             )
-        else:
-            own = Vocabulary()
         present = dataclasses.replace(base, vocabulary=own).tokenizer().get_vocab()
         if lacking := [token for token in (*wanted.markers, *wanted.words) if token not in present]:
             raise SkerryError(
@@ -129,20 +155,36 @@ def load(model: Any, base: Base) -> Any:
             config.inference_mode, config.base_model_name_or_path = False, None
             tuned = peft.get_peft_model(model, config, revision=base.revision)
             found = tuned.load_adapter(base.adapter, "default", True, torch_device="cpu")
-    except (ValueError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
+    except (ValueError, RuntimeError, KeyError, TypeError, safetensors.SafetensorError) as error:
         cause = " ".join(str(error).split()[:40]) or first_line(error)
         raise SkerryError(f"model.adapter does not fit {base.name}: {cause}") from None
-    if odd := [*found.missing_keys, *found.unexpected_keys]:
+    # With `save_embedding_layers`, peft stores a trained embedding twice, and loads one copy.
+    copies = ".modules_to_save.weight", ".token_adapter.trainable_tokens_delta"
+    unused = [key for key in found.unexpected_keys if not key.endswith(copies)]
+    if odd := [*found.missing_keys, *unused]:
         raise SkerryError(f"model.adapter does not fit {base.name}: only one has {odd[0]}.")
     return tuned
 
 
+def _embeddings(base: Base) -> list[tuple[re.Match[str], int]]:
+    """The name of each tensor that has a row for each token, and that number of rows."""
+    if base.adapter is None:
+        return []
+    path = base.adapter / "adapter_model.safetensors"
+    with loading(str(base.adapter)), safetensors.safe_open(path, "pt") as file:
+        names = filter(None, map(_EMBEDDING.search, file.keys()))
+        return [
+            (name, file.get_slice(name.string).get_shape()[-1 if name[0].endswith("_A") else 0])
+            for name in names
+        ]
+
+
+def embedding_rows(base: Base) -> int | None:
+    """The rows to which the adapter's trainer resized the embedding, if the adapter shows that."""
+    return max((rows for _, rows in _embeddings(base)), default=None)
+
+
 def holds_embeddings(base: Base) -> bool:
     """Whether the adapter brings frozen embeddings of its own, which its successor must keep."""
-    if base.adapter is None:
-        return False
-    with safetensors.safe_open(base.adapter / "adapter_model.safetensors", "pt") as file:
-        keys = list(file.keys())
-    return any(
-        re.search(r"(embed_tokens|lm_head|wte)(\.base_layer)?\.weight$", key) for key in keys
-    )
+    trained = Earlier(base.adapter).config.get("modules_to_save") or () if base.adapter else ()
+    return any(name["whole"] and name["module"] not in trained for name, _ in _embeddings(base))

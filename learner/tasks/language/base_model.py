@@ -64,7 +64,10 @@ class LanguageModel:
     def choose_vocabulary(self, template: str | None, is_chat: bool) -> Vocabulary:
         """The tokens that a run with this template adds and stops at. None is the model's own."""
         chosen = vocabulary.choose(self.stock, template, is_chat, self._section.add_tokens)
-        return self.earlier.vocabulary(self.stock, chosen) if self.earlier else chosen
+        if self.earlier is None:
+            return chosen
+        self.earlier.require_repeatable()
+        return self.earlier.vocabulary(self.stock, chosen)
 
     def with_vocabulary(self, chosen: Vocabulary) -> Base:
         return dataclasses.replace(self.stock, vocabulary=chosen)
@@ -96,6 +99,7 @@ class LanguageModel:
     def size(self) -> ModelSize:
         recipe, base = models.portable(self._recipe), self.stock
         if self.earlier:
+            self.earlier.require_repeatable()
             base = self.with_vocabulary(self.earlier.vocabulary(base, Vocabulary()))
         with torch.device("meta"):
             model = models.tune(models.from_config(recipe, base), recipe, base)

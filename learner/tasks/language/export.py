@@ -1,7 +1,6 @@
 """Exports a language model for stock transformers or peft, and checks the export."""
 
 import importlib.util
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,9 @@ from skerry.learner.artifacts import reload_check
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions, Trained, model_card
 from skerry.learner.device import spill
-from . import adapter, models, vocabulary
+from . import adapter, base_files, models, vocabulary
 
 _PROBE_TEXT = "The quick brown fox: 12 + 30 = 42."
-_SIDE_FILES = "*processor_config.json", "chat_template.json", "spk_dict.pt"
 
 
 def base_model(recipe: Recipe, base: Base) -> Any:
@@ -71,7 +69,9 @@ class LanguageExport:
         if self._recipe.tuning.method != "full" and self._options.merge:
             model = _merged(model)
         self._write_weights(model, folder)
-        self._write_other_files(model.config, folder)
+        base_files.write_tokenizer(self._base, self._trained.spec.chat_template, folder)
+        card = model_card(self._trained, self._is_adapter)
+        (folder / "README.md").write_text(card, encoding="utf-8")
         del model
         return list(self._check(folder, expected))
 
@@ -80,23 +80,14 @@ class LanguageExport:
         reload_check.convert(model, dtype, everything=not self._is_adapter)
         if not self._is_adapter:
             model.save_pretrained(folder, max_shard_size=self._options.max_shard_size)
+            base_files.write_config(base, folder)
             return
         if known_as := self._recipe.value_of("model.known_as"):
             model.peft_config["default"].base_model_name_or_path = known_as
         model.save_pretrained(folder, save_embedding_layers=adapter.holds_embeddings(base))
         if base.overrides:
             base.config().save_pretrained(folder / "base")
-
-    def _write_other_files(self, config: Any, folder: Path) -> None:
-        base, tokenizer = self._base, self._tokenizer
-        tokenizer.chat_template = self._trained.spec.chat_template or tokenizer.chat_template
-        vocabulary.write_stops(base, tokenizer, folder)
-        if config.get_text_config() is not config:
-            for pattern in _SIDE_FILES:
-                for file in base.folder(weights=False).glob(pattern):
-                    shutil.copyfile(file, folder / file.name)
-        card = model_card(self._trained, self._is_adapter)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+            base_files.write_config(base, folder / "base")
 
     def _check(self, folder: Path, expected: Tensor) -> Iterator[str]:
         base, recipe, stops = self._base, self._recipe, self._base.vocabulary.stops
@@ -110,6 +101,10 @@ class LanguageExport:
             yield f"It stops at {' and '.join(stops)}."
         else:
             yield "The tokenizer has no EOS to stop at."
+        if self._is_adapter and (rows := vocabulary.needed_rows(base)) != vocabulary.embedding_rows(
+            base
+        ):
+            yield f"Before you load it, call resize_token_embeddings({rows}) on the base."
         if self._is_adapter and base.overrides:
             yield "peft does not apply model.config: load the base with the config in base/."
         if recipe.tuning.method == "qlora" and importlib.util.find_spec("bitsandbytes"):

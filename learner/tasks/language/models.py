@@ -1,5 +1,6 @@
 """Builds the language model that a recipe names, with its adapter or trainable weights."""
 
+import math
 import re
 from typing import Any
 
@@ -45,6 +46,15 @@ def _text_part(model: Any) -> nn.Module:
         language_model(model).get_decoder() if is_multimodal else language_model(model)
     )
     return part
+
+
+def short_rope_length(config: Any) -> float:
+    """The longest row that gets longrope's short factors. Infinite for any other rope."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if own.get("rope_type") == "longrope":
+            return int(own["original_max_position_embeddings"])
+    return math.inf
 
 
 def set_checkpointing(model: Any, on: bool) -> None:

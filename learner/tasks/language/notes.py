@@ -30,6 +30,15 @@ def of_tokens(base: Base, encoder: Encoder) -> Iterator[str]:
     """Some of these notes cover only the rows that the encoder has seen so far."""
     for feature in sorted(encoder.notes):
         yield f"The chat template does not support {feature}."
+    if lost := sorted(encoder.left_out):
+        yield f"The chat template leaves this out of some rows: {listed(lost)}."
+    if True in encoder.framed:
+        yield "Rows that are in the chat template's format already are taken as they are."
+    if False in encoder.framed:
+        yield (
+            "Some prompts seem to be in a chat format already, and are framed again. To take "
+            "them as they are, set `data.chat_template: none`."
+        )
     if new := [*base.vocabulary.markers, *base.vocabulary.words]:
         yield f"These tokens are new to the model, and their embeddings train: {listed(new)}."
     name = encoder.tokenizer.convert_ids_to_tokens

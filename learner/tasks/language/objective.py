@@ -38,11 +38,17 @@ class CausalLM(Objective[Example]):
         self.transform: LogitTransform | None = None
         """What the model does to its logits. With None, the loss is taken from its own logits."""
         self._longest_sequence = math.inf
+        self._short_rope_length = models.short_rope_length(self._config)
         # cuDNN's attention makes a new plan for each shape, and nearly every pass has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def checkpoint(self, on: bool) -> None:
         models.set_checkpointing(self._root, on)
+
+    def may_share_pass(self, one: Example, other: Example) -> bool:
+        """Under longrope, the longest row of a pass chooses the frequencies for all of it."""
+        lengths = (max(side.tokens for side in example.sides) for example in (one, other))
+        return len({length > self._short_rope_length for length in lengths}) == 1
 
     def batches(self, examples: Sequence[Example], limit: MicroBatch) -> list[Sequence[Example]]:
         """Longest first. Each packed row goes in the first pass that has room for it."""
@@ -53,7 +59,8 @@ class CausalLM(Objective[Example]):
             rows, real = len(batches[index]) + 1, totals[index] + example.tokens
             cost = real if self.packs else rows * batches[index][0].tokens
             is_wasteful = limit.rows is None and cost - real > _MOST_PADDING
-            return limit.allows(rows, cost) and cost <= self._longest_sequence and not is_wasteful
+            fits = limit.allows(rows, cost) and cost <= self._longest_sequence
+            return fits and not is_wasteful and self.may_share_pass(batches[index][0], example)
 
         for example in sorted(examples, key=lambda example: -example.tokens):
             # Padded rows are in order of length, so only the last pass can suit this one.

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from skerry.learner.artifacts.trained import Trained
-from skerry.learner.data.preferences import Pair, PairEncoder, PreferenceShapes
+from skerry.learner.data.pairs import Pair, PairEncoder
+from skerry.learner.data.preferences import PreferenceShapes
 from skerry.learner.device import parallel
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
@@ -71,7 +72,8 @@ class Preference(Objective[Pair]):
         batches: list[list[Pair]] = []
         for pair in sorted(examples, key=lambda pair: -pair.tokens):
             grown = [*batches[-1], pair] if batches else []
-            if not (grown and limit.allows(len(grown), self.cost(grown))):
+            fits = grown and limit.allows(len(grown), self.cost(grown))
+            if not (fits and self.policy.may_share_pass(grown[0], pair)):
                 batches.append([])
             batches[-1].append(pair)
         return list(batches)

@@ -52,6 +52,8 @@ def _details(facts: dict[str, Any]) -> Iterator[str]:
         yield f"{count:,} dropped, with {reason}: {'; '.join(facts['dropped_at'][reason])}"
     for reason, count in facts.get("held_out_dropped", {}).items():
         yield f"{count:,} held-out rows dropped, with {reason}"
+    for kind, count in facts["left_out"].items():
+        yield f"{count:,} rows lose {kind} in the template, such as {facts['left_out_at'][kind]}"
     if len(facts["sources"]) > 1:
         yield from (_SHARE.format(**source) for source in facts["sources"])
     yield f"Files read ({facts['files']['count']:,}): {listed(facts['files']['read'])}"

@@ -29,6 +29,8 @@ class _Tally:
     dropped: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     places: dict[str, list[str]] = field(default_factory=dict)
     tokens: float = 0
+    left_out: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    first_left_out: dict[str, str] = field(default_factory=dict)
 
     def drop(self, reason: str, place: str, weight: float) -> None:
         if reason not in self.dropped and len(self.dropped) >= _REASONS_KEPT:
@@ -88,6 +90,9 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
                 if not isinstance(found := dataset[index], Example):
                     tally.drop(found.reason, dataset.where(index), weight)
                     continue
+                for kind in found.left_out:
+                    tally.left_out[kind] += weight
+                    tally.first_left_out.setdefault(kind, dataset.where(index))
                 tally.lengths[found.full_length] += weight
                 tally.tokens += weight * found.tokens
                 usable, targets = usable + 1, targets + sum(side.targets for side in found.sides)
@@ -102,6 +107,8 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
         "usable": sum(source["usable"] for source in of_sources),
         "dropped": {reason: round(count) for reason, count in tally.dropped.items()},
         "dropped_at": tally.places,
+        "left_out": {kind: round(count) for kind, count in sorted(tally.left_out.items())},
+        "left_out_at": tally.first_left_out,
         "truncated": round(sum(count for length, count in tally.lengths.items() if length > limit)),
         "tokens": round(tally.tokens),
         "target_tokens": sum(source["target_tokens"] for source in of_sources),

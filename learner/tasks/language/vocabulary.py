@@ -7,7 +7,6 @@ other marker is new to it, even if its tokenizer has the token, and its rows mus
 import contextlib
 import json
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.base import Base
 from skerry.learner.data.chat_template import Template
 from skerry.learner.data.loss_mask import AnswerFinder
+from . import adapter
 
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]")
 
@@ -27,13 +27,13 @@ def embedding_rows(base: Base) -> int:
     return int(base.config().get_text_config().vocab_size)
 
 
-def _stock_generation(base: Base) -> Any:
+def stock_generation(base: Base) -> Any:
     if base.has_file("generation_config.json"):
         return base.load(transformers.GenerationConfig)
     return transformers.GenerationConfig.from_model_config(base.config())
 
 
-def _stop_ids(generation: Any) -> list[int]:
+def stop_ids_of(generation: Any) -> list[int]:
     ids = generation.eos_token_id
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
@@ -78,7 +78,7 @@ def choose(base: Base, template: str | None, is_chat: bool, words: tuple[str, ..
     if tokenizer.chat_template and markers:
         with contextlib.suppress(SkerryError):  # Its own template may be why another is chosen.
             own, own_stops = _frame_of_template(tokenizer, None)
-            stock = {tokenizer.eos_token_id, *_stop_ids(_stock_generation(base))}
+            stock = {tokenizer.eos_token_id, *stop_ids_of(stock_generation(base))}
             if not own_stops or ids.get(own_stops[0], -1) in stock:
                 known.update(own)
     new = [
@@ -96,20 +96,24 @@ def trained_ids(base: Base) -> list[int]:
 
 
 def needed_rows(base: Base) -> int:
-    return max(embedding_rows(base), 1 + max(trained_ids(base), default=0))
+    """The rows of the run's embedding. An earlier adapter may have padded or shrunk it."""
+    return max(
+        adapter.embedding_rows(base) or embedding_rows(base), 1 + max(trained_ids(base), default=0)
+    )
 
 
 @torch.no_grad()
 def grow(model: Any, base: Base) -> None:
     """Gives each new token the mean rows of the tokens that spelt it, and a stop those of EOS."""
-    if not (ids := trained_ids(base)):
+    ids, rows, needed = trained_ids(base), embedding_rows(base), needed_rows(base)
+    if needed != rows:
+        model.resize_token_embeddings(needed, mean_resizing=False)
+    elif not ids:
         return
-    stock, tokenizer, rows = base.stock_tokenizer(), base.tokenizer(), embedding_rows(base)
+    stock, tokenizer = base.stock_tokenizer(), base.tokenizer()
     new = [index for index in ids if index >= min(rows, len(stock))]
-    if max(ids) >= rows:
-        model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
     weights = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    for weight in weights if new else ():
+    for weight in weights if new or needed > rows else ():
         weight.data = weight.data.clone()  # It may be a view of the checkpoint's file.
         weight[rows:] = 0
         for index in new:
@@ -128,7 +132,7 @@ def closing(base: Base, tokenizer: Any) -> dict[int, int]:
     peft loads that config, and not an adapter's. So an adapter also learns to follow its end of
     turn with a token at which the base model stops.
     """
-    stock, added = _stop_ids(_stock_generation(base)), tokenizer.added_tokens_decoder
+    stock, added = stop_ids_of(stock_generation(base)), tokenizer.added_tokens_decoder
     usable = [index for index in stock if index in added]
     stops = tokenizer.convert_tokens_to_ids(list(base.vocabulary.stops))
     return {stop: usable[0] for stop in stops if stop not in stock and usable}
@@ -143,25 +147,21 @@ def adapter_ids(base: Base) -> list[int]:
     return sorted({*ids, *closing(base, base.tokenizer()).values()}) if ids else []
 
 
-def write_stops(base: Base, tokenizer: Any, folder: Path) -> None:
-    """Saves the tokenizer and the generation config, so that both stop where answers end."""
-    generation, ids = _stock_generation(base), tokenizer.get_vocab()
-    stock, stops = _stop_ids(generation), [stop for stop in base.vocabulary.stops if stop in ids]
+def stop_where_answers_end(base: Base, tokenizer: Any) -> list[int]:
+    """Changes the tokenizer's EOS if it must. Returns the ids at which generation must stop."""
+    stock, ids = stop_ids_of(stock_generation(base)), tokenizer.get_vocab()
+    stops = [stop for stop in base.vocabulary.stops if stop in ids]
     if stops and stops[0] != tokenizer.eos_token and ids[stops[0]] not in stock:
         if isinstance(template := tokenizer.chat_template, str) and "eos_token" in template:
             was = json.dumps(tokenizer.eos_token or "", ensure_ascii=False)
             tokenizer.chat_template = f"{{% set eos_token = {was} %}}{template}"
         tokenizer.eos_token = stops[0]
-    tokenizer.save_pretrained(folder)
-    if more := [ids[stop] for stop in stops if ids[stop] not in stock]:
-        generation.eos_token_id, generation._from_model_config = [*more, *stock], False
-    # Its own way to save refuses some stock configs, such as a temperature without sampling.
-    generation.to_json_file(folder / "generation_config.json")
+    return [*(ids[stop] for stop in stops if ids[stop] not in stock), *stock]
 
 
 def missed_stop(stops: tuple[str, ...], exported: Base) -> str | None:
     """The first of the trained stops at which the export's generation would go on."""
-    tokenizer, stop_ids = exported.stock_tokenizer(), _stop_ids(_stock_generation(exported))
+    tokenizer, stop_ids = exported.stock_tokenizer(), stop_ids_of(stock_generation(exported))
     for stop in stops:
         ids = tokenizer(stop, add_special_tokens=False)["input_ids"]
         if len(ids) != 1 or ids[0] not in stop_ids:
