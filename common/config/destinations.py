@@ -17,8 +17,11 @@ log = logging.getLogger(__name__)
 _PROBE = ".skerry-probe"
 _UNFINISHED = ".skerry-unfinished"
 """A marker that lies in a bucket during an upload, so that a broken upload may be replaced."""
-# Weights of another kind would be loaded in place of the new ones. Other files stay.
-_REPLACED = "adapter_*", "model*.safetensors*", "config.json", "model_index.json", "pytorch_lora_*"
+# An earlier export's weights or tokenizer would be loaded in place of the new. Other files stay.
+_REPLACED = (
+    *("adapter_*", "model*.safetensors*", "config.json", "model_index.json", "pytorch_lora_*"),
+    *("tokenizer*.*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+)
 
 
 @contextlib.contextmanager

@@ -90,8 +90,11 @@ def test_files_that_training_did_not_change_are_the_bases(tmp_path):
     config = json.loads((base / "config.json").read_text()) | {"rope_theta": 5e5}
     del config["rope_parameters"], config["dtype"]
     (base / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
-    out = exported(recipe_for(base, tmp_path), "out", merge=True)
+    (out := tmp_path / "out").mkdir()
+    for name in ("skerry.json", "added_tokens.json"):  # Of an earlier export.
+        (out / name).write_text("{}")
+    exported(recipe_for(base, tmp_path), "out", merge=True)
     assert json.loads((out / "config.json").read_text()) == config | {"torch_dtype": "float32"}
     for name in ("tokenizer.model", "tokenizer.json", "tokenizer_config.json"):
         assert (out / name).read_bytes() == (base / name).read_bytes()
-    assert not (out / "trainer_state.json").exists()
+    assert not {"trainer_state.json", "added_tokens.json"} & {it.name for it in out.iterdir()}
