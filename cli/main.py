@@ -58,11 +58,16 @@ def demo(
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    as_json: AsJson = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Only the checks device and codecs.")
+    ] = False,
+) -> None:
     """Run on each local GPU, or else the CPU, what a learner will. Downloads nothing."""
     from .local.doctor import doctor
 
-    if not doctor(as_json):
+    if not doctor(as_json, quick):
         raise typer.Exit(EXIT_MISCONFIGURED)
 
 

@@ -50,6 +50,8 @@ class RowCounts:
     total: int = 0
     merged: int = 0
     repeated: int = 0
+    epoch: int | None = None
+    """Where the rows have no budget: the present epoch, up to whose end `total` counts."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class Status:
     kind: Literal["fleet", "baseline"]
     state: Literal["waiting", "running", "finished"]
     live: bool
+    loading: bool = False
     paused: bool = False
     blown_up: bool = False
     stranded: bool = False
@@ -165,6 +168,7 @@ class Status:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     learners: list[LearnerStatus] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_finished(self) -> bool:

@@ -1,7 +1,7 @@
 """An unattended head: it keeps the syncer up, and exports the model when the run is over.
 
 Its machine is torn down when it ends. So once there are weights it ends only when a copy of them
-is elsewhere, or when it is told to stop.
+is elsewhere, when it is told to stop, or when it has spent its limit in dollars.
 """
 
 import argparse
@@ -97,7 +97,7 @@ class Head:
             if problem := self._skerry("restore", args.restore, str(directory.path)):
                 raise problem
             # It names the old head, which may still answer.
-            directory.admin_file.unlink()
+            directory.admin_file.unlink(missing_ok=True)
         if args.credentials:
             directory.path.mkdir(parents=True, exist_ok=True)
             documents.replace_file(directory.credentials_file, args.credentials.read_bytes(), 0o600)
@@ -124,7 +124,10 @@ class Head:
         status = None
         with contextlib.suppress(SkerryError):
             status = channel.status_at(load_join(self._directory.admin_file))
+        if (prices := costs.changed_prices(self._directory)) and self._meter is None:
+            self._meter = Meter(Rates(), costs.read(self._directory) or Costs(), time.monotonic())
         if meter := self._meter:
+            meter.follow(prices, time.monotonic())
             meter.read(status, time.monotonic())
             if meter.must_finish and not (status and status.is_finished):
                 meter.costs.has_reached_limit = True
@@ -167,6 +170,8 @@ class Head:
             mirror = status.mirror if status else None
             if is_late and status and mirror and mirror.global_step == status.global_step:
                 raise SkerryError(f"The export fails, and the model is in {mirror.url}. {cause}")
+            if self._meter and self._meter.is_spent:
+                raise SkerryError(f"The export fails, and --max-dollars is spent. {cause}")
             with contextlib.suppress(OSError):
                 problem.write_text(
                     "The export keeps failing, so the head stays up and is paid for. "

@@ -20,6 +20,7 @@ from skerry.common.process.supervisor import Child, KeepsFailingError, Superviso
 from skerry.common.protocol import channel
 from skerry.common.protocol.join import Join, load_join
 from . import notices
+from .pricing.meter import PATIENCE_SECONDS
 from .request import EXIT_FAILING
 
 log = logging.getLogger("skerry.node")
@@ -70,7 +71,7 @@ class Node:
             if self._fetches(prefetch, join):
                 hardware.wait_until_free(self._gpus)
                 if self._succeeds(failed := learner, join):
-                    break
+                    return  # The run is finished, or this learner is retired.
             if time.monotonic() - began > _HEALTHY_SECONDS:
                 healthy_stretches += 1
             try:
@@ -142,7 +143,7 @@ def main() -> None:
     parser.add_argument("--node-rank-from", metavar="VARIABLE", default="NODE_RANK")
     parser.add_argument("--first-node", metavar="HOST")
     parser.add_argument("--port", type=int, default=29500)
-    parser.add_argument("--patience-minutes", type=float, default=30.0)
+    parser.add_argument("--patience-minutes", type=float, default=PATIENCE_SECONDS / 60)
     parser.add_argument(
         "--deserted-code", type=int, default=EXIT_MISCONFIGURED, help="the exit code after that"
     )

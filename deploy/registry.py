@@ -9,12 +9,28 @@ from skerry.common import documents
 from skerry.common.config.cache import state_folder
 from skerry.common.errors import SkerryError
 
-SchedulerName = Literal["skypilot", "slurm", "kubernetes"]
+SchedulerName = Literal["skypilot", "slurm", "kubernetes", "ssh"]
 _FILE = "launch.json"
 
 
 def _root() -> Path:
     return state_folder() / "runs"
+
+
+@dataclass
+class Placement:
+    """Where a job of the run lies, on one of the user's own machines."""
+
+    host: str | None
+    """None for this machine."""
+    folder: str
+    """On another host, it is relative to the home folder."""
+    ssh_config: str | None = None
+    tunnel_port: int | None = None
+    """The tunnel's listening end: on a learner's host, or for the head on this machine."""
+    port: int | None = None
+    addresses: tuple[str, ...] = ()
+    """This and the port are the head's: where learners may find it."""
 
 
 @dataclass
@@ -36,7 +52,26 @@ class Launched:
     mirror: str | None = None
     fetched_step: int | None = None
     """The global step at which `skerry export` has fetched the finished run."""
+    placements: dict[str, Placement] = field(default_factory=dict)
+    """By the job's name."""
+    engines: dict[str, SchedulerName] = field(default_factory=dict)
+    """The schedulers of the learners that were added by another one than `engine`."""
+    controller: str | None = None
+    """Where SkyPilot's controller was started."""
+    retired: tuple[str, ...] = ()
+    head_run_dir: str | None = None
+    """The run directory of a head on another host."""
     format: int = 1
+
+    @property
+    def can_resume(self) -> bool:
+        return bool(self.mirror or self.run_dir or self.head_run_dir)
+
+    def engine_of(self, job: str) -> SchedulerName:
+        return self.engines.get(job, self.engine)
+
+    def learners_on(self, engine: SchedulerName) -> list[str]:
+        return [name for name in self.learners if self.engine_of(name) == engine]
 
     @property
     def folder(self) -> Path:
@@ -49,6 +84,13 @@ class Launched:
     def save(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         documents.replace_file(self.folder / _FILE, documents.dump(self, indent=2))
+
+    def drop(self, learner: str) -> None:
+        """Forgets a learner that never started."""
+        self.learners = tuple(name for name in self.learners if name != learner)
+        for known in (self.placements, self.engines, self.jobs):
+            known.pop(learner, None)
+        self.save()
 
     def forget(self) -> None:
         shutil.rmtree(self.folder)

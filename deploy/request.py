@@ -47,9 +47,12 @@ class Request:
     head_memory_gb: int = 16
     head_disk_gb: int = 100
     learner_disk_gb: int = 256
+    learner_cache_gb: int = 50
     secrets: Secrets = field(default_factory=Secrets)
     head: str | None = None
-    """Where the head runs, as CLOUD or CLOUD/REGION."""
+    """Where the head runs, as CLOUD or CLOUD/REGION, or as a host."""
+    controller: str | None = None
+    """Where SkyPilot's controller runs."""
     image: str | None = None
     head_image: str | None = None
     namespace: str | None = None
@@ -57,6 +60,11 @@ class Request:
     tolerations: tuple[str, ...] = ()
     pull_secrets: tuple[str, ...] = ()
     service_account: str | None = None
+    runtime_class: str | None = None
+    on_demand: bool = False
+    ssh_config: Path | None = None
+    python: str | None = None
+    """The hosts' own Python, in place of one that is installed there."""
     run_dir: Path | None = None
     sbatch: tuple[str, ...] = ()
     head_sbatch: tuple[str, ...] = ()
@@ -64,10 +72,15 @@ class Request:
     max_dollars: float | None = None
     restores: bool = False
     """Whether the head takes the run, with its recipe and files, from the mirror."""
+    first_learner: int = 0
+    """The number in the first learner's name. It is above 0 for one that joins a live run."""
 
     @property
     def named_learners(self) -> dict[str, Machines]:
-        return {f"learner-{index}": machines for index, machines in enumerate(self.learners)}
+        return {
+            f"learner-{index}": machines
+            for index, machines in enumerate(self.learners, self.first_learner)
+        }
 
     def head_arguments(self) -> list[str]:
         """Python's arguments. The scheduler adds the recipe, run directory and addresses."""
@@ -85,7 +98,7 @@ class Request:
     def node_arguments(self, name: str, rank_variable: str, deserted_code: int) -> list[str]:
         """Python's arguments. The scheduler adds the join file and the first node's address."""
         machines = self.named_learners[name]
-        flags = as_flags(name=name, ranks=machines.count)
+        flags = as_flags(name=name, ranks=None if machines.host else machines.count)
         if machines.nodes > 1:
             flags += as_flags(nodes=machines.nodes, node_rank_from=rank_variable)
         flags += as_flags(

@@ -14,8 +14,10 @@ retry() {
   "$@"
 }
 
-# Without the fabric manager, CUDA fails on an NVSwitch machine with error 802.
-if compgen -G '/proc/driver/nvidia-nvswitch/devices/*' >/dev/null &&
+# Without the fabric manager, CUDA fails on an NVSwitch machine with error 802. A container has no
+# systemd, and its host runs the manager. A machine of the user's own is left as it is.
+if [ -z "${SKERRY_OWN_MACHINE:-}" ] && [ -d /run/systemd/system ] &&
+  compgen -G '/proc/driver/nvidia-nvswitch/devices/*' >/dev/null &&
   ! sudo systemctl start nvidia-fabricmanager; then
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n 1p)
   retry sudo apt-get update -qq
@@ -30,9 +32,15 @@ if [ "$backend" = auto ] && command -v nvidia-smi >/dev/null; then
   case $oldest in [56].* | 7.[02]) backend=cu126 ;; esac
 fi
 
-# SkyPilot puts uv there.
-export PATH="$PATH:$HOME/.local/bin"
-command -v uv >/dev/null || retry python3 -m pip install -q --user uv
+# SkyPilot and uv's own installer put it in ~/.local/bin.
+export PATH="$PATH:$HOME/.local/bin:$PWD/../uv/bin"
+if ! command -v uv >/dev/null; then
+  if ! python3 -m pip --version >/dev/null 2>&1; then
+    echo "error: Skerry is installed by uv or pip, and this machine has neither." >&2
+    exit 2
+  fi
+  retry python3 -m pip install -q --target ../uv uv
+fi
 retry uv venv --allow-existing --python "$(cat python.txt)" ../venv
 # torch goes first, in the build that fits the driver. Other packages would pull the default one.
 retry uv pip install --python ../venv --torch-backend "$backend" -r torch.txt

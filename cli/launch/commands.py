@@ -17,6 +17,7 @@ class On(StrEnum):
     skypilot = "skypilot"
     slurm = "slurm"
     kubernetes = "kubernetes"
+    ssh = "ssh"
 
 
 def _text(meaning: str, metavar: str = "TEXT") -> object:
@@ -31,6 +32,12 @@ Gpus = Annotated[
 OnOption = Annotated[On, typer.Option(help="What schedules the machines.")]
 Image = Annotated[str | None, _text("The learners' container image, or their cloud image.")]
 Sbatch = Annotated[list[str] | None, _text("Slurm: added to every job.", "OPTION")]
+OnDemand = Annotated[bool, typer.Option("--on-demand", help="Rent machines that are not spot.")]
+SshConfig = Annotated[Path | None, _text("ssh: in place of ~/.ssh/config.", "FILE")]
+Python = Annotated[
+    str | None, _text("ssh: a Python on the hosts that has Skerry's dependencies.", "PATH")
+]
+Prices = Annotated[Path | None, _text("A CSV file, in place of SkyPilot's.", "FILE")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Spend without asking.")]
 
 _FIELDS = {
@@ -46,7 +53,8 @@ def launch(
     context: typer.Context,
     recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="The recipe.")] = None,
     output: Annotated[
-        str | None, _text("For the model: a bucket URL, hf://OWNER/NAME, or under Slurm a folder.")
+        str | None,
+        _text("For the model: a bucket URL, hf://OWNER/NAME, or for Slurm and ssh a folder."),
     ] = None,
     gpu: Gpus = None,
     on: OnOption = On.skypilot,
@@ -54,7 +62,13 @@ def launch(
     budget: Annotated[
         float | None, _text("In place of --gpu, rent the most compute.", "DOLLARS_PER_HOUR")
     ] = None,
-    prices: Annotated[Path | None, _text("A CSV file, in place of SkyPilot's.", "FILE")] = None,
+    prices: Prices = None,
+    on_demand: OnDemand = False,
+    host: Annotated[
+        list[str] | None, _text("ssh: one learner's machine. Repeat it for each.", "HOST")
+    ] = None,
+    ssh_config: SshConfig = None,
+    python: Python = None,
     max_learners: Annotated[
         int, typer.Option(min=1, max=64, help="The most learners that --budget rents.")
     ] = 8,
@@ -79,7 +93,10 @@ def launch(
     give_up_hours: Annotated[
         float, typer.Option(min=0.001, help="Export and stop after this long with no learner.")
     ] = 24.0,
-    head: Annotated[str | None, _text("Default: the first learner's.", "CLOUD[@REGION]")] = None,
+    head: Annotated[
+        str | None,
+        _text("Default: a learner's cloud; for ssh, this machine.", "CLOUD[@REGION] or HOST"),
+    ] = None,
     image: Image = None,
     head_image: Annotated[str | None, _text("Kubernetes. Default: --image.")] = None,
     namespace: Annotated[str | None, _text("Kubernetes. Default: the context's.")] = None,
@@ -92,8 +109,11 @@ def launch(
     ] = None,
     pull_secret: Annotated[list[str] | None, _text("Kubernetes: for the images.", "NAME")] = None,
     service_account: Annotated[str | None, _text("Kubernetes: the head's.", "NAME")] = None,
+    runtime_class: Annotated[
+        str | None, _text("Kubernetes: the learners', such as nvidia.", "NAME")
+    ] = None,
     run_dir: Annotated[
-        Path | None, _text("Slurm: a folder that all nodes see. Default: runs/NAME.", "DIR")
+        Path | None, _text("Slurm and ssh: the head's folder. Default: runs/NAME.", "DIR")
     ] = None,
     gpus_per_node: Annotated[
         int | None, typer.Option(min=1, help="Spread a learner that needs more over several nodes.")
@@ -108,7 +128,7 @@ def launch(
     overrides: Overrides = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Start a head and its learners in clouds or on a cluster. The run needs nothing from here."""
+    """Start a head and its learners in clouds, on a cluster, or on your own machines."""
     if dry_run != (out is not None):
         raise SkerryError("--dry-run and --out DIR go together. The model's place is --output.")
     if dry_run:  # The Hub's client reads this as it is imported.
@@ -149,6 +169,11 @@ def launch(
         toleration=toleration or (),
         pull_secret=pull_secret or (),
         service_account=service_account,
+        runtime_class=runtime_class,
+        on_demand=on_demand,
+        host=host or (),
+        ssh_config=ssh_config,
+        python=python,
     )
     if loaded:
         launcher = Launcher(loaded, flags, is_dry=dry_run)
@@ -168,6 +193,49 @@ def launch(
 
 
 @app.command()
+def add(
+    name: Name,
+    host: Annotated[str | None, _text("A machine that ssh reaches.", "HOST")] = None,
+    gpu: Annotated[
+        str | None,
+        _text("Machines to rent, or of the run's cluster.", "[CLOUD:][NODESx]COUNTxTYPE[@REGION]"),
+    ] = None,
+    on_demand: OnDemand = False,
+    prices: Prices = None,
+    advertise: Annotated[
+        str | None, _text("Where a rented learner finds a head that is not rented.", "HOST:PORT")
+    ] = None,
+    ssh_config: SshConfig = None,
+    python: Python = None,
+) -> None:
+    """Put one more learner in a launched run. Flags that are not given are those of its launch."""
+    from . import changes
+
+    if bool(host) == bool(gpu):
+        raise SkerryError("Give --host, or else --gpu.")
+    given: dict[str, object] = {
+        "host": host and [host],
+        "gpus": gpu and [gpu],
+        "on_demand": on_demand,
+    }
+    given |= {"prices": prices, "ssh_config": ssh_config, "python": python}
+    changes.add(name, advertise, **{key: value for key, value in given.items() if value})
+
+
+@app.command()
+def retire(
+    run: Annotated[str, typer.Argument(help="A launched run, a run directory or an admin.json.")],
+    learner: Annotated[
+        str, typer.Argument(metavar="NAME", help="The learner's name, or its host.")
+    ],
+) -> None:
+    """Have a learner hand in its work and leave. A machine that Skerry rented is ended."""
+    from . import changes
+
+    changes.retire(run, learner)
+
+
+@app.command()
 def logs(
     name: Name,
     learner: Annotated[str | None, _text("In place of the head: 0, or learner-0.")] = None,
@@ -182,23 +250,26 @@ def logs(
     job = HEAD if learner is None else "learner-" + learner.removeprefix("learner-")
     if job not in (HEAD, *run.learners):
         raise SkerryError(f"{run.name} has no {job}. It has: {', '.join(run.learners)}.")
-    SCHEDULERS[run.engine].logs(run, job, follow)
+    SCHEDULERS[run.engine_of(job)].logs(run, job, follow)
 
 
 @app.command()
 def down(
     name: Name,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if unexported work is lost.")
+        bool,
+        typer.Option("--force", help="Even if unexported work is lost, or a host is out of reach."),
     ] = False,
 ) -> None:
     """End a launched run's machines and jobs, and forget it."""
-    from skerry.deploy import registry
-    from skerry.deploy.schedulers import SCHEDULERS, interface
+    from skerry.deploy import launches, registry
 
     run = registry.require(name)
-    interface.down(SCHEDULERS[run.engine], run, force)
-    files = f" Its files stay in {run.run_dir}" if run.run_dir else ""
+    launches.down(run, force)
+    folder = (
+        f"{run.placements['head'].host}:{run.head_run_dir}" if run.head_run_dir else run.run_dir
+    )
+    files = f" Its files stay in {folder}" if folder else ""
     print(f"{run.name} is down.{files}")
     if run.mirror:
         print(f"Its mirror stays in {run.mirror}, until you delete it.")

@@ -7,20 +7,19 @@ from pathlib import Path
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
+from skerry.deploy.pricing.gpus import Machines, of_host, parse_machines
 from skerry.learner.device.sizing import ModelSize
 
 _ONLY_WITH = {
-    "skypilot": ("budget", "head"),
-    "slurm": ("run_dir", "sbatch", "head_sbatch"),
-    "kubernetes": (
-        "head_image",
-        "namespace",
-        "node_selector",
-        "toleration",
-        "pull_secret",
-        "service_account",
-    ),
+    **dict.fromkeys(["budget", "on_demand"], ("skypilot",)),
+    **dict.fromkeys(["sbatch", "head_sbatch"], ("slurm",)),
+    **dict.fromkeys(["head_image", "namespace", "node_selector", "toleration"], ("kubernetes",)),
+    **dict.fromkeys(["pull_secret", "service_account", "runtime_class"], ("kubernetes",)),
+    **dict.fromkeys(["host", "ssh_config", "python"], ("ssh",)),
+    "head": ("skypilot", "ssh"),
+    "run_dir": ("slurm", "ssh"),
 }
+"""For a flag, the schedulers that take it."""
 
 
 @dataclass(frozen=True)
@@ -55,22 +54,37 @@ class LaunchFlags:
     toleration: Sequence[str] = ()
     pull_secret: Sequence[str] = ()
     service_account: str | None = None
+    runtime_class: str | None = None
+    on_demand: bool = False
+    host: Sequence[str] = ()
+    ssh_config: Path | None = None
+    python: str | None = None
+
+    def machines(self) -> list[Machines]:
+        named = [parse_machines(text) for text in self.gpus]
+        named = [learner.spread(self.gpus_per_node or learner.count) for learner in named]
+        return [*named, *map(of_host, self.host)]
 
     def check(self) -> None:
         if not 0 < len(self.name) <= 200 or not self.name.isprintable():
             raise SkerryError("--name must be 1 to 200 printable characters.")
-        if bool(self.gpus) == (self.budget is not None):
+        for name, schedulers in _ONLY_WITH.items():
+            if getattr(self, name) and self.on not in schedulers:
+                raise SkerryError(
+                    f"--{name.replace('_', '-')} needs --on {' or '.join(schedulers)}."
+                )
+        if self.on == "ssh" and not self.host:
+            raise SkerryError("--on ssh needs --host for each learner.")
+        if self.on != "ssh" and bool(self.gpus) == (self.budget is not None):
             raise SkerryError("Give --gpu for each learner, or else --budget.")
+        if self.on == "ssh" and self.head:
+            of_host(self.head)
         if self.max_dollars is not None and not 0 < self.max_dollars < math.inf:
             raise SkerryError("--max-dollars must be a positive number of dollars.")
         if not 0 <= self.egress_price < math.inf:
             raise SkerryError("--egress-price must be a number of dollars.")
         if self.budget is not None and not 0 < self.budget < math.inf:
             raise SkerryError("--budget must be a positive number of dollars an hour.")
-        for scheduler, names in _ONLY_WITH.items():
-            for name in names:
-                if getattr(self, name) and scheduler != self.on:
-                    raise SkerryError(f"--{name.replace('_', '-')} needs --on {scheduler}.")
         if not all("=" in selector for selector in self.node_selector):
             raise SkerryError("--node-selector takes LABEL=VALUE.")
 

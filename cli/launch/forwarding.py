@@ -25,6 +25,7 @@ def secrets_for(recipe: Recipe, flags: LaunchFlags) -> Secrets:
     own = {name: _value(name, "--head-secret") for name in flags.head_secrets}
     token = huggingface_hub.get_token()
     head = {"HF_TOKEN": token, **(_of_wandb() if recipe.log.wandb_project else {})}
+    _warn_of_expiry({**head, **shared, **own}, flags)
     learners = {}
     if flags.learner_hf_token:
         learners["HF_TOKEN"] = _value(flags.learner_hf_token, "--learner-hf-token")
@@ -38,6 +39,19 @@ def secrets_for(recipe: Recipe, flags: LaunchFlags) -> Secrets:
     return Secrets(
         {name: value for name, value in head.items() if value} | shared | own, shared | learners
     )
+
+
+def _warn_of_expiry(secrets: dict[str, str | None], flags: LaunchFlags) -> None:
+    """The head gets a copy of a login, and cannot renew it as this machine does."""
+    if (secrets.get("HF_TOKEN") or "").startswith("hf_oauth_") and (flags.output or "").startswith(
+        "hf://"
+    ):
+        log.warning(
+            "WARNING: your Hub login came from a browser, and expires. If it does so before the "
+            "run ends, the export fails. Set HF_TOKEN to a token from your Hub settings."
+        )
+    if secrets.get("AWS_SESSION_TOKEN"):
+        log.warning("WARNING: AWS_SESSION_TOKEN expires within hours, and then uploads fail.")
 
 
 def _value(name: str, flag: str) -> str:

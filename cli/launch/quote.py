@@ -20,11 +20,11 @@ _USED_SHARE_OF_FLOPS = 0.3
 _SHORTEST_STEP_SECONDS = 0.2
 _CLOUD_LINK, _HEAD_CORES = 1e9 / 8, 4
 # Estimates, for the head and for SkyPilot's controller of managed jobs.
-_DOLLARS_PER_GB_HOUR, _CONTROLLER_DOLLARS = 0.012, 0.2
+_DOLLARS_PER_GB_HOUR, CONTROLLER_DOLLARS = 0.012, 0.2
 
 
 def overhead(head_memory_gb: int) -> float:
-    return _DOLLARS_PER_GB_HOUR * max(16, head_memory_gb) + _CONTROLLER_DOLLARS
+    return _DOLLARS_PER_GB_HOUR * max(16, head_memory_gb) + CONTROLLER_DOLLARS
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class MachineSizes:
     head_memory_gb: int = 16
     head_disk_gb: int = 100
     learner_disk_gb: int = 256
+    learner_cache_gb: int = 50
 
 
 @dataclass
@@ -87,7 +88,9 @@ class Quote:
         copies = 3 if merge or self.recipe.tuning.method == "full" else 1
         memory = math.ceil(1.2e-9 * found.head_memory_bytes + 6)
         disk = math.ceil(1.2e-9 * found.head_disk_bytes + copies * model + 50)
-        return MachineSizes(memory, disk, max(150, math.ceil(2 * model + 100)))
+        return MachineSizes(
+            memory, disk, max(150, math.ceil(2 * model + 100)), math.ceil(model + 10)
+        )
 
     def _overhead(self, learners: Sequence[Machines]) -> float:
         return overhead(self.sizes(learners, merge=False).head_memory_gb)
@@ -123,7 +126,11 @@ class Quote:
     def describe(self, learners: Sequence[Machines], rates: Rates | None) -> str:
         found, lines = self._forecast(learners), {}
         for index, machines in enumerate(learners):
-            rent = f", ${rates.learners[f'learner-{index}']:.2f} an hour" if rates else ""
+            rent = (
+                f", ${rates.learners[f'learner-{index}']:.2f} an hour"
+                if rates and not machines.host
+                else ""
+            )
             lines[f"learner-{index}"] = f"{machines}{rent}"
             if not self.fits(machines):
                 log.warning("The model may not fit %s. See `skerry plan`.", machines)
@@ -141,7 +148,7 @@ class Quote:
             lines["egress"] = f"about ${found.egress_dollars_per_hour:.2f} an hour"
             if found.total_egress_dollars is not None:
                 lines["egress"] += f", and ${found.total_egress_dollars:.2f} in all"
-        if rates:
+        if rates and (rates.head or any(rates.learners.values())):
             total = sum(rates.learners.values()) + found.egress_dollars_per_hour + rates.head
             lines["total"] = f"about ${total:.2f} an hour, ${rates.head:.2f} of it on demand"
         return "\n".join(f"{label:<11} {text}" for label, text in lines.items())

@@ -24,8 +24,9 @@ from skerry.common.process import hardware
 from skerry.common.process.arguments import as_flags
 from skerry.common.process.supervisor import complete
 from skerry.common.status import Status
+from skerry.deploy import launches
 from skerry.deploy.pricing.gpus import parse_machines
-from skerry.deploy.schedulers import SCHEDULERS, interface
+from skerry.deploy.schedulers import SCHEDULERS
 from .aliases import ALIASES, show_size
 from .flags import LaunchFlags
 from .launcher import Launcher, confirm
@@ -169,7 +170,7 @@ class Smoke:
                 raise SkerryError("The head ended without an export.")
             return status
         finally:
-            interface.down(scheduler, run, force=True)
+            launches.down(run, force=True)
 
 
 def _joint(output: str) -> str:

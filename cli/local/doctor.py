@@ -23,6 +23,7 @@ from . import samples
 # Together they stay under five minutes, whatever hangs.
 _ALONE_SECONDS, _FLEET_SECONDS, _RANKS_SECONDS = 80, 120, 70
 _ALONE, _RANKS = ("device", "codecs", "gradient", "memory"), ("all-reduce", "sharding")
+_QUICK = "device", "codecs"
 _PACKAGES = "skerry", "torch", "transformers", "peft", "grpcio", "numba"
 _REPORT = "Please report it, with the output of `skerry doctor --json`."
 _CURES = {
@@ -61,13 +62,16 @@ class Doctor:
         self._cards = {f"GPU {index}": gpu for index, gpu in enumerate(self._gpus)} or {"CPU": ""}
         self.rows: list[Row] = []
 
-    def run(self) -> None:
-        """Runs every check, on all cards side by side."""
+    def run(self, is_quick: bool = False) -> None:
+        """Runs the checks, on all cards side by side."""
+        first = _QUICK if is_quick else _ALONE
         module, recipe = "skerry.learner.checks", str(self._recipe)
         checks = "-m", module, recipe
-        alone = {name: [sys.executable, *checks, self._out(name), *_ALONE] for name in self._cards}
+        alone = {name: [sys.executable, *checks, self._out(name), *first] for name in self._cards}
         for name, child in self._children("checks", alone, _ALONE_SECONDS).items():
-            self._read(name, child, _ALONE)
+            self._read(name, child, first)
+        if is_quick:
+            return
         sound = [row.device for row in self.rows if (row.check, row.result) == ("device", "passed")]
         run = *hardware.SKERRY, "run", recipe, "--learners=2"
         fleets = {name: [*run, f"--run-dir={self._folder / name}"] for name in sound}
@@ -152,7 +156,7 @@ class Doctor:
         self._show(row)
 
 
-def doctor(as_json: bool) -> bool:
+def doctor(as_json: bool, is_quick: bool = False) -> bool:
     """Whether every check passed."""
     began = time.monotonic()
     versions = {name: metadata.version(name) for name in _PACKAGES} | {
@@ -164,7 +168,7 @@ def doctor(as_json: bool) -> bool:
         print(", ".join(f"{name} {version}" for name, version in versions.items()), flush=True)
     with tempfile.TemporaryDirectory(prefix="skerry-") as scratch:
         visit = Doctor(Path(scratch), lambda row: as_json or print(row, flush=True))
-        visit.run()
+        visit.run(is_quick)
     failures = sum(row.result == "failed" for row in visit.rows)
     seconds = round(time.monotonic() - began)
     if as_json:

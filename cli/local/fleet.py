@@ -110,13 +110,25 @@ class LocalFleet:
                             self._console.print(line)
                     self.learners = self.learners or self._start_learners(supervisor)
                     observe(status)
+                    if (
+                        all(learner.poll() == 0 for learner in self.learners)
+                        and self._is_unfinished()
+                    ):
+                        raise SkerryError(
+                            "Every learner is retired. The same command resumes the run."
+                        )
                 for child in (syncer, *(self.learners if status else ())):
-                    if (code := child.poll()) is not None and not self._is_evicted(child):
+                    code = child.poll()
+                    has_retired = code == 0 and child is not syncer
+                    if code is not None and not has_retired and not self._is_evicted(child):
                         supervisor.count_failure(child, global_step)
                         self._console.print(f"{child.name} ended with code {code}. Restarting it.")
                         child.start()
                 time.sleep(_POLL_SECONDS)
             self._console.print("Stopping: the learners push their work. Ctrl-C again kills them.")
+
+    def _is_unfinished(self) -> bool:
+        return not admin.status_of(self._directory).is_finished
 
     def _is_evicted(self, child: Child) -> bool:
         """An evicted learner is started again only once it is admitted."""

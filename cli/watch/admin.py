@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ from skerry.common.protocol.messages import Action, Order
 from skerry.common.status import Status
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
+
+_STATES_SECONDS = 30
+"""How often a watch asks the schedulers, which may take seconds to answer."""
 
 
 def _live(directory: RunDir) -> tuple[Join, Status] | None:
@@ -65,8 +70,9 @@ def find(target: str) -> RunDir | Join | Launched:
 @contextlib.contextmanager
 def reach(found: RunDir | Join | Launched) -> Iterator[Join]:
     if isinstance(found, Launched):
-        from skerry.deploy.schedulers import SCHEDULERS
+        from skerry.deploy.schedulers import SCHEDULERS, ssh
 
+        ssh.revive_courier(found)
         with SCHEDULERS[found.engine].reach(found) as join:
             yield join
     elif isinstance(found, Join):
@@ -93,6 +99,16 @@ def status_of_launched(run: Launched) -> Status:
         raise
 
 
+def live_source(target: str) -> Callable[[], Status]:
+    """As `status_source`, but it asks no scheduler."""
+    found = find(target)
+    return (
+        (lambda: status_of_launched(found))
+        if isinstance(found, Launched)
+        else status_source(target)
+    )
+
+
 def status_source(target: str) -> Callable[[], Status]:
     if "://" in target:
         from skerry.syncer.mirror import restore
@@ -104,15 +120,27 @@ def status_source(target: str) -> Callable[[], Status]:
     if isinstance(found, Join):
         return lambda: status_at(found)
 
-    def of_launched() -> Status:
-        from skerry.deploy.schedulers import SCHEDULERS, interface
+    from skerry.deploy import launches
+    from skerry.deploy.schedulers import SCHEDULERS
 
+    @functools.lru_cache(1)
+    def states(absent: tuple[str, ...], _period: float) -> dict[str, str]:
+        return launches.states(found, list(absent))
+
+    def of_launched() -> Status:
         try:
-            return status_of_launched(found)
+            status = status_of_launched(found)
         except RetryableError:
             if (is_exported := SCHEDULERS[found.engine].outcome(found)) is None:
                 raise
-        raise SkerryError(interface.ending_of(found, is_exported))
+            raise SkerryError(launches.ending_of(found, is_exported)) from None
+        if status.is_finished or not status.live:
+            return status
+        present = {learner.name for learner in status.learners if learner.is_present}
+        absent = tuple(name for name in found.learners if name not in {*present, *found.retired})
+        return dataclasses.replace(
+            status, absent=states(absent, time.monotonic() // _STATES_SECONDS)
+        )
 
     return of_launched
 

@@ -53,8 +53,9 @@ def show(target: str, as_json: bool, watch: bool) -> None:
 def render(status: Status, console: Console) -> Group:
     """Users' text is wrapped in Text, so that rich reads no markup in it."""
     summary = Table.grid(padding=(0, 2))
-    waiting = f", waiting for {status.waiting_for}" if status.waiting_for else ""
-    summary.add_row(Text("state", style="bold"), Text(display.state(status) + waiting))
+    state, waiting = display.state(status), display.waiting(status)
+    joiner = " " if state == "waiting" else ", "
+    summary.add_row(Text("state", style="bold"), Text(joiner.join(filter(None, [state, waiting]))))
     for label, figure, remark in display.facts(status):
         summary.add_row(Text(label, style="bold"), Text.assemble(figure, (f" ({remark})", "dim")))
     parts: list[Table | Text] = [summary]
@@ -66,6 +67,9 @@ def render(status: Status, console: Console) -> Group:
         parts += [Text(), table]
     if hidden := len(status.learners) - len(learners):
         parts.append(Text(f"and {hidden} more that have left, which --json lists", style="dim"))
+    parts += (
+        Text(printable(f"{name} is not in the run: {why}")) for name, why in status.absent.items()
+    )
     for sample in status.held_out.samples if status.held_out else ():
         parts.append(Text(printable(f"> {sample.prompt}"), style="bold"))
         parts.append(Text(printable(sample.answer)))

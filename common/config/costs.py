@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError
@@ -24,6 +25,27 @@ class Costs:
     @property
     def spent(self) -> float:
         return self.machines + self.egress
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Dollars an hour for the machines that were added or retired after the launch, by name."""
+
+    machines: dict[str, float] = field(default_factory=dict)
+    format: int = 1
+
+
+def changed_prices(directory: RunDir) -> dict[str, float]:
+    if not (path := directory.prices_file).exists():
+        return {}
+    return documents.parse(Prices, path.read_bytes(), path).machines
+
+
+def set_price(directory: RunDir, name: str, dollars_per_hour: float) -> None:
+    if not 0 <= dollars_per_hour < math.inf:
+        raise SkerryError("a price must be a number of dollars an hour.")
+    prices = Prices(changed_prices(directory) | {name: dollars_per_hour})
+    documents.replace_file(directory.prices_file, documents.dump(prices))
 
 
 def read(directory: RunDir) -> Costs | None:

@@ -90,10 +90,10 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
         elif role == "code":
             document["task_class"] = f"{first}:{document['task_class'].rpartition(':')[2]}"
         elif role == "script":
-            document |= {
-                "script": first,
-                "script_files": [f"{folder}/script/{name}" for name in own[1:]],
-            }
+            # The folder stands for most files, since thousands of names would not fit a recipe.
+            skipped = [f"{folder}/script/{name}" for name in own[1:] if _is_skipped(name)]
+            whole = [f"{folder}/script"] if len(own) > 1 else []
+            document |= {"script": first, "script_files": [*whole, *skipped]}
         elif role == "template":
             document["data"]["chat_template"] = first
         else:
@@ -222,12 +222,15 @@ def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
             raise SkerryError(f"script_files: no file matches {pattern}.")
         for match in map(Path, sorted(matches)):
             names = sorted(folders.names_in(match)) if match.is_dir() else [""]
-            paths += (
-                match / name for name in names if not re.search(r"(^|/)(\.|__pycache__)", name)
-            )
+            paths += (match / name for name in names if not _is_skipped(name))
     if len(paths) > _MOST_SCRIPT_FILES:
         raise SkerryError(f"script_files names over {_MOST_SCRIPT_FILES:,} files. Name fewer.")
     return list(dict.fromkeys(paths))
+
+
+def _is_skipped(name: str) -> bool:
+    """Whether a folder in `script_files` leaves this file out."""
+    return bool(re.search(r"(^|/)(\.|__pycache__)", name))
 
 
 def require_model_folder(folder: Path, marker: str | None) -> None:

@@ -123,7 +123,9 @@ class Run:
             for key, _ in keys()
             if key not in places and not key.startswith(_HARMLESS)
         }
-        code = [(file.name, file.sha256) for file in self.files if file.role in ("script", "code")]
+        code = sorted(
+            (file.name, file.sha256) for file in self.files if file.role in ("script", "code")
+        )
         entry = (self.recipe.script or self.recipe.task_class or "").rpartition("/")[2]
         return _digest(json.dumps([values, code, entry], sort_keys=True))
 

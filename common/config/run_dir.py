@@ -35,6 +35,7 @@ class RunDir:
         self.export_problem = path / "export-problem.txt"
         """Holds the cause while a launched head's export keeps failing."""
         self.costs_file = path / "costs.json"
+        self.prices_file = path / "prices.json"
         self.companion_file = path / "companion.zip"
         """The config and tokenizer of a user's own transformers or peft model."""
         self.logs = path / "logs"

@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import hashlib
+import hmac
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,13 +38,29 @@ class Credentials:
     server_name: str
     token: str = field(default_factory=secrets.token_urlsafe)
     admin_token: str = field(default_factory=secrets.token_urlsafe)
+    earlier_admin_digests: tuple[str, ...] = ()
+    """Of the admin tokens that the run had before it was restored. They stay valid."""
     format: int = 1
+
+    def is_admin(self, token: str) -> bool:
+        known = _digest(self.admin_token), *self.earlier_admin_digests
+        return any(hmac.compare_digest(_digest(token), digest) for digest in known)
+
+    def for_mirror(self) -> bytes:
+        """A cloud may let its learners read every bucket, so the admin token is not in this."""
+        digests = *self.earlier_admin_digests, _digest(self.admin_token)
+        kept = dataclasses.replace(self, earlier_admin_digests=digests)
+        return documents.dump(kept, without={"admin_token"})
 
     def join(self, address: str, admin: bool = False) -> Join:
         return Join(address, self.root, self.server_name, self.admin_token if admin else self.token)
 
     def write(self, path: Path) -> None:
         documents.replace_file(path, documents.dump(self, indent=2), mode=0o600)
+
+
+def _digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 def obtain(path: Path, own: OwnCertificate | None) -> Credentials:
@@ -53,7 +71,12 @@ def obtain(path: Path, own: OwnCertificate | None) -> Credentials:
     given = _from_files(own)
     if stored is None:
         return given
-    return dataclasses.replace(given, token=stored.token, admin_token=stored.admin_token)
+    return dataclasses.replace(
+        given,
+        token=stored.token,
+        admin_token=stored.admin_token,
+        earlier_admin_digests=stored.earlier_admin_digests,
+    )
 
 
 def _self_signed() -> Credentials:

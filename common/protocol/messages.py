@@ -113,6 +113,7 @@ class Directive:
     evaluate: tuple[int, ...] = ()
     rows_per_step: int = 0
     sent_at: float | None = field(default=None, compare=False)
+    retire: bool = False
 
 
 class Next(IntEnum):
@@ -169,6 +170,8 @@ class Action(IntEnum):
     EXTEND = 5
     FINISH = 6
     ADMIT = 7
+    RETIRE = 8
+    PRICE = 9
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,7 @@ class Order:
     max_tokens: int | None = None
     max_rounds: int | None = None
     max_steps: int | None = None
+    dollars_per_hour: float | None = None
 
 
 SyncerMessage = Welcome | Directive | Dismissal

@@ -51,7 +51,7 @@ class RollbackRequest(_message.Message):
     def __init__(self, global_step: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("action", "learner", "epochs", "max_tokens", "max_rounds", "max_steps")
+    __slots__ = ("action", "learner", "epochs", "max_tokens", "max_rounds", "max_steps", "dollars_per_hour")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNKNOWN: _ClassVar[Order.Action]
@@ -62,6 +62,8 @@ class Order(_message.Message):
         EXTEND: _ClassVar[Order.Action]
         FINISH: _ClassVar[Order.Action]
         ADMIT: _ClassVar[Order.Action]
+        RETIRE: _ClassVar[Order.Action]
+        PRICE: _ClassVar[Order.Action]
     UNKNOWN: Order.Action
     PAUSE: Order.Action
     RESUME: Order.Action
@@ -70,19 +72,23 @@ class Order(_message.Message):
     EXTEND: Order.Action
     FINISH: Order.Action
     ADMIT: Order.Action
+    RETIRE: Order.Action
+    PRICE: Order.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     LEARNER_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DOLLARS_PER_HOUR_FIELD_NUMBER: _ClassVar[int]
     action: Order.Action
     learner: str
     epochs: float
     max_tokens: int
     max_rounds: int
     max_steps: int
-    def __init__(self, action: _Optional[_Union[Order.Action, str]] = ..., learner: _Optional[str] = ..., epochs: _Optional[float] = ..., max_tokens: _Optional[int] = ..., max_rounds: _Optional[int] = ..., max_steps: _Optional[int] = ...) -> None: ...
+    dollars_per_hour: float
+    def __init__(self, action: _Optional[_Union[Order.Action, str]] = ..., learner: _Optional[str] = ..., epochs: _Optional[float] = ..., max_tokens: _Optional[int] = ..., max_rounds: _Optional[int] = ..., max_steps: _Optional[int] = ..., dollars_per_hour: _Optional[float] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("global_step",)
@@ -199,7 +205,7 @@ class Figure(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate", "rows_per_step", "sent_at")
+    __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate", "rows_per_step", "sent_at", "retire")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +220,7 @@ class Directive(_message.Message):
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     ROWS_PER_STEP_FIELD_NUMBER: _ClassVar[int]
     SENT_AT_FIELD_NUMBER: _ClassVar[int]
+    RETIRE_FIELD_NUMBER: _ClassVar[int]
     revision: int
     train: bool
     draining: bool
@@ -228,7 +235,8 @@ class Directive(_message.Message):
     evaluate: _containers.RepeatedScalarFieldContainer[int]
     rows_per_step: int
     sent_at: float
-    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ..., evaluate: _Optional[_Iterable[int]] = ..., rows_per_step: _Optional[int] = ..., sent_at: _Optional[float] = ...) -> None: ...
+    retire: bool
+    def __init__(self, revision: _Optional[int] = ..., train: bool = ..., draining: bool = ..., finished: bool = ..., codec: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., wanted: _Optional[_Iterable[int]] = ..., received: _Optional[_Iterable[int]] = ..., leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., keep_rows: _Optional[int] = ..., clock: _Optional[_Union[Clock, _Mapping]] = ..., evaluate: _Optional[_Iterable[int]] = ..., rows_per_step: _Optional[int] = ..., sent_at: _Optional[float] = ..., retire: bool = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("position", "start", "count")

@@ -15,7 +15,6 @@ class Gpu:
     gigabytes: float
     teraflops: float
     """The maker's figure for dense bfloat16, or for float16 on a card that lacks that."""
-    may_have_nvswitch: bool = False
 
 
 GPUS = {
@@ -29,12 +28,17 @@ GPUS = {
         Gpu("L4", 24, 121),
         Gpu("L40", 48, 181),
         Gpu("L40S", 48, 362),
+        Gpu("RTX3090", 24, 71),
         Gpu("RTX4090", 24, 165),
-        Gpu("A100", 40, 312, True),
-        Gpu("A100-80GB", 80, 312, True),
-        Gpu("H100", 80, 989, True),
-        Gpu("H200", 141, 989, True),
-        Gpu("B200", 180, 2250, True),
+        Gpu("RTX5090", 32, 209),
+        Gpu("A40", 48, 150),
+        Gpu("A6000", 48, 155),  # Lambda's name for it.
+        Gpu("RTXA6000", 48, 155),
+        Gpu("A100", 40, 312),
+        Gpu("A100-80GB", 80, 312),
+        Gpu("H100", 80, 989),
+        Gpu("H200", 141, 989),
+        Gpu("B200", 180, 2250),
     )
 }
 
@@ -49,6 +53,8 @@ class Machines:
     """GPUs on each node; or ranks, where `gpu` is `cpu`."""
     gpu: str
     region: str | None = None
+    host: str | None = None
+    """The name that ssh knows a machine of the user's by. Its GPUs are found there."""
 
     @property
     def gpus(self) -> int:
@@ -60,6 +66,8 @@ class Machines:
         return GPUS.get(self.gpu.lower())
 
     def __str__(self) -> str:
+        if self.host:
+            return self.host
         cloud = f"{self.cloud}:" if self.cloud else ""
         nodes = f"{self.nodes}x" if self.nodes > 1 else ""
         region = f"@{self.region}" if self.region else ""
@@ -75,6 +83,15 @@ class Machines:
             )
         count = max(divisor for divisor in range(1, per_node + 1) if self.count % divisor == 0)
         return Machines(self.cloud, self.count // count, count, self.gpu, self.region)
+
+
+def of_host(host: str) -> Machines:
+    if not re.fullmatch(r"[\w\[][\w.@:/%\[\]+-]{0,250}", host, re.ASCII):
+        raise SkerryError(
+            f"A host must be named as for ssh, such as lab or me@10.0.0.5, not {host[:80]!r}. "
+            "Options belong in your ssh config."
+        )
+    return Machines(None, 1, 1, "gpu", host=host)
 
 
 def parse_machines(text: str) -> Machines:

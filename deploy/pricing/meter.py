@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from skerry.common.config.costs import Costs
 from skerry.common.status import Status
 
-_STARTING_SECONDS = 900.0
-"""A machine is paid for while it installs and downloads, which the head does not see."""
+PATIENCE_SECONDS = 1800.0
+"""How long a learner's machine waits for the syncer or the Hub. The head does not see it then,
+nor while it installs, so it counts that much of each absence."""
+CONTROLLER = "SkyPilot's controller"
+"""The name of its price, where a run that SkyPilot did not launch has rented a learner."""
 _LEARNERS_ENDING_SECONDS, _HEAD_ENDING_SECONDS = 120.0, 1800.0
 
 
@@ -29,7 +32,18 @@ class Rates:
 class Meter:
     def __init__(self, rates: Rates, costs: Costs, now: float) -> None:
         self.costs, self._rates, self._read_at = costs, rates, now
-        self._seen_at = dict.fromkeys(rates.learners, now)
+        self._launched, self._seen_at = rates, dict.fromkeys(rates.learners, now)
+
+    def follow(self, prices: dict[str, float], now: float) -> None:
+        """Takes in the prices that have changed since the launch. A retired machine's is 0."""
+        learners = self._launched.learners | prices
+        head = self._launched.head + learners.pop(CONTROLLER, 0.0)
+        self._rates = Rates(learners, head, self._launched.egress)
+        self._seen_at = dict.fromkeys(learners, now) | self._seen_at
+
+    @property
+    def is_spent(self) -> bool:
+        return self.costs.limit is not None and self.costs.spent >= self.costs.limit
 
     @property
     def must_finish(self) -> bool:
@@ -50,6 +64,6 @@ class Meter:
                 if learner.name in seen_at and not learner.has_left:
                     seen_at[learner.name] = now
         is_over = status and status.is_finished
-        paid = (name for name, at in seen_at.items() if now - at < _STARTING_SECONDS)
+        paid = (name for name, at in seen_at.items() if now - at < PATIENCE_SECONDS)
         learners = 0 if is_over else sum(self._rates.learners[name] for name in paid)
         costs.machines_per_hour = self._rates.head + learners

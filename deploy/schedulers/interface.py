@@ -1,18 +1,15 @@
-"""The interface that every scheduler implements, and launch and teardown on top of it."""
+"""The interface that every scheduler implements, and what all of them use."""
 
 import abc
 import contextlib
-import shlex
 import shutil
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from skerry.common import documents
-from skerry.common.errors import RetryableError, SkerryError, first_line
+from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import channel
-from skerry.common.protocol.join import Join
+from skerry.common.protocol.join import Join, load_join
 from skerry.common.status import Status
 from skerry.deploy import registry
 from skerry.deploy.registry import Launched
@@ -20,6 +17,10 @@ from skerry.deploy.request import Request
 
 HEAD = "head"
 HEAD_START_SECONDS = 1800.0
+
+
+class UnreachableError(RetryableError):
+    """ssh cannot reach a host."""
 
 
 class Scheduler(abc.ABC):
@@ -36,8 +37,12 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def require_tools(self) -> None: ...
 
-    def require_features(self, request: Request) -> None:  # noqa: B027
-        """Asks the scheduler, and refuses what it would fail at after money is spent."""
+    def prepared(self, request: Request) -> Request:
+        """Asks the scheduler, and refuses what it would fail at after money is spent.
+
+        It may fill in what the user left open.
+        """
+        return request
 
     @abc.abstractmethod
     def write(self, request: Request, folder: Path) -> None:
@@ -47,8 +52,24 @@ class Scheduler(abc.ABC):
     def submit(self, request: Request, run: Launched) -> None: ...
 
     @abc.abstractmethod
+    def add(self, request: Request, run: Launched, head: Join) -> None:
+        """Starts the request's learners in a live run, whose head this machine reaches there."""
+
+    @abc.abstractmethod
+    def end(self, run: Launched, learner: str) -> None:
+        """Ends one learner's job. One that is gone, or never began, is no error."""
+
+    def states(self, run: Launched, learners: Sequence[str]) -> dict[str, str]:
+        """What the scheduler says of these learners' jobs, in words."""
+        return {}
+
+    @abc.abstractmethod
     def reach(self, run: Launched) -> contextlib.AbstractContextManager[Join]:
         """Yields the syncer's address, with the admin token."""
+
+    def join_of(self, run: Launched) -> Join:
+        """The learners' join file, with the address at which this machine finds the head."""
+        return load_join(run.folder / "join.json")
 
     def status(self, run: Launched) -> Status | None:
         with contextlib.suppress(RetryableError), self.reach(run) as join:
@@ -69,69 +90,6 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def tear_down(self, run: Launched) -> None:
         """Ends the run's machines and jobs. One that is gone, or never began, is no error."""
-
-
-def require_new(name: str) -> None:
-    if registry.find(name):
-        raise SkerryError(f"{name} exists. Choose a --name, or end it with `skerry down`.")
-
-
-def launch(scheduler: Scheduler, request: Request, notes: bytes) -> Launched:
-    """Submits the run. If that fails or is interrupted, it ends what it had started.
-
-    `notes` are kept with its record, for `--resume`.
-    """
-    names = tuple(request.named_learners)
-    run = Launched(request.name, request.id, scheduler.name, request.output, time.time(), names)
-    run.mirror = request.recipe.mirror.url
-    run.save()
-    documents.replace_file(run.notes_file, notes, mode=0o600)
-    try:
-        scheduler.write(request, run.folder)
-    except BaseException:
-        run.forget()
-        raise
-    try:
-        scheduler.submit(request, run)
-    except (Exception, KeyboardInterrupt) as error:
-        cause = (str(error) if isinstance(error, SkerryError) else first_line(error)).rstrip(". ")
-        try:
-            down(scheduler, run, force=not run.jobs.keys() - {HEAD})
-        except (Exception, KeyboardInterrupt) as second:
-            raise SkerryError(
-                f"The launch failed: {cause}. MACHINES MAY STILL BE RUNNING under the name "
-                f"{run.id}. See `skerry status` and `skerry down`. {first_line(second)}"
-            ) from None
-        raise SkerryError(f"The launch failed: {cause}. Nothing is left running.") from None
-    return run
-
-
-def ending_of(run: Launched, is_exported: bool) -> str:
-    """What to say of a run whose head is no longer up."""
-    name = shlex.quote(run.name)
-    if is_exported:
-        found = f"The head of {run.name} has ended, and the model is in {run.output}."
-    else:
-        found = (
-            f"The head of {run.name} has ended or vanished, and NO EXPORT is seen in {run.output}."
-        )
-    if not is_exported and (run.mirror or run.run_dir):
-        found += (
-            f" `skerry launch --resume {name}` goes on, and `skerry export {name} --out DIR` "
-            "fetches what there is."
-        )
-    return f"{found} `skerry down {name}` clears away what is left."
-
-
-def down(scheduler: Scheduler, run: Launched, force: bool) -> None:
-    if not force and scheduler.holds_the_only_copy(run):
-        raise SkerryError(
-            f"{run.name} may hold work that is not exported. `skerry finish` exports it and then "
-            "ends the machines, `skerry export NAME --out DIR` fetches it, and `skerry down "
-            "--force` discards it."
-        )
-    scheduler.tear_down(run)
-    run.forget()
 
 
 @contextlib.contextmanager

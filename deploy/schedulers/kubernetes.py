@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,11 +128,29 @@ class Kubernetes(Scheduler):
         head = self._await(run, HEAD, HEAD_START_SECONDS, "ready", 1)
         if head is None:
             raise SkerryError(f"The head is not ready in time. {_trouble(run, HEAD)}")
+        self._start_learners(request, run, head, jobs[1:])
+
+    def add(self, request: Request, run: Launched, head: Join) -> None:
+        objects = [
+            entry for name in request.named_learners for entry in manifests.learner(request, name)
+        ]
+        self._start_learners(request, run, _job(run, HEAD), objects)
+
+    def end(self, run: Launched, learner: str) -> None:
+        objects = (f"{kind}/{run.id}-{learner}" for kind in ("job", "service"))
+        output_of(["kubectl", *run.kubectl, "delete", "--ignore-not-found", *objects])
+
+    def states(self, run: Launched, learners: Sequence[str]) -> dict[str, str]:
+        return {name: trouble for name in learners if (trouble := _trouble(run, name))}
+
+    def _start_learners(
+        self, request: Request, run: Launched, head: Object, objects: list[Object]
+    ) -> None:
         owner = {"apiVersion": "batch/v1", "kind": "Job"}
         owner |= {key: head["metadata"][key] for key in ("name", "uid")}
-        for entry in jobs[1:]:
+        for entry in objects:
             entry["metadata"]["ownerReferences"] = [owner]
-        _create(run, jobs[1:])
+        _create(run, objects)
         # A quota may allow each pod, and not all. A queue such as Kueue makes none for now.
         for name, machines in request.named_learners.items():
             self._await(run, name, _PODS_SECONDS, "active", machines.nodes)
@@ -169,6 +187,11 @@ class Kubernetes(Scheduler):
                 yield dataclasses.replace(load_join(run.folder / "admin.json"), address=match[1])
             finally:
                 tunnel.terminate()
+
+    def join_of(self, run: Launched) -> Join:
+        """Its address is known only inside the cluster."""
+        secret = credentials.obtain(run.folder / "credentials.json", None)
+        return secret.join(f"{run.id}-{HEAD}:{PORT}")
 
     def logs(self, run: Launched, job: str, follow: bool) -> None:
         command = ["kubectl", *run.kubectl, "logs", f"job/{run.id}-{job}", *as_flags(follow=follow)]

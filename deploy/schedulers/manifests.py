@@ -118,7 +118,7 @@ def toleration(text: str) -> Object:
     return {name: part for name, part in (found | {"effect": effect}).items() if part}
 
 
-def _learner(request: Request, name: str) -> list[Object]:
+def learner(request: Request, name: str) -> list[Object]:
     machines, job = request.named_learners[name], f"{request.id}-{name}"
     # It outwaits a head that is pending, since the end of the head's Job ends it.
     arguments = request.node_arguments(name, "JOB_COMPLETION_INDEX", EXIT_RETRYABLE)
@@ -128,13 +128,14 @@ def _learner(request: Request, name: str) -> list[Object]:
     needs = {
         "cpu": str(_CORES_PER_GPU * machines.count),
         "memory": f"{_GB_PER_GPU * machines.count}Gi",
+        "ephemeral-storage": f"{request.learner_cache_gb}Gi",
     }
     mounts = {"shm": "/dev/shm", "scratch": "/scratch"}
     container = _container(request, "learner", arguments, "/scratch") | {
         "resources": {"requests": needs | gpus, "limits": gpus},
         "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
     }
-    pod = {
+    pod: Object = {
         "subdomain": job,
         "containers": [container],
         "nodeSelector": dict(request.node_selector),
@@ -144,6 +145,8 @@ def _learner(request: Request, name: str) -> list[Object]:
             {"name": "scratch", "emptyDir": {}},
         ],
     }
+    if request.runtime_class:
+        pod["runtimeClassName"] = request.runtime_class
     counts = {
         "completionMode": "Indexed",
         "completions": machines.nodes,
@@ -186,5 +189,5 @@ def objects(request: Request, inputs: Path, secret: Credentials) -> list[Object]
         _object(request, "Secret", "learner-environment", stringData=shared),
         _object(request, "ConfigMap", "inputs", binaryData=data),
         *_head(request, items),
-        *(manifest for name in request.named_learners for manifest in _learner(request, name)),
+        *(manifest for name in request.named_learners for manifest in learner(request, name)),
     ]

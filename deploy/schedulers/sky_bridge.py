@@ -4,7 +4,9 @@ SkyPilot and transformers need versions of click that exclude each other, so the
 environment. One call comes as JSON on standard input, and its answer goes to the named file.
 """
 
+import itertools
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -41,31 +43,36 @@ def _controller() -> Any:
     return _record(controller_utils.Controllers.JOBS_CONTROLLER.value.cluster_name)
 
 
-def catalog() -> list[tuple[str, int, str, str, float]]:
-    if not (clouds := sky.get(sky.client.sdk.enabled_clouds())):
+def catalog(is_spot: bool) -> list[tuple[str, int, str, str, float]]:
+    """Of the machines with the same GPUs in one region, SkyPilot rents the cheapest."""
+    if not (clouds := enabled()):
         raise RuntimeError("it has no cloud to use. Run `sky check`.")
-    found = sky.get(sky.client.sdk.list_accelerators(clouds=list(clouds), all_regions=True))
-    return [
-        (
-            offer.cloud.lower(),
-            int(offer.accelerator_count),
-            offer.accelerator_name,
-            offer.region,
-            offer.spot_price,
-        )
-        for listed in found.values()
-        for offer in listed
-        if offer.accelerator_count >= 1 and (offer.spot_price or 0) > 0
-    ]
+    found = sky.get(sky.client.sdk.list_accelerators(clouds=clouds, all_regions=True))
+    cheapest: dict[tuple[str, int, str, str], float] = {}
+    for offer in itertools.chain(*found.values()):
+        price = (offer.spot_price if is_spot else offer.price) or 0
+        if offer.accelerator_count >= 1 and price > 0:
+            shape = (
+                offer.cloud.lower(),
+                int(offer.accelerator_count),
+                offer.accelerator_name,
+                offer.region,
+            )
+            cheapest[shape] = min(price, cheapest.get(shape, price))
+    return [(*shape, price) for shape, price in cheapest.items()]
+
+
+def enabled() -> list[str]:
+    return [cloud.lower() for cloud in sky.get(sky.client.sdk.enabled_clouds())]
 
 
 def lacking(wanted: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """Returns the pairs of a cloud and a feature that it lacks. `enabled` counts as a feature."""
-    enabled = [cloud.lower() for cloud in sky.get(sky.client.sdk.enabled_clouds())]
+    usable = enabled()
 
     def has(cloud: str, feature: str) -> bool:
-        if feature == "enabled" or cloud not in enabled:
-            return cloud in enabled
+        if feature == "enabled" or cloud not in usable:
+            return cloud in usable
         features = {sky.clouds.CloudImplementationFeatures(feature)}
         try:
             sky.CLOUD_REGISTRY[cloud].check_features_are_supported(sky.Resources(), features)
@@ -76,6 +83,46 @@ def lacking(wanted: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [pair for pair in wanted if not has(*pair)]
 
 
+def obstacles(needs: list[dict[str, Any]]) -> list[str | None]:
+    """For each task's resources, why SkyPilot could never rent them, if that is known."""
+
+    def obstacle(resources: dict[str, Any]) -> str | None:
+        task = sky.Task.from_yaml_config({"resources": resources})
+        (dag := sky.Dag()).add(task)
+        try:
+            sky.get(sky.optimize(dag))
+        except sky.exceptions.ResourcesUnavailableError as error:
+            return " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())[:400]
+        (wanted,) = task.resources
+        return None if _has_quota(wanted) else "your quota for it is 0 in every region."
+
+    return [obstacle(resources) for resources in needs]
+
+
+def _has_quota(wanted: Any) -> bool:
+    """A job without quota would wait for ever. Like SkyPilot, this trusts a check that fails."""
+    try:
+        feasible = wanted.cloud.get_feasible_launchable_resources(wanted).resources_list
+        return not feasible or any(
+            wanted.cloud.check_quota_available(machine.copy(region=region.name))
+            for machine in feasible
+            for region in machine.get_valid_regions_for_launchable()
+        )
+    except Exception:  # Each cloud's SDK has failures of its own.
+        return True
+
+
+def logins(clouds: list[str]) -> dict[str, dict[str, bool]]:
+    """For each cloud, whether its login is in files that can be sent, and whether it can expire."""
+    found = {}
+    for name in clouds:
+        cloud = sky.CLOUD_REGISTRY[name]
+        files = cloud.get_credential_file_mounts().values()
+        has_files = any(Path(file).expanduser().exists() for file in files)
+        found[name] = {"has_files": has_files, "can_expire": cloud.can_credential_expire()}
+    return found
+
+
 def launch_cluster(path: str, secrets: dict[str, str], cluster: str, idle_minutes: int) -> int:
     task = _task(path, secrets)
     return int(
@@ -83,17 +130,19 @@ def launch_cluster(path: str, secrets: dict[str, str], cluster: str, idle_minute
     )
 
 
-def start_controller(infra: str, name: str, idle_minutes: int) -> dict[str, Any]:
+def start_controller(infra: str, cpus: str, name: str, idle_minutes: int) -> dict[str, Any]:
     """Returns SkyPilot's settings for the learners' jobs.
 
     The controller gets the clouds' credentials only with a job that gets them too. So an empty job
     goes first, beside the head. A controller that the user keeps, or has set up, is left as it is.
     """
-    found, config = _controller(), {}
+    found = _controller()
+    # Files would go through a bucket, for which a learner in another cloud has no key.
+    config: dict[str, Any] = {"jobs": {"force_disable_cloud_bucket": True}}
     is_set = sky.skypilot_config.get_nested(("jobs", "controller"), None)
     if not is_set and (found is None or found["to_down"]):
         autostop = {"idle_minutes": idle_minutes, "down": True}
-        config = {"jobs": {"controller": {"resources": {"autostop": autostop}}}}
+        config["jobs"]["controller"] = {"resources": {"autostop": autostop, "cpus": cpus}}
     task = sky.Task.from_yaml_config({"resources": {"infra": infra, "cpus": "1+"}, "run": "true"})
     with sky.skypilot_config.override_skypilot_config(config):
         _await(sky.jobs.launch(task, name=name))
@@ -106,12 +155,15 @@ def withheld(cloud: str) -> tuple[dict[str, Any], list[str]]:
     schema, clouds = schemas.get_config_schema()["properties"], dict(sky.CLOUD_REGISTRY)
     chosen = sky.skypilot_config.get_nested((cloud, "remote_identity"), "LOCAL_CREDENTIALS")
     kept = [] if cloud in _WITH_ROLES and chosen == "LOCAL_CREDENTIALS" else [cloud]
+    # Nebius counts all of AWS's keys among its own. Without them, only the controller ends it.
+    if any(file.startswith("~/.aws/") for file in clouds[cloud].get_credential_file_mounts()):
+        kept = kept if cloud == "aws" else []
     config = {
         name: {"remote_identity": "NO_UPLOAD"}
         for name in clouds
         if "remote_identity" in schema.get(name, {}).get("properties", {}) and name not in kept
     }
-    others = sky.check.get_cloud_credential_file_mounts([clouds[name] for name in (*config, cloud)])
+    others = sky.check.get_cloud_credential_file_mounts([clouds[name] for name in (*config, *kept)])
     return config, sorted(others)
 
 
@@ -127,6 +179,19 @@ def launch_job(
     task = _task(path, secrets, "".join(f"rm -rf {path}\n" for path in quoted))
     with sky.skypilot_config.override_skypilot_config(config | own):
         return int(_await(sky.jobs.launch(task, name=name))[0][0])
+
+
+def job_states(numbers: list[int]) -> dict[str, tuple[str, str]]:
+    """By a job's number: its state, and what SkyPilot says of that."""
+    fields = ["job_id", "status", "details", "failure_reason"]
+    try:
+        jobs = sky.get(sky.jobs.queue_v2(refresh=False, job_ids=numbers, fields=fields))[0]
+    except sky.exceptions.ClusterNotUpError:
+        return {}
+    return {
+        str(job["job_id"]): (job["status"].value, job["failure_reason"] or job["details"] or "")
+        for job in jobs
+    }
 
 
 def guard_jobs(waiting: str, jobs: list[str]) -> None:
@@ -165,7 +230,7 @@ def state(cluster: str, job: int) -> str:
     return "succeeded" if found == sky.JobStatus.SUCCEEDED else "failed"
 
 
-def tear_down(cluster: str, jobs: list[str]) -> None:
+def tear_down(cluster: str | None, jobs: list[str]) -> None:
     """A job that cannot be cancelled does not keep the others, or the cluster, alive."""
     problem = None
     for name in jobs:
@@ -178,7 +243,7 @@ def tear_down(cluster: str, jobs: list[str]) -> None:
             break
         except Exception as error:
             problem = error
-    if _record(cluster):
+    if cluster and _record(cluster):
         sky.get(sky.down(cluster))
     if problem:
         raise problem

@@ -1,22 +1,17 @@
-"""An on-demand head and a managed spot job for each learner, through SkyPilot.
+"""An on-demand head and a managed job for each learner, through SkyPilot.
 
 The head is launched to be torn down once it is idle, and its one job ends only after the export.
 Nothing on the launching machine has to stay up.
 """
 
 import contextlib
-import json
+import dataclasses
 import logging
-import os
 import shlex
-import shutil
-import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
-from importlib import resources
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import yaml
 
@@ -25,143 +20,63 @@ from skerry.common.config import destinations
 from skerry.common.errors import RetryableError, SkerryError
 from skerry.common.protocol import credentials
 from skerry.common.protocol.join import JOIN_VARIABLE, Join, load_join
-from skerry.deploy import bundle, notices
+from skerry.deploy import bundle
 from skerry.deploy.pricing.gpus import Machines
 from skerry.deploy.pricing.prices import Offer
 from skerry.deploy.registry import Launched
-from skerry.deploy.request import PORT, RESTARTS, Request
-from .interface import HEAD, HEAD_START_SECONDS, Scheduler, installed
+from skerry.deploy.request import PORT, Request
+from . import sky_checks, sky_tasks
+from .interface import HEAD, HEAD_START_SECONDS, Scheduler
+from .sky_calls import call, interpreter, source_of
 
 log = logging.getLogger(__name__)
 
 REFUSED_SECONDS, _SILENT_SECONDS = 300, 1800
 _IDLE_MINUTES = 10
-_LACKS = {
-    "enabled": "is not one of SkyPilot's enabled clouds. Run `sky check`.",
-    "open_ports": "cannot open the head's port. Name another cloud with --head.",
-    "autodown": "cannot end a machine by itself, which would be paid for after the run.",
-    "spot_instance": "has no spot machines.",
-    "multi-node": "cannot join several nodes into one learner.",
+_CONTROLLER_DISK_GB = 50
+_FIRST_MACHINE_SECONDS = 900.0
+"""How long a launch waits for a learner's machine. A job that can never start fails sooner."""
+_WORDS = {
+    **dict.fromkeys(["PENDING", "STARTING"], "it waits for a machine"),
+    "RECOVERING": "it has lost its machine, and waits for another",
+    "RUNNING": "its machine is up, and installs or loads the model",
+    "SUCCEEDED": "its job has ended",
+    **dict.fromkeys(["CANCELLING", "CANCELLED"], "its job was cancelled"),
 }
-_PYTHON = "~/skerry/venv/bin/python"
 
 
-def _interpreter() -> str:
-    if chosen := os.environ.get("SKERRY_SKY_PYTHON"):
-        return chosen
-    if (command := shutil.which("sky")) is None:
-        raise SkerryError(
-            "This needs SkyPilot, in an environment of its own and with your clouds' extras: "
-            "`uv tool install --with pip 'skypilot[aws,gcp]'`, and then `sky check`."
-        )
-    return str(Path(command).resolve().with_name("python"))
+class _Job(NamedTuple):
+    state: str
+    """In SkyPilot's words."""
+    detail: str
+
+    @property
+    def is_lost(self) -> bool:
+        return self.state.startswith(("FAILED", "CANCEL"))
+
+    def __str__(self) -> str:
+        words = _WORDS.get(self.state, f"its job has ended as {self.state}")
+        return f"{words}. {' '.join(self.detail.split())[:400]}".strip()
 
 
-def _source(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
-
-
-def _call(function: str, *arguments: object) -> Any:
-    """Calls a function of `sky_bridge.py` by `-c`, so that its neighbours shadow no library."""
-    source = _source("sky_bridge.py")
-    with tempfile.NamedTemporaryFile() as file:
-        command = [_interpreter(), "-c", f"import sys; del sys.path[0]\n{source}", file.name]
-        with installed(command[0]), subprocess.Popen(command, stdin=subprocess.PIPE) as bridge:
-            try:
-                bridge.communicate(json.dumps([function, arguments]).encode())
-            except KeyboardInterrupt:
-                bridge.wait()  # It has had the signal too, and is cancelling its request.
-                raise
-        answer = json.loads(file.read() or '{"error": "it does not start. See above."}')
-    if "error" in answer:
-        raise RetryableError(f"SkyPilot: {answer['error']}")
-    return answer["result"]
-
-
-def catalog() -> list[Offer]:
-    """Spot prices in the clouds that SkyPilot has credentials for."""
-    return [Offer(Machines(cloud, 1, *rest), price) for cloud, *rest, price in _call("catalog")]
-
-
-def head_task(request: Request, folder: Path) -> dict[str, Any]:
-    command = f"{_PYTHON} {shlex.join(request.head_arguments())} ~/skerry/inputs/recipe.yaml"
-    command += " --run-dir ~/skerry/run --credentials ~/skerry/inputs/credentials.json"
-    command += f" --listen 0.0.0.0:{PORT}"
-    return {
-        "name": f"{request.id}-{HEAD}",
-        "resources": {
-            "infra": _head_infra(request),
-            "use_spot": False,
-            "cpus": "4+",
-            "memory": f"{request.head_memory_gb}+",
-            "disk_size": request.head_disk_gb,
-            "ports": [PORT],
-        },
-        "file_mounts": {f"~/skerry/{name}": str(folder / name) for name in ("build", "inputs")},
-        "secrets": dict.fromkeys(request.secrets.head),
-        "setup": "bash ~/skerry/build/setup.sh cpu\n",
-        # It exits with 2 only where its disk holds nothing that is not elsewhere.
-        "run": f"until {command}; do\n  [ $? = 2 ] && exit 2\n  sleep 10\ndone\n",
-    }
-
-
-def learner_task(request: Request, name: str, folder: Path) -> dict[str, Any]:
-    machines = request.named_learners[name]
-    needs = {
-        "infra": _infra(machines),
-        "use_spot": True,
-        "disk_size": request.learner_disk_gb,
-        "job_recovery": {"recover_on_exit_codes": [75], "max_restarts_on_errors": RESTARTS},
-    }
-    if machines.gpus:
-        needs["accelerators"] = (
-            f"{machines.kind.name if machines.kind else machines.gpu}:{machines.gpus}"
-        )
-    if request.image:
-        needs["image_id"] = request.image
-    elif machines.cloud == "aws" and machines.kind and machines.kind.may_have_nvswitch:
-        # With this SkyPilot takes AWS's Deep Learning image, which has the fabric manager.
-        needs["network_tier"] = "best"
-    more = " script" if request.recipe.script_requirements else ""
-    # With a code of 0, a learner whose head is gone gets no other machine.
-    arguments = request.node_arguments(name, "SKYPILOT_NODE_RANK", deserted_code=0)
-    if machines.cloud in notices.CLOUDS:
-        arguments.append(f"--notices={machines.cloud}")
-    command = f"exec {_PYTHON} {shlex.join(arguments)}"
-    if machines.nodes > 1:
-        command += ' --first-node "$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"'
-    return {
-        "name": f"{request.id}-{name}",
-        "num_nodes": machines.nodes,
-        "resources": needs,
-        "file_mounts": {"~/skerry/build": str(folder / "build")},
-        "secrets": dict.fromkeys([JOIN_VARIABLE, *request.secrets.learners]),
-        "setup": f"bash ~/skerry/build/setup.sh {'auto' if machines.gpus else 'cpu'}{more}\n",
-        "run": command + "\n",
-    }
-
-
-def _infra(machines: Machines) -> str:
-    return "/".join(filter(None, [machines.cloud, machines.region]))
-
-
-def _head_infra(request: Request) -> str:
-    return request.head or _infra(request.learners[0])
-
-
-def usable(clouds: set[str]) -> set[str]:
-    """The clouds that can run a learner."""
-    wanted = [(cloud, feature) for cloud in clouds for feature in ("spot_instance", "autodown")]
-    return clouds - {cloud for cloud, _ in _call("lacking", wanted)}
+def catalog(on_demand: bool) -> list[Offer]:
+    """The prices in the clouds that SkyPilot has credentials for."""
+    offers = call("catalog", not on_demand)
+    return [Offer(Machines(cloud, 1, *rest), price) for cloud, *rest, price in offers]
 
 
 class SkyPilot(Scheduler):
     name = "skypilot"
 
     def check(self, request: Request) -> None:
-        if "://" not in request.output:
+        if "://" not in request.output and not request.first_learner:
             raise SkerryError(
                 "--output must be a bucket URL or hf://OWNER/NAME: the head's disk goes with it."
+            )
+        if request.head and sky_tasks.cloud_of(request.head) in sky_tasks.MARKETPLACES:
+            raise SkerryError(
+                f"--head {request.head}: its machines belong to strangers, and a head holds all "
+                "your keys. Name another cloud."
             )
         for machines in request.learners:
             if machines.cloud is None:
@@ -170,60 +85,105 @@ class SkyPilot(Scheduler):
                 )
 
     def require_tools(self) -> None:
-        _interpreter()
+        interpreter()
 
-    def require_features(self, request: Request) -> None:
-        head = _head_infra(request).partition("/")[0].lower()
-        wanted = [(head, feature) for feature in ("enabled", "open_ports", "autodown")]
-        for machines in request.learners:
-            features = ["enabled", "spot_instance", "autodown"]
-            if machines.nodes > 1:
-                features.append("multi-node")
-            wanted += [(str(machines.cloud), feature) for feature in features]
-        for cloud, feature in _call("lacking", wanted):
-            raise SkerryError(f"{cloud} {_LACKS[feature]}")
+    def prepared(self, request: Request) -> Request:
+        sky_checks.require_features(request)
+        request = dataclasses.replace(
+            request, head=request.head or sky_checks.place_for_head(request)
+        )
+        return self._with_controller(request, with_head=True)
+
+    def _with_controller(self, request: Request, with_head: bool) -> Request:
+        controller = request.controller or sky_checks.place_for_controller(request)
+        sky_checks.require_rentable(request, controller, with_head)
+        return dataclasses.replace(request, controller=controller)
 
     def write(self, request: Request, folder: Path) -> None:
-        bundle.write_build(folder / "build", request.recipe, request.output)
         bundle.write_inputs(folder / "inputs", request)
         secret_file = folder / "inputs/credentials.json"
         credentials.obtain(secret_file, None).write(secret_file)
-        tasks = {name: learner_task(request, name, folder) for name in request.named_learners}
-        for name, task in {HEAD: head_task(request, folder), **tasks}.items():
+        task = sky_tasks.head_task(request, folder)
+        (folder / f"{HEAD}.yaml").write_text(yaml.safe_dump(task, sort_keys=False))
+        self._write_learners(request, folder)
+
+    def _write_learners(self, request: Request, folder: Path) -> None:
+        if not (folder / "build").exists():  # Later learners get the build of the first.
+            bundle.write_build(folder / "build", request.recipe, request.output)
+        for name in request.named_learners:
+            task = sky_tasks.learner_task(request, name, folder)
             (folder / f"{name}.yaml").write_text(yaml.safe_dump(task, sort_keys=False))
 
     def submit(self, request: Request, run: Launched) -> None:
         cluster, task = f"{run.id}-{HEAD}", str(run.folder / f"{HEAD}.yaml")
-        run.jobs[HEAD] = _call(
+        run.jobs[HEAD] = call(
             "launch_cluster", task, dict(request.secrets.head), cluster, _IDLE_MINUTES
         )
         run.save()
-        address = _call("endpoint", cluster, PORT)
+        address = call("endpoint", cluster, PORT)
         secret = credentials.obtain(run.folder / "inputs/credentials.json", None)
         secret.join(address, admin=True).write(run.folder / "admin.json")
         secret.join(address).write(run.folder / "join.json")
-        if self._await_syncer(run):
-            return
-        join = documents.dump(secret.join(address)).decode()
-        secrets = {**request.secrets.learners, JOIN_VARIABLE: join}
-        config = _call("start_controller", _head_infra(request), _first_job(run), _IDLE_MINUTES)
+        if not self._await_syncer(run):
+            self._start_learners(request, run, secret.join(address))
+
+    def add(self, request: Request, run: Launched, head: Join) -> None:
+        sky_checks.require_features(request)
+        request = self._with_controller(request, with_head=False)
+        self._write_learners(request, run.folder)
+        self._start_learners(request, run, head)
+
+    def _start_learners(self, request: Request, run: Launched, join: Join) -> None:
+        assert request.controller is not None
+        run.controller = request.controller
+        secrets = {**request.secrets.learners, JOIN_VARIABLE: documents.dump(join).decode()}
+        cores = sky_tasks.cores(request.controller, _CONTROLLER_DISK_GB)
+        config = call("start_controller", request.controller, cores, _first_job(run), _IDLE_MINUTES)
         for name, machines in request.named_learners.items():
             task = str(run.folder / f"{name}.yaml")
-            run.jobs[name] = _call(
+            run.jobs[name] = call(
                 "launch_job", task, secrets, f"{run.id}-{name}", machines.cloud, config
             )
             run.save()
-        waiting = ["python3", "-c", _source("await_head.py"), address]
+        waiting = ["python3", "-c", source_of("await_head.py"), join.address]
         waiting += [str(REFUSED_SECONDS), str(_SILENT_SECONDS)]
+        jobs = [f"{run.id}-{name}" for name in request.named_learners]
         try:
-            _call(
-                "guard_jobs",
-                shlex.join(waiting),
-                [f"{run.id}-{learner}" for learner in run.learners],
-            )
+            call("guard_jobs", shlex.join(waiting), jobs)
         except RetryableError as error:
             advice = "A learner that still waits for a machine at the end needs `skerry down`."
             log.warning("%s. %s", error, advice)
+        self._await_machine(run, list(request.named_learners))
+
+    def _await_machine(self, run: Launched, learners: list[str]) -> None:
+        """Returns once a learner has a machine, and raises if none ever can."""
+        print("Waiting for the first learner's machine.", flush=True)
+        deadline, delay = time.monotonic() + _FIRST_MACHINE_SECONDS, 1.0
+        while True:
+            jobs = self._jobs(run, learners)
+            said = [f"{name}: {job}" for name, job in jobs.items()]
+            if jobs and all(job.is_lost for job in jobs.values()):
+                raise SkerryError(f"no learner can start. {' '.join(said)}")
+            has_machine = any(job.state in ("RUNNING", "SUCCEEDED") for job in jobs.values())
+            if has_machine or time.monotonic() > deadline:
+                break
+            time.sleep(delay := min(2 * delay, 20.0))
+        print(*said, sep="\n")
+        if not has_machine:
+            log.warning(
+                "WARNING: no learner has a machine yet, and the head is paid for meanwhile."
+            )
+
+    def _jobs(self, run: Launched, learners: Sequence[str]) -> dict[str, _Job]:
+        numbers = {name: run.jobs[name] for name in learners if name in run.jobs}
+        found = call("job_states", list(numbers.values())) if numbers else {}
+        return {name: _Job(*found[str(at)]) for name, at in numbers.items() if str(at) in found}
+
+    def states(self, run: Launched, learners: Sequence[str]) -> dict[str, str]:
+        return {name: str(job) for name, job in self._jobs(run, learners).items()}
+
+    def end(self, run: Launched, learner: str) -> None:
+        call("tear_down", None, [f"{run.id}-{learner}"])
 
     def _await_syncer(self, run: Launched) -> bool:
         """No GPU is rented until the head answers. Returns whether the run is finished."""
@@ -247,12 +207,12 @@ class SkyPilot(Scheduler):
 
     def logs(self, run: Launched, job: str, follow: bool) -> None:
         if job == HEAD:
-            _call("cluster_logs", f"{run.id}-{HEAD}", run.jobs.get(HEAD), follow)
+            call("cluster_logs", f"{run.id}-{HEAD}", run.jobs.get(HEAD), follow)
         else:
-            _call("job_logs", f"{run.id}-{job}", follow)
+            call("job_logs", f"{run.id}-{job}", follow)
 
     def _state(self, run: Launched) -> str:
-        return str(_call("state", f"{run.id}-{HEAD}", run.jobs[HEAD])) if run.jobs else "gone"
+        return str(call("state", f"{run.id}-{HEAD}", run.jobs[HEAD])) if run.jobs else "gone"
 
     def outcome(self, run: Launched) -> bool | None:
         """A head that is gone may have exported or been deleted, so the output is looked at too."""
@@ -268,8 +228,9 @@ class SkyPilot(Scheduler):
 
     def tear_down(self, run: Launched) -> None:
         """Jobs go by name, since a launch that broke off may not have learnt their numbers."""
-        jobs = [_first_job(run), *(f"{run.id}-{name}" for name in run.learners)]
-        _call("tear_down", f"{run.id}-{HEAD}", jobs if HEAD in run.jobs else [])
+        jobs = [_first_job(run), *(f"{run.id}-{name}" for name in run.learners_on(self.name))]
+        cluster = f"{run.id}-{HEAD}" if run.engine == self.name else None
+        call("tear_down", cluster, jobs if HEAD in run.jobs else [])
 
 
 def _first_job(run: Launched) -> str:

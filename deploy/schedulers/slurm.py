@@ -117,12 +117,28 @@ class Slurm(Scheduler):
         for path in (folder, directory.logs):
             path.mkdir(parents=True, exist_ok=True)
         self.write(request, folder)
+        directory.prices_file.unlink(missing_ok=True)  # Those of an earlier launch's learners.
         run.run_dir = str(directory.path)
         for name in (HEAD, *run.learners):
             after = [f"--dependency=after:{run.jobs[HEAD]}"] if run.jobs else []
-            answer = output_of(["sbatch", "--parsable", *after, str(folder / f"{name}.sbatch")])
-            run.jobs[name] = int(answer.split()[-1].partition(";")[0])
-            run.save()
+            self._submit(run, name, folder / f"{name}.sbatch", *after)
+
+    def add(self, request: Request, run: Launched, head: Join) -> None:
+        assert request.run_dir is not None
+        for name in request.named_learners:
+            (script := request.run_dir / f"slurm/{name}.sbatch").write_text(
+                learner_script(request, name)
+            )
+            self._submit(run, name, script)
+
+    def _submit(self, run: Launched, name: str, script: Path, *flags: str) -> None:
+        answer = output_of(["sbatch", "--parsable", *flags, str(script)])
+        run.jobs[name] = int(answer.split()[-1].partition(";")[0])
+        run.save()
+
+    def end(self, run: Launched, learner: str) -> None:
+        if number := self._queued(run).get(f"{run.id}-{learner}"):
+            output_of(["scancel", number])
 
     @contextlib.contextmanager
     def reach(self, run: Launched) -> Iterator[Join]:
@@ -131,6 +147,9 @@ class Slurm(Scheduler):
             raise RetryableError(f"The head of {run.name} has not started yet.")
         address = load_join(directory.join_file).address
         yield dataclasses.replace(load_join(directory.admin_file), address=address)
+
+    def join_of(self, run: Launched) -> Join:
+        return load_join(RunDir(Path(run.run_dir or run.folder)).join_file)
 
     def logs(self, run: Launched, job: str, follow: bool) -> None:
         path = RunDir(Path(run.run_dir or run.folder)).logs / f"{job}.log"

@@ -150,6 +150,11 @@ class Link:
         with self._changing() as replica:
             replica.evaluated(global_step, found, seconds)
 
+    @property
+    def is_retired(self) -> bool:
+        with self._changed:
+            return self._replica.is_retired
+
     def out_of_work(self) -> None:
         with self._changing() as replica:
             replica.leave(is_out_of_work=True)

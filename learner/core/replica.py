@@ -305,6 +305,10 @@ class Replica:
         self._leaving = True
         self._is_out_of_work |= is_out_of_work
 
+    @property
+    def is_retired(self) -> bool:
+        return self._directive is not None and self._directive.retire
+
     def unapplied(self) -> list[Fetched]:
         return [
             Fetched(index, arrival.values, arrival.update.whole)

@@ -10,6 +10,7 @@ from .readers import BadRow
 from .shapes import IGNORED, Row
 from .tokenized import ENDING_TOKENS, NO_QUESTION, Encoder, Example
 
+_OTHER_CONTEXTS = "its two answers do not follow the same context."
 SAME_ANSWERS = Dropped("two answers that are the same within data.max_length")
 
 
@@ -39,6 +40,8 @@ class PairEncoder(Encoder):
     def encode(self, row: Row) -> Example | Dropped:
         if "rejected" not in row:
             raise BadRow("it is plain text, with no chosen and rejected answer.")
+        if row.get("has_two_questions"):
+            raise BadRow(_OTHER_CONTEXTS)
         if "prompt" in row and not row["prompt"].strip():
             return NO_QUESTION
         chosen, rejected = self._side(row), self._side(row["rejected"])
@@ -77,7 +80,7 @@ class PairEncoder(Encoder):
             (self.tokenizer.decode(ids).rstrip("\ufffd") for ids in contexts), key=len
         )
         if not longer.startswith(shorter):
-            raise BadRow("its two answers do not follow the same context.")
+            raise BadRow(_OTHER_CONTEXTS)
         shared = len(os.path.commonprefix(contexts))
         return _trained_from(shared, chosen), _trained_from(shared, rejected)
 

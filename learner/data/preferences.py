@@ -1,5 +1,6 @@
 """Reads rows with a better and a worse answer, as TRL, LLaMA-Factory, ms-swift and OpenAI do."""
 
+import itertools
 import os
 import string
 from collections.abc import Collection
@@ -43,11 +44,11 @@ class PreferenceShapes(Shapes):
         if is_joined:
             rest[column] = self._implicit_prompt(chosen, rejected, rest)
             chosen, rejected = (answer.removeprefix(rest[column]) for answer in (chosen, rejected))
-        elif shared := _shared_turns(chosen, rejected):
+        elif shared := self._shared_turns(chosen, rejected):
             rest[column] = self._whole_context(chosen[:shared], prompt_columns, rest)
             chosen, rejected = chosen[shared:], rejected[shared:]
         elif not prompt_columns:
-            rest[column] = ""  # The row is dropped for its empty question.
+            rest[column] = ""  # The row is dropped, for its empty or its unequal questions.
         elif prompt_columns[0] in CHAT:
             rest[column] = decoded(rest.pop(prompt_columns[0]), prompt_columns[0])
         else:
@@ -57,6 +58,8 @@ class PreferenceShapes(Shapes):
         rejected_row = self._with_answer(rest, column, rejected, given)
         if is_joined:
             chosen_row["is_joined"] = rejected_row["is_joined"] = True
+        if self._has_question(chosen[:1]) and self._has_question(rejected[:1]):
+            chosen_row["has_two_questions"] = True
         return chosen_row | {"rejected": rejected_row}
 
     def _answer(self, cell: Any, column: str, rest: Row) -> Any:
@@ -80,6 +83,19 @@ class PreferenceShapes(Shapes):
 
     def _has_question(self, value: Any) -> bool:
         return any(turn["role"] == "user" for turn in self._parsed(value))
+
+    def _shared_turns(self, chosen: Any, rejected: Any) -> int:
+        """The number of turns with which both begin. Each keeps at least one of its own."""
+
+        def read(turn: Any) -> list[Turn]:
+            parsed = parse_turns(turn, "a turn", self.audit)
+            return [own | {"content": own["content"].strip()} for own in parsed]
+
+        if not (isinstance(chosen, list) and isinstance(rejected, list)):
+            return 0
+        pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+        is_same = (one == other or read(one) == read(other) for one, other in pairs)
+        return sum(itertools.takewhile(bool, is_same))
 
     def _implicit_prompt(self, chosen: str, rejected: str, rest: Row) -> str:
         """The whole words with which both texts begin, unless they share those by chance.
@@ -168,15 +184,3 @@ def _columns_of_answers(values: Row) -> tuple[str, str] | None:
 def _squeezed(turns: list[Turn]) -> str:
     """The turns' text, without its spaces."""
     return "".join(word for turn in turns for word in turn["content"].split())
-
-
-def _shared_turns(chosen: Any, rejected: Any) -> int:
-    """The number of turns with which both begin. Each keeps at least one of its own."""
-    if not (isinstance(chosen, list) and isinstance(rejected, list)):
-        return 0
-    count = 0
-    for one, other in zip(chosen[:-1], rejected[:-1], strict=False):
-        if one != other:
-            break
-        count += 1
-    return count

@@ -47,7 +47,7 @@ class Fleet:
     ) -> None:
         self._optimizer, self._ranks = optimizer, ranks
         self._plan = Plan()
-        self._is_open = True
+        self._is_open, self._is_retired = True, False
         self._dropped = 0
         self._recipe = recipe = request.description.run.recipe
         self._schedulers: list[FleetScheduler] = []
@@ -118,7 +118,7 @@ class Fleet:
 
         It applies the rounds that have arrived, encodes the deltas that are asked for, and
         returns without waiting for the network. It waits only while there is nothing to train.
-        After SIGTERM it pushes the unmerged work and raises SystemExit.
+        After SIGTERM or `skerry retire` it pushes the unmerged work and raises SystemExit.
         """
         if not self._is_open and not self.finished:
             raise SkerryError("This learner has left the fleet. Call step() inside the with block.")
@@ -127,14 +127,15 @@ class Fleet:
         if self.finished:
             return
         as_planned = self._sampler is None or self._sampler.trained_as_planned()
-        own = int(tokens), self._dropped, self._preemption.deadline is not None
-        total, dropped, preempted = self._ranks.total(own)
+        total, dropped, must_leave = self._ranks.total(
+            [int(tokens), self._dropped, self._must_leave()]
+        )
         if self._link:
             self._link.dropped(int(dropped))
             seconds = time.monotonic() - self._step_began
             loss = loss if loss is None else float(loss)
             self._link.stepped(int(total), seconds, loss, as_planned, Usage(*self._meter.read()))
-        self._await_step(preempted > 0)
+        self._await_step(must_leave > 0)
         if self.finished:
             self.close()
 
@@ -176,7 +177,10 @@ class Fleet:
         self._close()
 
     def _is_told_to_leave(self) -> bool:
-        return self._ranks.total([self._preemption.deadline is not None])[0] > 0
+        return self._ranks.total([self._must_leave()])[0] > 0
+
+    def _must_leave(self) -> bool:
+        return self._preemption.deadline is not None or bool(self._link and self._link.is_retired)
 
     def _await_step(self, must_leave: bool) -> None:
         self._step_began = time.monotonic()
@@ -191,10 +195,12 @@ class Fleet:
                     scheduler.follow(dataclasses.replace(self._plan, restart=has_restarted))
                 return
             wait, must_leave = True, self._is_told_to_leave()
-        log.info("Preempted or told to stop. Pushing the unmerged work.")
+        self._is_retired = self._ranks.total([bool(self._link and self._link.is_retired)])[0] > 0
+        why = "Retired" if self._is_retired else "Preempted or told to stop"
+        log.info("%s. Pushing the unmerged work.", why)
         self._leave()
         self._close()
-        raise SystemExit(EXIT_RETRYABLE)
+        raise SystemExit(0 if self._is_retired else EXIT_RETRYABLE)
 
     def _leave(self) -> None:
         seconds = _LEAVE_SECONDS if self.finished else FLUSH_SECONDS

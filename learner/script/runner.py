@@ -68,6 +68,8 @@ def train(inputs: RunInputs, name: str | None) -> None:
             "trainer's train(), or skerry.learner.connect()."
         )
     fleet.close()
+    if fleet._is_retired:
+        return
     if not fleet.finished:
         raise SkerryError(
             f"{script} has ended at {fleet.progress:.0%} of the run's budget. Its work is merged, "

@@ -184,7 +184,8 @@ class Coordinator:
             case Merged():
                 self.rounds.merged(record, self.members.peers, now)
                 for push in record.pushes:
-                    self.members.forgive(self.members.peers[push.name])
+                    self.members.forgive(peer := self.members.peers[push.name])
+                    peer.merged(record.fragment, push.new_steps)
 
     def _view_of_fleet(self, now: float) -> FleetView:
         peers = list(self.members.peers.values())
@@ -294,6 +295,7 @@ class Coordinator:
             evaluate=self.evaluation.versions_for(peer),
             rows_per_step=peer.rows_per_step if peer.is_dealt else 0,
             sent_at=view.now,
+            retire=peer.is_retiring,
         )
 
     def update_for(

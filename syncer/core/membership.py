@@ -8,7 +8,7 @@ import math
 from collections import Counter
 
 from skerry.common.config.recipe_sections import Sync
-from skerry.common.errors import SkerryError
+from skerry.common.errors import SkerryError, listed
 from skerry.common.protocol.messages import Dismissal, Hello, Next, Welcome, check_name
 from .peers import SILENT_SECONDS, FleetView, Peer
 from .records import OUT_OF_WORK, Cause, Ended, Joined
@@ -49,6 +49,12 @@ class Membership:
             self._strikes[peer.name] += 1
             cause: Cause = "evicted" if self._strikes[peer.name] >= STRIKES else "reset"
             peer.end_reason = cause, f"its push of fragment {fragment} was refused: {problem}"
+
+    def retire(self, name: str) -> None:
+        if name not in self.peers:
+            known = listed(sorted(self.peers), 20) or "none"
+            raise SkerryError(f"the run has no learner {name[:100]!r}. It has: {known}.")
+        self.peers[name].is_retiring = True
 
     def admitted(self, name: str) -> None:
         self._strikes.pop(name, None)
@@ -100,6 +106,8 @@ class Membership:
         if self._state.finished and gone and silence > SILENT_SECONDS:
             return "lost", "it was silent when the run finished"
         if peer.report.leaving and not peer.held and (gone or not peer.has_unmerged_steps):
+            if peer.is_retiring:
+                return "left", "it was retired"
             return "left", OUT_OF_WORK if peer.report.out_of_work else "it asked to leave"
         # Once the others have nothing left to do, waiting costs more than repeating its rows.
         lease = sync.lease_seconds
@@ -148,6 +156,7 @@ class Membership:
         if peer.connection is not None:
             self._dismiss(peer.connection, Dismissal(Next.RECONNECT, "it opened a new connection"))
         peer.connection, peer.has_reported = connection, False
+        peer.merged_fragments, peer.recent_interval = set(), 0
         peer.heard_at = peer.moved_at = peer.away_at = now
         self.connected[connection] = peer
         self.replies[connection] = Welcome(

@@ -59,6 +59,12 @@ class Peer:
         """For each fragment, the version after which its unmerged work began."""
         self.end_reason: tuple[Cause, str] | None = None
         """Set when this incarnation must end."""
+        self.merged_fragments: set[int] = set()
+        """Those that have merged a push of the present connection."""
+        self.recent_interval = 0
+        """The steps between the last two merges of one fragment on that connection."""
+        self.is_retiring = False
+        """Whether the operator has asked it to hand in its work, and leave."""
         self.rows_per_step = 1
         self.is_dealt = False
         """Whether those are its share of a total batch, and not a batch of its own."""
@@ -105,6 +111,11 @@ class Peer:
         self.steps = max(self.steps, counts.steps)
         self.tokens = max(self.tokens, counts.tokens)
         self.cursor = max(self.cursor, min(counts.cursor, self.member.queue_end))
+
+    def merged(self, fragment: int, new_steps: int) -> None:
+        if fragment in self.merged_fragments:
+            self.recent_interval = new_steps
+        self.merged_fragments.add(fragment)
 
     def new_steps(self, fragment: int) -> int:
         return self.steps - self.member.shares[fragment].steps

@@ -80,8 +80,9 @@ class Remote:
         return bytes(self._system.cat_file(self._path(*path)))
 
     def write(self, *path: str, data: bytes) -> None:
-        if self._has_folders:
-            self._system.makedirs(self._path(*path[:-1]), exist_ok=True)
+        """Only `claim` makes a head's folder, since that also makes it private."""
+        if self._has_folders and len(path) > 2 and not self._system.exists(self._path(*path[:-1])):
+            self._system.mkdir(self._path(*path[:-1]), create_parents=False)
         self._system.pipe_file(self._path(*path), data)
 
     def make_private(self) -> None:
@@ -103,6 +104,8 @@ class Remote:
 
     def claim(self, head: str, run_id: str) -> None:
         self.make_private()
+        if self._has_folders:
+            self._system.makedirs(self._path(head), exist_ok=True)
         self.write(head, "claim.json", data=documents.dump(Claim(run_id)))
 
     def run_of(self, head: str) -> str | None:

@@ -16,7 +16,11 @@ from skerry.common.config.recipe_sections import Mirror
 from skerry.common.config.run import Role
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import MalformedError, SkerryError
+from skerry.common.protocol import credentials
+from skerry.common.protocol.join import load_join
 from skerry.common.status import MirrorStatus, Status
+from skerry.syncer.storage import recovery
+from skerry.syncer.storage.disk import Disk
 from .remote import Point, Remote
 
 _ATTEMPTS = 5
@@ -95,15 +99,9 @@ def restore(url: str, target: Path) -> Point:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as partial:
         (stage := Path(partial) / "run").mkdir()
         point, directory = download(url, stage), RunDir(stage)
+        _make_startable(directory, url)
         find_inputs(directory, target)
-        run, names = directory.read(), dict[Role, list[str]]()
-        for file in run.files:
-            names.setdefault(file.role, []).append(file.name)
-        mirror = Mirror(url=url, every_seconds=run.recipe.mirror.every_seconds)
-        recipe = with_inputs_beside(run.recipe, names, "./inputs").model_copy(
-            update={"mirror": mirror}
-        )
-        write_recipe(recipe, stage / "recipe.yaml")
+        run = directory.read()
         # Only now, so that a restore which fails leaves the old head alone.
         with (remote := Remote(url)).explained():
             head = f"{int(remote.heads()[-1][:6]) + 1:06}-{secrets.token_hex(4)}"
@@ -115,3 +113,21 @@ def restore(url: str, target: Path) -> Point:
     recipe = load_recipe(target / "recipe.yaml")
     RunDir(target).write(dataclasses.replace(run, recipe=recipe, head=head))
     return point
+
+
+def _make_startable(directory: RunDir, url: str) -> None:
+    """Writes the recipe and an admin token, and checks all that a syncer would at its start."""
+    run, names = directory.read(), dict[Role, list[str]]()
+    for file in run.files:
+        names.setdefault(file.role, []).append(file.name)
+    mirror = Mirror(url=url, every_seconds=run.recipe.mirror.every_seconds)
+    recipe = with_inputs_beside(run.recipe, names, "./inputs").model_copy(update={"mirror": mirror})
+    write_recipe(recipe, path := directory.path / "recipe.yaml")
+    load_recipe(path)
+    if recovery.recover(Disk(directory.path), tensors=False) is None:
+        raise MalformedError(f"The mirror {Remote(url).url} holds no snapshot.")
+    (secret := credentials.obtain(directory.credentials_file, None)).write(
+        directory.credentials_file
+    )
+    if not directory.admin_file.exists():
+        secret.join(load_join(directory.join_file).address, admin=True).write(directory.admin_file)

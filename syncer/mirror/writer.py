@@ -14,6 +14,7 @@ from skerry.common.config import costs
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RestoredElsewhereError, RetryableError, SkerryError
+from skerry.common.protocol import credentials
 from skerry.common.status import MirrorStatus, Status
 from skerry.syncer import offline
 from skerry.syncer.monitoring import display
@@ -124,13 +125,19 @@ class Mirror:
         if not snapshots.revisions(Disk(self._directory.path)):
             return
         with self._remote.explained():
-            heads, own = self._heads(), self._run.head
-            if self._point is None or own not in heads:
+            self._heads()
+            own = self._run.head
+            if self._point is None or self._remote.run_of(own) is None:
                 self._remote.claim(own, self._run.id)
+                self._point = None
             self._present = self._remote.sizes(own, "pieces")
             point = self._send(self._inputs())
-            if self._point is None or point.files != self._point.files or own not in heads:
+            if self._point is None or point.files != self._point.files:
                 heads = self._heads()
+                if self._remote.run_of(own) is None:
+                    raise RetryableError(
+                        f"The mirror {self._remote.url} was deleted in mid-upload."
+                    )
                 names = sorted(self._remote.sizes(own, "points"))
                 number = int(names[-1].partition(".")[0]) + 1 if names else 0
                 self._remote.write(own, "points", f"{number:012}.json", data=documents.dump(point))
@@ -164,12 +171,9 @@ class Mirror:
             name = directory.companion_file.name
             files[name] = self._grown(name, size, live)
         files[events] = self._grown(events, events_size, live, joins_pieces=True)
-        small = [
-            directory.run_file,
-            directory.credentials_file,
-            directory.join_file,
-            directory.admin_file,
-        ]
+        secret = credentials.obtain(directory.credentials_file, None)
+        files[directory.credentials_file.name] = [self._piece(secret.for_mirror())]
+        small = [directory.run_file, directory.join_file]
         if directory.costs_file.exists():
             small.append(directory.costs_file)
         for path in small:

@@ -4,7 +4,7 @@ const charts = {};
 let shown, zoom, laneNames;
 
 const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-const isKill = (life) => ![null, "left", "finished", "silent"].includes(life.cause);
+const isKill = (life) => ![null, "left", "finished", "silent", "rollback"].includes(life.cause);
 const isNarrow = () => innerWidth < 600;
 
 function nearest(points, time) {
@@ -47,12 +47,17 @@ function drawMarks({ ctx, bbox, valToPos, scales }, withLabels) {
   ctx.lineWidth = devicePixelRatio;
   ctx.setLineDash([4, 4]);
   ctx.textAlign = "right";
-  shown.marks.forEach(([time, label], index) => {
-    if (time < scales.x.min || time > scales.x.max) return;
+  // Each label takes the first line that has room. The readout gives those that find none.
+  const lineEnds = Array(4).fill(bbox.left);
+  for (const [time, label] of shown.marks) {
+    if (time < scales.x.min || time > scales.x.max) continue;
     const x = valToPos(time, "x", true);
     ctx.strokeRect(x, bbox.top, 0, bbox.height);
-    if (withLabels) ctx.fillText(label, x - 4, bbox.top + (8 + 14 * (index % 4)) * devicePixelRatio);
-  });
+    const line = lineEnds.findIndex((end) => end < x - ctx.measureText(label).width - 8);
+    if (!withLabels || line < 0) continue;
+    ctx.fillText(label, x - 4, bbox.top + (8 + 14 * line) * devicePixelRatio);
+    lineEnds[line] = x;
+  }
   ctx.restore();
 }
 
@@ -72,7 +77,7 @@ function create(id, series, describe, yScale, yAxis) {
     legend: { show: false },
     cursor: { y: false, points: { show: id === "loss" }, drag: { setScale: false } },
     scales: { x: { range: () => zoom ?? shown.span }, y: yScale },
-    axes: [axis, { ...axis, size: () => (isNarrow() ? 70 : 150), ...yAxis }],
+    axes: [{ ...axis, space: 80 }, { ...axis, size: () => (isNarrow() ? 70 : 150), ...yAxis }],
     hooks: {
       draw: [(chart) => drawMarks(chart, id === "loss")],
       setCursor: [(chart) => point(chart, describe)],
@@ -96,7 +101,7 @@ function createLanes() {
     {
       splits: () => shown.lanes.map((_, index) => -index),
       filter: (_, splits) => splits,
-      values: () => shown.lanes.map(([name]) => short(name, isNarrow() ? 9 : 19)),
+      values: () => shown.lanes.map(([name]) => short(name, isNarrow() ? 7 : 16)),
     });
 }
 

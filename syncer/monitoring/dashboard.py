@@ -5,9 +5,10 @@ import shlex
 import time
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup
 
 from skerry.common.config.task_kinds import TaskKind
 from skerry.common.status import Status
@@ -17,14 +18,30 @@ from .history import History
 _LANES = 32
 
 
+class Joining(NamedTuple):
+    command: str
+    is_private: bool
+    """Whether the join file names an address that only this machine can reach."""
+
+
 @functools.cache
 def _text(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
+def _with_code(sentence: str) -> Markup:
+    """Sets what stands between backticks as code. All of it stays text."""
+    parts = sentence.split("`")
+    if len(parts) % 2 == 0:
+        parts = [sentence]
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if at % 2 else part for at, part in enumerate(parts))
+
+
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["with_code"] = _with_code
     return environment.from_string(_text("dashboard.html"), {"text": _text})
 
 
@@ -33,15 +50,19 @@ def _charts(history: History, status: Status) -> dict[str, Any]:
     now = time.time()
     start, end = history.span or (now, now)
     end = max(start + 1, end, now if status.live and not status.is_finished else end)
-    silent = {learner.name: learner.silent_seconds for learner in status.learners}
+    silent = {
+        learner.name: learner.silent_seconds for learner in status.learners if not learner.has_left
+    }
     names = sorted(
         list(dict.fromkeys(lifespan.name for lifespan in reversed(history.lifespans)))[:_LANES]
     )
     lanes: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     for life in (lifespan for lifespan in history.lifespans if lifespan.name in lanes):
-        silence = None if life.end else silent.get(life.name)
-        last = life.end or (max(life.start, now - silence) if silence else end)
-        cause = "silent" if silence else life.cause
+        last, cause = life.end or end, life.cause
+        if life.end is None and (silence := silent.get(life.name)):
+            last, cause = max(life.start, now - silence), "silent"
+        elif life.end is None and life.name not in silent:  # A stopped run was rolled back.
+            last, cause = max(life.start, history.before_start or end), "rollback"
         lanes[life.name].append(
             {"start": life.start, "end": last, "cause": cause, "why": life.reason}
         )
@@ -68,7 +89,7 @@ def page(
     status: Status,
     history: History,
     nonce: str | None = None,
-    joining: str | None = None,
+    joining: Joining | None = None,
     is_update: bool = False,
 ) -> str:
     """Renders the page.
@@ -76,11 +97,14 @@ def page(
     With a `nonce` it is live, and fetches updates that lack the scripts and styles.
     """
     history.update()
-    is_empty = all(learner.has_left for learner in status.learners) and not status.is_finished
+    is_empty = all(learner.has_left for learner in status.learners) and not (
+        status.is_finished or status.loading
+    )
     return _template().render(
         title=title,
         status=status,
         state=display.state(status),
+        waiting=display.waiting(status),
         facts=list(display.facts(status)),
         headings=display.HEADINGS,
         rows=[display.cells(learner) for learner in display.shown(status.learners)],

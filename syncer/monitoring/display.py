@@ -53,9 +53,8 @@ def facts(status: Status) -> Iterator[Fact]:
     if status.held_out:
         yield from _held_out_facts(status.held_out)
     if (rows := status.rows).total:
-        yield Fact(
-            "rows merged", f"{rows.merged:,}", f"of {rows.total:,}, {rows.repeated:,} repeated"
-        )
+        whole = f"in epoch {rows.epoch}" if rows.epoch else f"of {rows.total:,}"
+        yield Fact("rows merged", f"{rows.merged:,}", f"{whole}, {rows.repeated:,} repeated")
     yield Fact("tokens", f"{status.tokens:,}", f"{status.trainable_params:,} trainable parameters")
     if batch := status.total_batch_size:
         yield Fact("total batch", f"{batch:,} rows", f"{_number(status.total_steps, ',')} steps")
@@ -81,7 +80,9 @@ def facts(status: Status) -> Iterator[Fact]:
 def _held_out_facts(held_out: HeldOut) -> Iterator[Fact]:
     best = f"best {held_out.best_loss:.4f} at step {held_out.best_step}"
     base = _number(held_out.base_loss, ".4f")
-    yield Fact("held-out loss", f"{held_out.loss:.4f}", f"{best}, base {base}")
+    yield Fact(
+        "held-out loss", f"{held_out.loss:.4f}", f"at step {held_out.step}; {best}, base {base}"
+    )
     for name, value in list(held_out.figures.items())[:_FIGURES_SHOWN]:
         base = _number(held_out.base_figures.get(name), ".4f")
         yield Fact(f"held-out {name}", f"{value:.4f}", f"base {base}")
@@ -97,7 +98,16 @@ def _dollar_facts(dollars: Dollars, is_finished: bool) -> Iterator[Fact]:
         yield Fact("to the end", left, f"an estimate, at {rate}{limit}")
 
 
+def waiting(status: Status) -> str:
+    """What follows the state, such as "for a learner" after "waiting"."""
+    if not status.waiting_for:
+        return ""
+    return f"{'for' if state(status) == 'waiting' else 'waiting for'} {status.waiting_for}"
+
+
 def state(status: Status) -> str:
+    if status.loading:
+        return "loading"
     return "paused" if status.paused else "ended early" if status.ended_early else status.state
 
 

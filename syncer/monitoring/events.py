@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -48,13 +49,25 @@ class EventLog:
             case Finished():
                 log.info("The run is finished.")
         if line := _line(entry):
-            self._unwritten.append(line)
-            with contextlib.suppress(OSError):
-                data = b"".join(self._unwritten)
-                with self._path.open("ab") as file:
-                    start = file.truncate(min(self._size, file.tell()))
-                    file.write(data)
-                self._size, self._unwritten = start + len(data), []
+            self._append(line)
+
+    def ended_by_rollback(self, name: str, is_live: bool, silence: float, revision: int) -> None:
+        cause, reason = (
+            ("rollback", "the run was rolled back") if is_live else ("lost", "it was silent")
+        )
+        event = {"event": "leave", "time": round(time.time(), 3), "revision": revision}
+        event |= {"name": name, "cause": cause, "reason": reason}
+        event |= {"silent_seconds": 0 if is_live else round(silence, 1), "format": FORMAT}
+        self._append(json.dumps(event).encode() + b"\n")
+
+    def _append(self, line: bytes) -> None:
+        self._unwritten.append(line)
+        with contextlib.suppress(OSError):
+            data = b"".join(self._unwritten)
+            with self._path.open("ab") as file:
+                start = file.truncate(min(self._size, file.tell()))
+                file.write(data)
+            self._size, self._unwritten = start + len(data), []
 
 
 def _line(entry: Entry) -> bytes | None:

@@ -72,6 +72,8 @@ class History:
         self._path, self._offset, self._step = path, 0, 0
         self._open: dict[str, Lifespan] = {}
         self.span: tuple[float, float] | None = None
+        self.before_start: float | None = None
+        """The time of the last event before the syncer's latest start."""
         self.loss, self.held_out = Curve(), Curve()
         self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
         self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
@@ -99,14 +101,16 @@ class History:
 
     def _add(self, event: dict[str, Any]) -> None:
         time, is_first = float(event["time"]), self.span is None
+        if event["event"] == "start" and self.span:
+            self.before_start = self.span[1]
         self.span = self.span[0] if self.span else time, time
         match event["event"]:
             case "eval":
                 self._step = max(self._step, event["global_step"])
                 self.held_out.add(Point(time, float(event["loss"]), event["global_step"]))
             case "join":
-                if earlier := self._open.get(event["name"]):  # A rollback ended it.
-                    earlier.end, earlier.cause = time, "reset"
+                if earlier := self._open.get(event["name"]):  # A stopped run was rolled back.
+                    earlier.end, earlier.cause = self.before_start or time, "rollback"
                 self._open[event["name"]] = Lifespan(event["name"], time)
                 self.lifespans.append(self._open[event["name"]])
             case "leave" if lifespan := self._open.pop(event["name"], None):

@@ -1,6 +1,7 @@
 """What a user should be told about the learners, from their entries in the status."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from statistics import median_low
 
 from skerry.common.errors import listed
@@ -21,9 +22,15 @@ def _named(learners: list[LearnerStatus]) -> str:
 
 
 def learner_warnings(
-    learners: list[LearnerStatus], target_interval: float, shortest_seconds: float = 0.0
+    learners: list[LearnerStatus],
+    target_interval: float,
+    shortest_seconds: float = 0.0,
+    recent_intervals: Mapping[str, int] | None = None,
 ) -> Iterator[str]:
-    """The recipe keeps a fragment's merges at least `shortest_seconds` apart."""
+    """The recipe keeps a fragment's merges at least `shortest_seconds` apart.
+
+    `recent_intervals` are those that no outage has lengthened. The smoothed ones remember those.
+    """
     training = [each for each in learners if each.state == "training" and each.step_seconds]
     step_seconds = {learner: learner.step_seconds or 0.0 for learner in training}
     usual = median_low([step_seconds[learner] for learner in training] or [0.0])
@@ -49,7 +56,12 @@ def learner_warnings(
     # A fast learner takes more steps between two merges by design, so seconds are compared.
     slowest = max(step_seconds.values(), default=0)
     limit = _LATE_FACTOR * max((target_interval + 2) * slowest, shortest_seconds)
-    gaps = {learner: (learner.interval_steps or 0) * step_seconds[learner] for learner in training}
+    recent = recent_intervals or {}
+    gaps = {
+        learner: step_seconds[learner]
+        * min(learner.interval_steps or 0, recent.get(learner.name, math.inf))
+        for learner in training
+    }
     if late := [learner for learner in training if gaps[learner] > limit]:
         yield (
             f"{_named(late)}: merges are much further apart than the interval. The link or the "

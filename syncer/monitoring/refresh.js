@@ -9,7 +9,9 @@ function isSelected(node) {
 
 function update(old, fresh) {
   if (old.nodeType === Node.TEXT_NODE) {
-    if (old.data !== fresh.data && !isSelected(old)) old.data = fresh.data;
+    if (old.data === fresh.data) return;
+    if (isSelected(old)) document.getElementById("held").hidden = false;
+    else old.data = fresh.data;
     return;
   }
   if ("drawn" in old.dataset) return;
@@ -39,6 +41,7 @@ async function refresh() {
   setTimeout(refresh, 2000);
   document.getElementById("stale").hidden = Boolean(main);
   if (main) {
+    document.getElementById("held").hidden = true;
     update(document.querySelector("main"), main);
     draw();
   }

@@ -24,6 +24,7 @@ from . import held_out
 from .learner_warnings import NAMES_SHOWN, learner_warnings
 
 NOT_RUNNING = "the syncer, which is not running"
+ENDED_WELL = "finished", "left"
 
 
 def before_creation(run: Run, live: bool) -> Status:
@@ -39,6 +40,15 @@ def before_creation(run: Run, live: bool) -> Status:
         merge=recipe.merge,
         total_batch_size=recipe.batch if recipe.has_total_batch else None,
         interval_steps=Interval(recipe.longest_interval),
+    )
+
+
+def while_loading(last: Status) -> Status:
+    """The status of a run whose weights the syncer is reading."""
+    if last.is_finished:
+        return dataclasses.replace(last, live=True)
+    return dataclasses.replace(
+        last, live=True, state="waiting", loading=True, waiting_for="the weights to be read"
     )
 
 
@@ -99,7 +109,8 @@ def _warnings(status: Status, spec: Spec, core: Coordinator) -> Iterator[str]:
     if status.live and not state.finished:
         targets = [core.view.interval, *(member.target for member in state.members.values())]
         shortest_seconds = status.fragments * recipe.sync.min_round_interval
-        yield from learner_warnings(status.learners, max(targets), shortest_seconds)
+        recent = {name: peer.recent_interval for name, peer in core.members.peers.items()}
+        yield from learner_warnings(status.learners, max(targets), shortest_seconds, recent)
         yield from _recipe_warnings(spec, core)
     if status.stranded:
         yield (
@@ -130,10 +141,10 @@ def _dropped_rows(core: Coordinator) -> int:
 
 def _rows(core: Coordinator, rows_per_epoch: int) -> RowCounts:
     ledger, total = core.state.ledger, core.budget.total_rows or 0
-    if not total and rows_per_epoch:
-        epochs_begun = max(1, math.ceil(ledger.merged / rows_per_epoch))
-        total = epochs_begun * rows_per_epoch
-    return RowCounts(total, ledger.merged, ledger.repeated)
+    if total or not rows_per_epoch:
+        return RowCounts(total, ledger.merged, ledger.repeated)
+    epoch = max(1, math.ceil(ledger.merged / rows_per_epoch))
+    return RowCounts(epoch * rows_per_epoch, ledger.merged, ledger.repeated, epoch)
 
 
 def _interval(core: Coordinator, shows_present: bool) -> Interval:
@@ -215,7 +226,9 @@ def _learner(name: str, core: Coordinator, live: bool) -> LearnerStatus:
         incarnations=career.incarnations,
         merged_steps=career.merged_steps,
         wasted_steps=career.wasted_steps,
-        step_seconds=career.last_usage.step_seconds or None,
+        step_seconds=(career.last_usage.step_seconds or None)
+        if career.cause in ENDED_WELL
+        else None,
         clipped_share=core.rounds.outliers.clipped_share(name),
         interval_steps=career.last_interval,
         bytes_up=career.bytes_up,

@@ -32,7 +32,7 @@ class Site:
     token: str = field(repr=False)
     status: Callable[[], Status]
     history: History
-    join_command: str
+    joining: dashboard.Joining
     ready: threading.Event = field(default_factory=threading.Event)
     """Set while learners can connect."""
     rendering: threading.Lock = field(default_factory=threading.Lock)
@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
             nonce, is_update = secrets.token_urlsafe(), self.path.endswith("?update")
             with site.rendering:
                 parts = site.title, site.status(), site.history
-                page = dashboard.page(*parts, nonce, site.join_command, is_update)
+                page = dashboard.page(*parts, nonce, site.joining, is_update)
             self._send(HTTPStatus.OK, "text/html; charset=utf-8", page, nonce)
         elif path == "/status.json":
             self._send(HTTPStatus.OK, "application/json", json.dumps(site.status().as_dict()))

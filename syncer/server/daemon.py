@@ -20,11 +20,13 @@ from skerry.common.protocol.credentials import Credentials, OwnCertificate
 from skerry.common.protocol.join import load_join, split_address
 from skerry.common.protocol.proxy import is_loopback
 from skerry.common.status import Status
+from skerry.syncer import offline
 from skerry.syncer.mirror.remote import Remote
 from skerry.syncer.monitoring import dashboard, trackers, web
 from skerry.syncer.monitoring.history import History
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
+from skerry.syncer.storage.recovery import Recovered
 from .host import Host
 from .service import Service
 
@@ -47,41 +49,38 @@ def serve(recipe: Recipe, directory: RunDir, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     run = new_run("fleet", recipe)
     with directory.locked():
-        run, exists = resume(run, directory)
+        run, stored = resume(run, directory)
         secret = credentials.obtain(directory.credentials_file, options.certificate)
-        asyncio.run(_serve(run, directory, secret, options, exists))
+        asyncio.run(_serve(run, directory, secret, options, stored))
 
 
-def resume(run: Run, directory: RunDir) -> tuple[Run, bool]:
-    """The run to serve, and whether a learner has created it. Refuses an unfit recipe."""
+def resume(run: Run, directory: RunDir) -> tuple[Run, Status | None]:
+    """The run to serve, and its status if a learner has created it. Refuses an unfit recipe."""
     trackers.require_packages(run.recipe)
     if run.recipe.mirror.url:
         Remote(run.recipe.mirror.url)
-    exists = _is_created(run, directory)
+    if found := recovery.recover(Disk(directory.path), tensors=False):
+        _require_room_for_leases(run, found)
     # Until then there is nothing that a new recipe could misfit.
-    if exists or (directory.run_file.exists() and directory.read().kind != run.kind):
+    if found or (directory.run_file.exists() and directory.read().kind != run.kind):
         run = directory.continuation(run)
-    return run, exists
+    return run, offline.status_from(run, found) if found else None
 
 
-def _is_created(run: Run, directory: RunDir) -> bool:
-    found = recovery.recover(Disk(directory.path), tensors=False)
-    if found is None:
-        return False
+def _require_room_for_leases(run: Run, found: Recovered) -> None:
     ledger, total = found.state.ledger, found.state.budgeted(run.recipe).total_rows(found.spec.rows)
     if total is not None and total < ledger.next_row:
         raise SkerryError(
             f"The recipe no longer fits this run: train.epochs allows {total} rows, and "
             f"{ledger.next_row} are leased already. Restore it, or use a new run directory."
         )
-    return True
 
 
 async def _serve(
-    run: Run, directory: RunDir, secret: Credentials, options: Options, exists: bool
+    run: Run, directory: RunDir, secret: Credentials, options: Options, stored: Status | None
 ) -> None:
     loop = asyncio.get_running_loop()
-    host = Host(run, directory, options.wait_for)
+    host = Host(run, directory, options.wait_for, stored)
     if host.mirror:
         await asyncio.to_thread(host.mirror.require_own)
     server = grpc.aio.server(options=wire.SERVER_OPTIONS)
@@ -98,13 +97,16 @@ async def _serve(
         return asyncio.run_coroutine_threadsafe(current_status(), loop).result()
 
     title = run.recipe.log.name or directory.path.resolve().name
-    joining = dashboard.join_command(directory.join_file, run.recipe.kind)
+    is_private = is_loopback(split_address(advertised, "--advertise")[0])
+    joining = dashboard.Joining(
+        dashboard.join_command(directory.join_file, run.recipe.kind), is_private
+    )
     site = web.Site(title, secret.token, ask, History(directory.events_file), joining)
     pages = web.serve(options.http, site)
     log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, host.end)
-    if exists:
+    if stored:
         await host.open()
     following = trackers.Trackers(run, directory, ask)
     try:

@@ -67,6 +67,12 @@ class Driver:
         self._round_logged.set()
         self.wake()
 
+    def note_rollback(self, connected: set[str]) -> None:
+        """Tells the events of the learners that a rollback has ended, which the log does not."""
+        now, revision = time.monotonic(), self.core.state.revision
+        for name, peer in self.core.members.peers.items():
+            self._events.ended_by_rollback(name, name in connected, now - peer.heard_at, revision)
+
     def connect(self) -> tuple[int, Outbox]:
         connection = secrets.randbits(63)
         self._outboxes[connection] = Outbox()
@@ -103,6 +109,10 @@ class Driver:
             revision, global_step = asked.result()
             await asyncio.to_thread(self._store.keep_snapshot, revision)
             return int(global_step)
+        if order.action == messages.Action.RETIRE:
+            core.members.retire(order.learner)
+            self.wake()
+            return core.state.global_step
         async with self._steering:
             await self._until(lambda: not self._stall)
             core.order = record = budget.record_for(order, self._run.recipe, core.state)

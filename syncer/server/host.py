@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from skerry.common.config import costs
 from skerry.common.config.run import Description, Run, Spec
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(self, run: Run, directory: RunDir, wait_for: int) -> None:
+    def __init__(self, run: Run, directory: RunDir, wait_for: int, stored: Status | None) -> None:
+        """`stored` is the status of a run that exists, as its files give it."""
         self.run = run
         self.driver: Driver | None = None
         self.spec: Spec | None = None
@@ -34,7 +36,9 @@ class Host:
         self.directory, self._wait_for = directory, wait_for
         self._disk = Disk(directory.path)
         self._task: asyncio.Task[None] | None = None
-        self._last_status = status.before_creation(run, live=True)
+        self._last_status = (
+            status.while_loading(stored) if stored else status.before_creation(run, live=True)
+        )
 
     def end(self) -> None:
         if not self.ended.done():
@@ -65,7 +69,7 @@ class Host:
     async def close(self) -> None:
         driver, task = self.driver, self._task
         if driver and task:
-            self._last_status = driver.status()
+            self._last_status = status.while_loading(driver.status())
             self.driver = self._task = None
             driver.stop()
             await asyncio.wait([task])
@@ -82,9 +86,14 @@ class Host:
     async def roll_back(self, global_step: int) -> None:
         async with self.changing:
             await asyncio.to_thread(store.snapshot_at, self._disk, global_step)
+            driver, now = self.driver, time.monotonic()
+            peers = driver.core.members.peers.values() if driver else ()
+            connected = {peer.name for peer in peers if peer.is_live(now)}
             await self.close()
             try:
                 await asyncio.to_thread(store.roll_back, self._disk, global_step)
+                if driver:
+                    driver.note_rollback(connected)
             finally:
                 await self._reopen()
 

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from skerry.common import documents
+from skerry.common.config import costs
 from skerry.common.config.run import Spec
 from skerry.common.errors import MalformedError, RetryableError, SkerryError
 from skerry.common.protocol import messages, slabs, wire
@@ -76,10 +77,11 @@ class Service:
 
     async def _admit(self, context: Context, admin: bool = False) -> None:
         given = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
-        tokens = self._credentials.token, self._credentials.admin_token
-        is_learner, is_admin = (
-            hmac.compare_digest(str(given).encode(), f"Bearer {token}".encode()) for token in tokens
+        is_bearer, token = str(given).startswith("Bearer "), str(given).removeprefix("Bearer ")
+        is_learner = is_bearer and hmac.compare_digest(
+            token.encode(), self._credentials.token.encode()
         )
+        is_admin = is_bearer and not is_learner and self._credentials.is_admin(token)
         if not is_learner and not is_admin:
             problem = "wrong" if str(given).removeprefix("Bearer").strip() else "missing"
             reason = f"the token is {problem}. Use the join.json of this syncer's run directory."
@@ -312,10 +314,13 @@ class Service:
         await self._admit(context, admin=True)
         if not messages.Action.UNKNOWN < request.action <= max(messages.Action):
             await _refuse(context, Code.INVALID_ARGUMENT, "it does not know that order.")
-        if self._host.driver is None:
-            await _refuse(context, Code.FAILED_PRECONDITION, "no learner has joined the run yet.")
         try:
             order = wire.read(messages.Order, request)
+            if order.action == messages.Action.PRICE:
+                costs.set_price(self._host.directory, order.learner, order.dollars_per_hour or 0.0)
+                return pb.Answer(global_step=self._host.status().global_step)
+            if self._host.driver is None:
+                raise SkerryError("no learner has joined the run yet.")
             return pb.Answer(global_step=await self._host.driver.steer(order))
         except RetryableError as error:
             await _refuse(context, Code.UNAVAILABLE, str(error))

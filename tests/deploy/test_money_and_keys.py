@@ -109,7 +109,7 @@ def test_an_export_names_no_signed_url_and_no_folder_of_the_head(tmp_path):
 
 
 def test_the_meter_counts_learners_that_are_there_or_may_be_starting(tmp_path):
-    meter = Meter(Rates({"a": 8.0, "b": 4.0}, 1.0, 0.1), costs.Costs(limit=19.0), 0)
+    meter = Meter(Rates({"a": 8.0, "b": 4.0}, 1.0, 0.1), costs.Costs(limit=20.0), 0)
     learners = [
         LearnerStatus(name="a", state="idle"),
         LearnerStatus(name="b", state="lost", reason="silent"),
@@ -129,11 +129,20 @@ def test_the_meter_counts_learners_that_are_there_or_may_be_starting(tmp_path):
     )
     for minute in range(121):
         meter.read(status, 60 * minute)
-        assert meter.must_finish == (meter.costs.spent + 0.9 >= 19)
-    assert (meter.costs.machines, meter.costs.egress) == pytest.approx((2 * 9 + 4 / 4, 0.5))
+        assert meter.must_finish == (meter.costs.spent + 0.9 >= 20)
+    assert (meter.costs.machines, meter.costs.egress) == pytest.approx((2 * 9 + 4 / 2, 0.5))
     (directory := RunDir(tmp_path)).costs_file.write_bytes(documents.dump(meter.costs))
     shown = costs.added_to(status, directory)
     assert shown.dollars.left == pytest.approx(18.5) and "$9.00 an hour" in shown.warnings[0]
+
+
+def test_the_meter_follows_machines_that_are_added_and_retired():
+    meter = Meter(Rates({"a": 8.0}, 1.0), costs.Costs(limit=3.0), 0)
+    for minute, prices in ((0, {}), (10, {"b": 3.0}), (20, {"a": 0.0, "b": 3.0}), (30, {})):
+        assert meter.is_spent == (minute == 30)
+        meter.follow(prices, 60 * minute)
+        meter.read(None, 60 * minute)
+    assert meter.costs.spent == pytest.approx((9 + 12 + 4) / 6)
 
 
 def test_a_price_is_that_of_the_machines_most_alike():

@@ -5,8 +5,10 @@ import os
 import sys
 
 import pytest
-import yaml
+from typer.testing import CliRunner
 
+from skerry.cli.main import app
+from skerry.common.errors import SkerryError
 from testbed import tiny
 from testbed.harness import HOSTILE, SKERRY, call, refusal, run, wait_for
 from tests.support import FAKES, ROOT
@@ -46,6 +48,14 @@ class Cloud:
     def skerry(self, *arguments, code=0, env=None, **options):
         command, env = (*self.prefix, *SKERRY, *arguments), self.env | (env or {})
         return (refusal if code else call)(*command, code=code, env=env, **options)
+
+    def refusal_in_process(self, monkeypatch, *flags):
+        """It spares the imports. The stand-in contacts nothing."""
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+        error = CliRunner().invoke(app, [*map(str, self.launch), *flags]).exception
+        assert isinstance(error, SkerryError), error
+        return str(error)
 
     def machines(self):
         return sorted(path.name.split("-")[-1] for path in self.root.glob("machines/*"))
@@ -176,9 +186,6 @@ def test_skypilots_parser_takes_the_tasks_of_a_dry_run(cloud, tmp_path):
         "learner-2": ["RunPod", None, True, {"H100": 1}, 1, secrets],
     }
     assert not any("not-for-files" in path.read_text() for path in out.glob("*.yaml"))
-    assert (
-        yaml.safe_load((out / "learner-0.yaml").read_text())["resources"]["network_tier"] == "best"
-    )
     assert (out / "build/torch.txt").read_text() == "torch==2.13.0\n"
     assert "64 rows" in call(*SKERRY, "check", out / "inputs/recipe.yaml")
 
@@ -193,16 +200,64 @@ def test_a_budget_is_quoted_from_the_catalog_and_asks_before_spending(cloud):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "reason"),
+    ("flags", "clouds", "reason"),
     [
-        ("lambda", "has no spot"),
-        pytest.param("ibm", "cannot open the head's port", marks=pytest.mark.long),
-        pytest.param("azure", "sky check", marks=pytest.mark.long),
+        ("--gpu=lambda:1xcpu", "", "has no spot machines. Pass --on-demand"),
+        ("--gpu=aws:1xcpu@unsold", "", "cannot rent aws:1xcpu@unsold: Catalog"),
+        ("--gpu=aws:1xcpu@zero", "", "quota"),
+        ("--gpu=aws:1xcpu --gpu=runpod:1xcpu", "", "login for runpod is in no file"),
+        ("--gpu=vast:1xcpu", "vast lambda", "None of your clouds can hold the head"),
+        ("--gpu=aws:1xcpu --head=ibm", "", "cannot open the head's port"),
+        ("--gpu=azure:1xcpu", "", "sky check"),
     ],
 )
-def test_a_cloud_that_lacks_what_a_run_needs_is_refused_before_any_machine(cloud, gpu, reason):
-    assert reason in cloud.skerry(*cloud.launch, f"--gpu={gpu}:1xcpu", code=2)
+def test_a_launch_that_cannot_work_is_refused_before_any_machine(
+    cloud, flags, clouds, reason, monkeypatch
+):
+    monkeypatch.setenv("FAKE_SKY_CLOUDS", clouds)
+    assert reason in cloud.refusal_in_process(monkeypatch, *flags.split())
     assert '["launch"' not in (cloud.root / "calls.jsonl").read_text()
+
+
+def test_a_launch_whose_learners_can_never_start_is_ended_with_the_cause(cloud):
+    message = cloud.skerry(*cloud.launch, "--gpu=aws:1xcpu@broken", code=2)
+    assert "FAILED_PRECHECKS. The image does not exist" in message and "Nothing is left" in message
+    assert not cloud.machines()
+
+
+@pytest.mark.long
+def test_the_cheap_clouds_and_a_fleet_that_changes(cloud, cluster):
+    def status():
+        return json.loads(cloud.skerry("status", HOSTILE, "--json"))
+
+    def state_of(name):
+        return next((it for it in status()["learners"] if it["name"] == name), {})
+
+    for name in (".runpod/config.toml", ".config/vastai/vast_api_key", ".nebius/credentials.json"):
+        (cloud.root / name).parent.mkdir(parents=True)
+        (cloud.root / name).touch()
+    gpus = "--gpu=vast:1xcpu", "--gpu=lambda:1xcpu@full", "--gpu=runpod:1xcpu@full"
+    cloud.skerry(*cloud.launch, *gpus, "--on-demand", "--set=train.epochs=100000")
+    assert json.loads((cloud.root / "controller.json").read_text())["cloud"] == "runpod"
+    wait_for(lambda: state_of("learner-0").get("merged_steps"), 300)
+    assert status()["absent"] == dict.fromkeys(
+        ["learner-1", "learner-2"], "it waits for a machine."
+    )
+    before = status()["dollars"]["machines_per_hour"]
+
+    assert "Added learner-3" in cloud.skerry("add", HOSTILE, "--gpu=nebius:1xcpu")
+    assert "~/.aws/credentials" not in next(cloud.root.glob("*learner-3.given")).read_text()
+    assert "no learner can start" in cloud.skerry("add", HOSTILE, "--gpu=aws:1xcpu@broken", code=2)
+    wait_for(lambda: state_of("learner-3").get("merged_steps"), 300)
+    assert status()["dollars"]["machines_per_hour"] == pytest.approx(before + 0.1)
+    for name in ("learner-0", "1", "2"):
+        cloud.skerry("retire", HOSTILE, name)
+    wait_for(lambda: status()["dollars"]["machines_per_hour"] == pytest.approx(before - 0.2))
+    assert cloud.machines() == ["3", "head"] and not status()["rows"]["repeated"]
+    assert state_of("learner-0")["reason"] == "it was retired"
+    cloud.skerry("down", HOSTILE, "--force")
+    assert not cloud.machines()
+    cloud.real(cloud.root / "calls.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -214,10 +269,11 @@ def test_a_cloud_that_lacks_what_a_run_needs_is_refused_before_any_machine(cloud
         (["--gpu=aws:l4", "--budget=3"], "or else --budget"),
         (["--gpu=aws:l4", "--on=slurm"], "names no cloud"),
         (["--gpu=l4", "--on=kubernetes"], "needs --image"),
+        (["--gpu=vast:l4", "--head=vast"], "belong to strangers"),
         (["--gpu=aws:l4", "--dry-run"], "go together"),
         (["--gpu=aws:l4", "--secret=KEY=value"], "not its value"),
     ],
 )
-def test_refusals_come_before_any_call(cloud, flags, reason):
-    assert reason in cloud.skerry(*cloud.launch, *flags, code=2)
+def test_refusals_come_before_any_call(cloud, flags, reason, monkeypatch):
+    assert reason in cloud.refusal_in_process(monkeypatch, *flags)
     assert not (cloud.root / "calls.jsonl").exists()

@@ -7,6 +7,10 @@ import threading
 
 import pytest
 
+from skerry.cli.launch import changes
+from skerry.common import documents
+from skerry.common.config.costs import Costs
+from skerry.common.errors import SkerryError
 from skerry.deploy import notices
 from testbed import tiny
 from testbed.harness import wait_for
@@ -86,3 +90,34 @@ def test_a_node_outwaits_a_hub_that_is_down(cluster, model, tmp_path):
         assert node.poll() is None
         code[0] = 400
         assert node.wait(120) == 2
+
+
+def test_a_retired_learner_hands_in_its_work_and_ends_well(cluster):
+    cluster.start(sync={"interval_steps": 10**5})
+    learner = cluster.toy("a")
+    wait_for(lambda: cluster.state_of("a").get("unmerged_steps", 0) > 5)
+    with pytest.raises(SkerryError, match="has no learner 'b'"):
+        changes.retire(str(cluster.directory.path), "b")
+    changes.retire(str(cluster.directory.path), "a")
+    learner.succeeds()
+    assert cluster.state_of("a")["merged_steps"] > 5 and not cluster.state_of("a")["wasted_steps"]
+
+
+@pytest.mark.long
+def test_a_head_whose_export_fails_ends_at_its_limit_in_dollars(cluster, toy):
+    cluster.write_recipe(train={"max_tokens": 100})
+    flags = f"--run-dir={cluster.directory.path}", f"--output={cluster.folder}/out"
+    flags += "--rates", json.dumps({"head": 3600}), "--max-dollars=1830"
+    head = cluster.spawn(
+        "head", [sys.executable, "-m", "skerry.deploy.head", cluster.recipe, *flags]
+    )
+    wait_for(cluster.join.exists)
+    (cluster.folder / "out").write_text("in the way")
+    toy("a")
+    wait_for(cluster.directory.export_problem.exists)
+    head.kill()
+    cluster.directory.costs_file.write_bytes(documents.dump(Costs(machines=1829)))
+    head = cluster.spawn(
+        "head", [sys.executable, "-m", "skerry.deploy.head", cluster.recipe, *flags]
+    )
+    assert head.wait(200) == 2 and "--max-dollars is spent" in head.log.read_text()

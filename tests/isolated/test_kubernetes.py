@@ -14,8 +14,8 @@ from skerry.cli.launch.flags import LaunchFlags
 from skerry.cli.launch.launcher import Launcher
 from skerry.common.config.recipe_file import recipe_from
 from skerry.common.errors import SkerryError
-from skerry.deploy import registry
-from skerry.deploy.schedulers import SCHEDULERS, interface
+from skerry.deploy import launches, registry
+from skerry.deploy.schedulers import SCHEDULERS
 from testbed import tiny
 from testbed.harness import HOSTILE, SKERRY, Cluster, call, refusal, run, wait_for
 from tests.released import pinned
@@ -106,6 +106,12 @@ def test_a_run_under_the_restricted_policy(launch, cluster, toy, monkeypatch, tm
     monkeypatch.setenv("HF_TOKEN", "may-write")
     kubectl("create", "serviceaccount", "writer")
     own = {"toleration": ["spot=true:NoSchedule"], "pull_secret": ["registry"]}
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    (path := tmp_path / "runtime.json").write_text(
+        json.dumps(runtime | {"metadata": {"name": "nvidia"}})
+    )
+    kubectl("create", f"--filename={path}")
+    own |= {"runtime_class": "nvidia"}
     launching = launch(node_selector=["a=b"], service_account="writer", **own)
     assert len(wait_for(lambda: listed("pods"))) == len(listed("jobs")) == 1
     head = start_head()["spec"]
@@ -115,6 +121,7 @@ def test_a_run_under_the_restricted_policy(launch, cluster, toy, monkeypatch, tm
     learners = [it["spec"] for it in listed("pods", "--selector=app.kubernetes.io/component!=head")]
     asked = [it["containers"][0]["resources"]["requests"] for it in learners]
     assert [it["nvidia.com/gpu"] for it in asked] == ["8", "4", "4"] and asked[0]["memory"]
+    assert asked[0]["ephemeral-storage"] and learners[0]["runtimeClassName"] == "nvidia"
     for it in learners:
         assert {"spot", "nvidia.com/gpu"} <= {each["key"] for each in it["tolerations"]}
         assert it["imagePullSecrets"] == [{"name": "registry"}] and it["nodeSelector"] == {"a": "b"}
@@ -169,5 +176,5 @@ def test_a_released_launch_record_is_taken_down(server, tmp_path, monkeypatch):
     kubectl("create", "namespace", "team")
     kubectl("create", "secret", "generic", "old", there)
     kubectl("label", "secret", "old", f"app.kubernetes.io/instance={launched.id}", there)
-    interface.down(KUBERNETES, launched, force=True)
+    launches.down(launched, force=True)
     assert not listed("secrets", there) and not registry.known()

@@ -11,10 +11,13 @@ import pytest
 
 from skerry.cli.local import results
 from skerry.cli.watch import admin, copies
+from skerry.common.config import recipe_file
 from skerry.common.config.pinning import new_run
 from skerry.common.config.recipe import Recipe
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import RetryableError, SkerryError
+from skerry.common.protocol import credentials
+from skerry.common.protocol.join import load_join
 from skerry.syncer import offline
 from skerry.syncer.mirror import restore
 from skerry.syncer.mirror.remote import Remote
@@ -23,19 +26,24 @@ from skerry.syncer.monitoring import metrics
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
 from testbed import tiny
-from testbed.harness import SKERRY, call, refusal, wait_for
+from testbed.harness import SKERRY, call, contents, refusal, wait_for
 from testbed.sim.disk import Crash
 from tests.syncer.test_storage import created, play, summary
 
 
-def head(folder, url):
+def head(folder, url, **more):
     """A run directory with no syncer, whose rounds `play` takes."""
     folder.mkdir()
     (directory := RunDir(folder)).write(
-        new_run("fleet", Recipe(task="custom", train={"max_tokens": 1}, mirror={"url": url}))
+        new_run(
+            "fleet", Recipe(task="custom", train={"max_tokens": 1}, mirror={"url": url}, **more)
+        )
     )
-    for path in (directory.credentials_file, directory.join_file, directory.admin_file):
-        path.write_text("{}")
+    (secret := credentials.obtain(directory.credentials_file, None)).write(
+        directory.credentials_file
+    )
+    secret.join("127.0.0.1:1").write(directory.join_file)
+    secret.join("127.0.0.1:1", admin=True).write(directory.admin_file)
     return directory, created(Disk(folder))
 
 
@@ -103,6 +111,57 @@ def test_an_old_head_and_another_run_are_refused_and_change_nothing(s3, tmp_path
     assert Remote(s3).heads() == [new.read().head] and restored(s3, tmp_path / "again") == before
     with pytest.raises(SkerryError, match="is not empty"):
         restore.restore(s3, tmp_path / "new")
+
+
+def test_the_admin_token_is_not_in_the_mirror_and_outlives_a_restore(tmp_path):
+    directory, _ = head(tmp_path / "run", url := f"file://{tmp_path}/mirror")
+    Mirror(directory.read(), directory).upload()
+    token = load_join(directory.admin_file).token
+    assert not any(token.encode() in data for data in contents(tmp_path / "mirror").values())
+    restore.restore(url, (new := RunDir(tmp_path / "new")).path)
+    secret = credentials.obtain(new.credentials_file, None)
+    assert secret.is_admin(token) and secret.is_admin(load_join(new.admin_file).token)
+    assert not any(map(secret.is_admin, [secret.token, *secret.earlier_admin_digests]))
+
+
+def test_a_restore_claims_the_mirror_only_once_it_has_a_run_that_starts(tmp_path, monkeypatch):
+    (folder := tmp_path / "files").mkdir()
+    for name in ("train.py", ".env", *(f"{number:090}" for number in range(300))):
+        (folder / name).touch()
+    script = {"script": f"{folder}/train.py", "script_files": [str(folder), f"{folder}/.env"]}
+    directory, _ = head(tmp_path / "run", url := f"file://{tmp_path}/mirror", **script)
+    (old := Mirror(directory.read(), directory)).upload()
+    monkeypatch.setattr(recipe_file, "MAX_RECIPE_BYTES", 100)
+    with pytest.raises(SkerryError):
+        restore.restore(url, tmp_path / "new")
+    old.upload()
+    monkeypatch.setattr(recipe_file, "MAX_RECIPE_BYTES", 20_000)  # Less than those names take.
+    restore.restore(url, tmp_path / "new")
+    again = new_run("fleet", recipe_file.load_recipe(tmp_path / "new/recipe.yaml"))
+    assert RunDir(tmp_path / "new").continuation(again).terms == directory.read().terms
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_a_mirror_that_is_deleted_in_mid_upload_comes_back_claimed(
+    s3, tmp_path, monkeypatch, is_folder
+):
+    url = f"file://{tmp_path}/mirror" if is_folder else s3
+    directory, disk = head(tmp_path / "run", url)
+    (mirror := Mirror(directory.read(), directory)).upload()
+    state, write = summary(play(disk, 9)), Remote.write
+
+    def after_deletion(remote, *path, data):
+        monkeypatch.setattr(Remote, "write", write)
+        fsspec.core.url_to_fs(url)[0].rm(url, recursive=True)
+        write(remote, *path, data=data)
+
+    monkeypatch.setattr(Remote, "write", after_deletion)
+    with pytest.raises(RetryableError):
+        mirror.upload()
+    assert not (tmp_path / "mirror").exists()
+    mirror.upload()
+    assert Remote(url).run_of("000000") and restored(url, tmp_path / "copy") == state
+    assert not is_folder or (tmp_path / "mirror/heads").stat().st_mode & 0o077 == 0
 
 
 def test_a_mistyped_bucket_is_a_warning_and_is_not_made(s3, tmp_path):

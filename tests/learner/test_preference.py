@@ -43,6 +43,10 @@ FORMS = {
         "chosen": json.dumps({"messages": [USER, GOOD]}),
         "rejected": {"messages": [USER, BAD]},
     },
+    "saved apart": {
+        "chosen": [USER | {"id": 1}, GOOD],
+        "rejected": [USER | {"content": "2 + 2? "}, BAD],
+    },
     "lists of one": {"prompt": "2 + 2?", "chosen": ["4"], "rejected": ["Five"]},
     "framed already": {
         "prompt": "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n",

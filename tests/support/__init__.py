@@ -11,7 +11,7 @@ SITE = Path(__file__).with_name("site")
 
 def tool(name):
     """The path of a program from `make .tools/installed`, or of one on the PATH."""
-    return shutil.which(name, path=f"{ROOT}/.tools/bin:{os.environ['PATH']}")
+    return shutil.which(name, path=f"{ROOT}/.tools/bin:{os.environ['PATH']}:/usr/sbin")
 
 
 def only(named):

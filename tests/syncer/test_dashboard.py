@@ -1,5 +1,6 @@
 """The dashboard and the report, in a real browser."""
 
+import asyncio
 import dataclasses
 import json
 import os
@@ -17,8 +18,10 @@ from skerry.common.config import costs
 from skerry.common.config.run_dir import RunDir
 from skerry.common.protocol.messages import Action, Order
 from skerry.common.status import Sample
-from skerry.syncer.monitoring import dashboard
+from skerry.syncer.monitoring import dashboard, display
 from skerry.syncer.monitoring.history import History
+from skerry.syncer.server import daemon
+from skerry.syncer.server.host import Host
 from testbed.harness import KEEP_ALL, SKERRY, call, wait_for
 from tests.released import pinned
 from tests.syncer.test_monitoring import address
@@ -61,8 +64,9 @@ def test_the_dashboard_tells_the_truth_through_a_run(cluster, toy, page):
     page.on("request", lambda request: urls.add(request.url.partition("?")[0]))
     page.set_viewport_size({"width": 500, "height": 400})
     page.goto(address(cluster))
-    expect(page.locator("header")).to_contain_text("<b>run waiting waiting for the first learner")
+    expect(page.locator("header")).to_contain_text("<b>run waiting for the first learner")
     expect(page.locator("#joining")).to_contain_text(str(cluster.join))
+    expect(page.locator("#joining")).to_contain_text("--advertise")
     steady, victim = toy("steady"), cluster.toy(TAG)
     row, warnings = page.locator("tbody tr", has_text=TAG), page.locator("main .warning")
     expect(row).to_contain_text("training")
@@ -74,7 +78,9 @@ def test_the_dashboard_tells_the_truth_through_a_run(cluster, toy, page):
     expect(card(page, "progress")).not_to_have_text(before)
     kept = "[String(getSelection()), document.querySelector('.wide').scrollLeft, scrollY > 250]"
     assert page.evaluate(kept) == [text, 90, True]
+    expect(page.locator("#held")).to_be_in_viewport()
     page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator("#held")).to_be_hidden()
 
     stock = steady.fleet.step
     steady.fleet.step = lambda tokens, loss: stock(tokens, float("nan"))
@@ -92,6 +98,7 @@ def test_the_dashboard_tells_the_truth_through_a_run(cluster, toy, page):
     expect(page.locator("#state")).to_have_text("ended early")
     expect(card(page, "progress")).to_contain_text("0.0%")
     expect(row).to_contain_text("lost")
+    expect(row.locator("td").nth(4)).to_have_text("-")
     assert lives(page, TAG)[0]["end"] < killed_at + 1
 
     admin.roll_back(cluster.directory, 0)
@@ -106,6 +113,55 @@ def test_the_dashboard_tells_the_truth_through_a_run(cluster, toy, page):
     page.goto((cluster.directory.path / "report.html").as_uri())
     expect(page.locator("#made")).to_contain_text(re.compile(r"20\d\d-\d\d-\d\d"))
     assert page.locator("img").count() == 0 and len(urls) == 2
+
+
+def drawn(page, name, time):
+    """The colour of a learner's lane at that time, by its name in the style sheet."""
+    script = """([name, time]) => {
+        const chart = charts.lanes, lane = -shown.lanes.findIndex(([own]) => own === name);
+        const place = [chart.valToPos(time, "x", true), chart.valToPos(lane, "y", true)];
+        const pixel = [...chart.ctx.getImageData(...place, 1, 1).data.slice(0, 3)];
+        const code = "#" + pixel.map((part) => part.toString(16).padStart(2, "0")).join("");
+        return ["blue", "red"].find((own) => colour(own)() === code) ?? null;
+    }"""
+    return page.evaluate(script, [name, time])
+
+
+def test_the_lanes_are_true_through_a_rollback_and_the_figures_through_a_restart(
+    cluster, toy, page
+):
+    sync = {"interval_steps": 8, "lease_seconds": 600, "max_staleness": 10**6}
+    cluster.start("--http=127.0.0.1:0", sync=sync, snapshots=KEEP_ALL)
+    toy("steady")
+    victim = cluster.toy("victim")
+    cluster.await_rounds(4, "victim")
+    victim.kill()
+    killed_at = time.time()
+    wait_for(lambda: cluster.state_of("victim")["state"] == "silent")
+    admin.roll_back(cluster.directory, 0)
+    rolled_at = time.time()
+    page.set_viewport_size({"width": 1200, "height": 900})
+    page.goto(address(cluster))
+    wait_for(lambda: page.evaluate("shown.span[1]") > rolled_at + 3)
+    assert drawn(page, "steady", rolled_at + 2) == drawn(page, "steady", killed_at) == "blue"
+    assert drawn(page, "victim", lives(page, "victim")[0]["end"]) == "red"
+    assert drawn(page, "victim", rolled_at + 2) is None
+    assert lives(page, "victim")[0]["end"] < killed_at + 1
+    assert [life["cause"] for life in lives(page, "steady")] == ["rollback", None]
+
+    cluster.syncer.kill()
+    step = cluster.status()["global_step"]
+    loading = asyncio.run(status_before_opening(cluster.directory))
+    assert (display.state(loading), loading.global_step) == ("loading", step) and step
+    time.sleep(3)  # The learner trains on, far past its interval.
+    cluster.start()
+    cluster.await_rounds(2, "steady")
+    assert not any("too slow" in warning for warning in cluster.status()["warnings"])
+
+
+async def status_before_opening(directory):
+    run, stored = daemon.resume(directory.read(), directory)
+    return Host(run, directory, 1, stored).status()
 
 
 def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
@@ -125,6 +181,7 @@ def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
         file.writelines(
             json.dumps(it | {"time": end + at}) + "\n" for at, it in enumerate(events, 1)
         )
+    status = dataclasses.replace(status, waiting_for=long * 2, warnings=[f"Use `{TAG}`."])
     (path := tmp_path / "report.html").write_text(
         dashboard.page(long, status, History(directory.events_file))
     )
@@ -133,6 +190,10 @@ def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
     expect(card(page, "spent")).to_contain_text("$12.50an estimate: $12.30 for machines")
     expect(page.locator("tbody tr", has_text=long).locator("td").last).to_have_text("87%")
     expect(page.locator("#samples")).to_contain_text(TAG)
+    expect(page.locator("#samples h2")).to_have_text("The model's answers")
+    expect(page.locator("main .warning code")).to_have_text(TAG)
+    expect(card(page, "to the end")).to_contain_text("at $4.00 an hour, of at most $50.00")
+    expect(card(page, "held-out loss")).to_contain_text(f"at step {status.held_out.step};")
     readout = point_at(page, "loss", end + 2, 4.7)
     expect(readout).to_contain_text("held-out loss 4.56789 at step 99")
     expect(readout).to_contain_text(re.compile(r"training loss [\d.]+ at step \d+"))
@@ -141,3 +202,4 @@ def test_a_report_gives_exact_values_and_fits_a_phone(page, tmp_path):
     expect(point_at(page, "lanes", end + 2, -lane)).to_contain_text("lost. it was silent")
     page.set_viewport_size({"width": 360, "height": 700})
     wait_for(lambda: page.evaluate("document.documentElement.scrollWidth") == 360, 10)
+    assert page.locator("#doing").bounding_box()["height"] < 24

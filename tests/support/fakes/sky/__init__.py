@@ -2,6 +2,8 @@
 
 Every call is noted in calls.jsonl, so that a test can check it against the real signatures.
 FAKE_SKY_FAILS lists the calls that fail, such as `jobs.launch:2` for the second of those.
+FAKE_SKY_CLOUDS lists the enabled clouds. The region `unsold` has no machines, `zero` no quota, and
+in `broken` a job fails its prechecks.
 """
 
 import contextlib
@@ -22,8 +24,13 @@ CREDENTIALS = {
     "gcp": "~/.config/gcloud/credentials.db",
     "lambda": "~/.lambda_cloud/lambda_keys",
     "ibm": "~/.ibm/credentials.yaml",
+    "runpod": "~/.runpod/config.toml",
+    "vast": "~/.config/vastai/vast_api_key",
+    "nebius": "~/.nebius/credentials.json",
 }
-LACKS = {"lambda": {"spot_instance"}, "ibm": {"open_ports"}}
+LACKS = {"lambda": {"spot_instance", "host_controllers"}, "ibm": {"open_ports"}}
+_WITH_BUCKET_KEYS = "aws", "gcp", "azure"
+_GB_PER_CORE_ON_RUNPOD = 10
 _CONTROLLER, _config = ROOT / "controller.json", {}
 
 StatusRefreshMode = SimpleNamespace(FORCE="FORCE")
@@ -37,6 +44,10 @@ class ClusterNotUpError(Exception):
 
 
 class NotSupportedError(Exception):
+    pass
+
+
+class ResourcesUnavailableError(Exception):
     pass
 
 
@@ -73,10 +84,47 @@ class Cloud(str):
         if requested_features & LACKS.get(self, set()):
             raise NotSupportedError
 
+    def get_credential_file_mounts(self):
+        files = [CREDENTIALS[self], *[CREDENTIALS["aws"]] * (self == "nebius")]
+        return dict(zip(files, files, strict=True))
+
+    def can_credential_expire(self):
+        return self == "gcp"
+
+    def get_feasible_launchable_resources(self, resources):
+        return SimpleNamespace(resources_list=[resources])
+
+    def check_quota_available(self, resources):
+        return resources.region != "zero"
+
+
+class Wanted(dict):
+    """A task's resources."""
+
+    cloud = property(lambda self: CLOUD_REGISTRY[self["infra"].partition("/")[0]])
+    region = property(lambda self: self["infra"].partition("/")[2])
+
+    def get_valid_regions_for_launchable(self):
+        return [SimpleNamespace(name=self.region or "west")]
+
+    def copy(self, region):
+        return Wanted(self | {"infra": f"{self.cloud}/{region}"})
+
+
+class Described(dict):
+    """A task."""
+
+    resources = property(lambda self: [Wanted(self["resources"])])
+
+
+class Dag(list):
+    add = list.append
+
 
 @_call("check.get_cloud_credential_file_mounts")
 def _credentials(excluded_clouds):
-    files = {it: Path(it).expanduser() for k, it in CREDENTIALS.items() if k not in excluded_clouds}
+    sent = (it for name, it in CLOUD_REGISTRY.items() if name not in excluded_clouds)
+    files = {it: Path(it).expanduser() for own in sent for it in own.get_credential_file_mounts()}
     return {name: str(it) for name, it in files.items() if it.exists()}
 
 
@@ -102,13 +150,23 @@ def _require(task, *features):
 @_call("Task.from_yaml_config")
 def _task(config, secrets_overrides=()):
     assert config.get("secrets", {}).keys() == dict(secrets_overrides).keys()
-    return config | {"secrets": dict(secrets_overrides)}
+    return Described(config | {"secrets": dict(secrets_overrides)})
+
+
+@_call("optimize")
+def optimize(dag):
+    for task in dag:
+        if task.resources[0].region == "unsold":
+            raise ResourcesUnavailableError("Catalog does not contain any instances")
 
 
 @_call("launch")
 def launch(task, cluster, idle_minutes_to_autostop, down):
     _require(task, "open_ports")
-    assert down
+    (wanted,) = task.resources
+    assert down and wanted.cloud != "vast", "every key would go to a stranger's machine"
+    most_gb = _GB_PER_CORE_ON_RUNPOD * int(wanted["cpus"].rstrip("+"))
+    assert wanted.cloud != "runpod" or wanted["disk_size"] <= most_gb
     return cloud.start(task, cluster, _uploaded(), idle_minutes_to_autostop / 2), None
 
 
@@ -118,13 +176,38 @@ def _launch_job(task, name):
     _require(task)
     known = json.loads(_CONTROLLER.read_text())["credentials"] if _CONTROLLER.exists() else []
     known = sorted({*known, *_uploaded()})
-    own = CREDENTIALS[task["resources"]["infra"].partition("/")[0]]
-    assert own in known or own not in _credentials([]), "the controller cannot rent there"
-    resources = _config.get("jobs", {}).get("controller", {}).get("resources", {})
+    (wanted,), settings = task.resources, _config.get("jobs", {})
+    place = json.loads(_CONTROLLER.read_text())["cloud"] if _CONTROLLER.exists() else wanted.cloud
+    assert place != "vast" and "host_controllers" not in LACKS.get(place, ())
+    assert CREDENTIALS[wanted.cloud] in known or wanted.cloud == place, "it cannot rent there"
+    has_files = wanted.cloud in _WITH_BUCKET_KEYS or settings.get("force_disable_cloud_bucket")
+    assert has_files or "file_mounts" not in task, "it has no key for the bucket with its files"
+    assert "network_tier" not in wanted, "that takes an image by its name, from any owner"
+    resources = settings.get("controller", {}).get("resources", {})
     to_down = resources.get("autostop", {}).get("down", False)
-    _CONTROLLER.write_text(json.dumps({"credentials": known, "to_down": to_down}))
+    _CONTROLLER.write_text(json.dumps({"credentials": known, "to_down": to_down, "cloud": place}))
     (ROOT / f"{name}.given").write_text(json.dumps([*_uploaded(), *task["secrets"]]))
-    return [cloud.start(task, name, _uploaded(), 0)], None
+    number = cloud.start(task, name, _uploaded(), 0)
+    (ROOT / f"{number}.job").write_text(json.dumps([name, wanted.region]))
+    return [number], None
+
+
+@_call("jobs.queue_v2")
+def _queue(refresh, job_ids, fields):
+    def record(number):
+        name, region = json.loads((ROOT / f"{number}.job").read_text())
+        ended, is_up = ROOT / f"{name}.exit", (ROOT / "machines" / name).exists()
+        state = "RUNNING" if is_up else "CANCELLED"
+        state = {"full": "PENDING", "broken": "FAILED_PRECHECKS"}.get(region, state)
+        if ended.exists() and region != "broken":
+            state = "SUCCEEDED" if ended.read_text() == "0\n" else "FAILED"
+        reason = "The image does not exist." if region == "broken" else None
+        found = {"job_id": number, "status": SimpleNamespace(value=state), "details": None}
+        return {field: (found | {"failure_reason": reason})[field] for field in fields}
+
+    if _fails("controller"):
+        raise RuntimeError("not up")
+    return [record(number) for number in job_ids], len(job_ids), {}, len(job_ids)
 
 
 @_call("jobs.cancel")
@@ -167,7 +250,9 @@ def _accelerators(clouds, all_regions):
     rows = [("GCP", 1.0, "L4", price, f"west{price}") for price in (0.2, 0.25, 0.4)]
     rows += [("AWS", 0.5, "L4", 0.01, "west"), ("AWS", 1.0, "H100", float("nan"), "west")]
     rows += [("Lambda", 1.0, "H100", 0.01, "west")]
-    return {"all": [SimpleNamespace(**dict(zip(names, it, strict=True))) for it in rows]}
+    rows += [("GCP", 1.0, "L4", 3.0, "west0.25")]  # The same card in a larger machine.
+    offers = [SimpleNamespace(**dict(zip(names, it, strict=True)), price=3 * it[3]) for it in rows]
+    return {"all": offers}
 
 
 def _module(module, **members):
@@ -186,7 +271,9 @@ stream_and_get = _call("stream_and_get")(lambda result: result)
 endpoints = _call("endpoints")(lambda cluster, port: {port: f"127.0.0.1:{port}"})
 down = _call("down")(cloud.stop)
 exceptions = SimpleNamespace(
-    ClusterNotUpError=ClusterNotUpError, NotSupportedError=NotSupportedError
+    ClusterNotUpError=ClusterNotUpError,
+    NotSupportedError=NotSupportedError,
+    ResourcesUnavailableError=ResourcesUnavailableError,
 )
 clouds = SimpleNamespace(CloudImplementationFeatures=str)
 check = SimpleNamespace(get_cloud_credential_file_mounts=_credentials)
@@ -198,10 +285,13 @@ jobs = _module(
     "jobs",
     launch=_launch_job,
     cancel=_cancel,
+    queue_v2=_queue,
     tail_logs=_call("jobs.tail_logs")(lambda name, follow: tail_logs(name, None, follow)),
 )
 _module("jobs.utils", ManagedJobCodeGen=SimpleNamespace(cancel_managed_jobs=_cancelling))
-_SCHEMA = {"properties": {it: {"properties": ["remote_identity"]} for it in ("aws", "gcp")}}
+_SCHEMA = {
+    "properties": {it: {"properties": ["remote_identity"]} for it in ("aws", "gcp", "nebius")}
+}
 _NAMED = SimpleNamespace(value=SimpleNamespace(cluster_name="controller"))
 _module(
     "utils",
@@ -210,7 +300,9 @@ _module(
 )
 client = SimpleNamespace(
     sdk=SimpleNamespace(
-        enabled_clouds=_call("client.sdk.enabled_clouds")(lambda: list(CREDENTIALS)),
+        enabled_clouds=_call("client.sdk.enabled_clouds")(
+            lambda: os.environ.get("FAKE_SKY_CLOUDS", "").split() or list(CREDENTIALS)
+        ),
         list_accelerators=_call("client.sdk.list_accelerators")(_accelerators),
     )
 )

@@ -36,6 +36,7 @@ def start(task, name, credentials, seconds_idle):
         (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, path)
     script = f"(\n{task.get('setup', ':')}\n) && (\n{task['run']}\n)"
     script = "sleep 9999" if task["resources"]["infra"].endswith("/full") else script
+    script = "false" if task["resources"]["infra"].endswith("/broken") else script
     script += f'\necho $? > ../../{name}.exit\nsleep {seconds_idle}\ncd; rm -r "$HOME"'
     return spawn(name, script, home, task["secrets"])
 
