@@ -147,7 +147,7 @@ def export(
         bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")
     ] = False,
     best: Annotated[
-        bool, typer.Option("--best", help="Take the weights with the lowest held-out loss.")
+        bool, typer.Option("--best", help="Take the weights that were best on the held-out rows.")
     ] = False,
     step: Annotated[int | None, typer.Option(min=0, help="Take a kept snapshot's weights.")] = None,
     dtype: Annotated[
@@ -274,11 +274,13 @@ def evaluate(
     as_json: AsJson = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Print the loss on the held-out rows."""
+    """Print the loss on the held-out rows, and the rewards of the answers to them."""
     from .local.results import Scoring, score
 
     result = score(target, Scoring(recipe, overrides or (), base, max_rows, trust_remote_code))
-    summary = f"held-out loss {result.loss:.4f} ({result.rows} rows, {result.targets} targets)"
+    summary = f"{result.rows} held-out rows"
+    if result.loss is not None:
+        summary = f"held-out loss {result.loss:.4f} ({result.rows} rows, {result.targets} targets)"
     summary += "".join(f"\n{name} {value:.4f}" for name, value in result.figures.items())
     print(json.dumps(vars(result)) if as_json else summary)
 

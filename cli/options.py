@@ -5,9 +5,14 @@ from typing import Annotated
 
 import typer
 
-RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, in YAML.")]
+# What reads a path says why it cannot, and does not go by the permission bits alone.
+RecipeFile = Annotated[
+    Path, typer.Argument(metavar="RECIPE", readable=False, help="The recipe, in YAML.")
+]
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
-RunDirOption = Annotated[Path, typer.Option(help="Where the run lives. An existing run resumes.")]
+RunDirOption = Annotated[
+    Path, typer.Option(readable=False, help="Where the run lives. An existing run resumes.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]

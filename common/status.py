@@ -7,6 +7,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from .goals import Goal
+
 
 @dataclass
 class Traffic:
@@ -64,17 +66,30 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Completion:
+    """What the model has lately written in training, and its rewards."""
+
+    prompt: str
+    text: str
+    rewards: dict[str, float]
+
+
+@dataclass(frozen=True)
 class HeldOut:
     """The latest measurement on the held-out rows, beside the first and the best."""
 
-    loss: float
+    loss: float | None
+    """None for a task that has only rewards."""
     step: int
     base_loss: float | None
-    best_loss: float
+    best_loss: float | None
     best_step: int
     figures: dict[str, float] = field(default_factory=dict)
     base_figures: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
+    goal: Goal = field(default_factory=Goal)
+    """The figure by which the best is chosen."""
+    best_figures: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -150,6 +165,9 @@ class Status:
     progress: float = 0.0
     seconds_left: float | None = None
     loss: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+    completions: list[Completion] = field(default_factory=list)
+    failed_groups: int = 0
     tokens: int = 0
     trainable_params: int = 0
     fragments: int

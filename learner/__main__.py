@@ -15,9 +15,8 @@ from skerry.common.process import exits, hardware, progress
 from skerry.common.protocol.join import JOIN_VARIABLE, load_join
 from skerry.common.protocol.messages import check_name
 from .client import bootstrap
-from .client.inputs import RunInputs
+from .client.inputs import RunInputs, require_trust
 from .client.link import Link
-from .script import environment
 
 log = logging.getLogger("skerry.learner")
 
@@ -104,8 +103,8 @@ def main() -> None:
     run = description.run
     run = dataclasses.replace(run, recipe=amend(run.recipe, Path("the run's recipe"), own))
     description = dataclasses.replace(description, run=run)
+    require_trust(run.recipe, args.trust_remote_code)
     if run.recipe.kind.runs_script:
-        environment.require_startable(run.recipe, args.trust_remote_code)
         _check_hardware(args)
         from .script import runner
 

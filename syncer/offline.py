@@ -90,7 +90,7 @@ def weights_at(directory: RunDir, moment: int | Literal["best", "latest"]) -> St
         masters = (snapshots.read_fragment(disk, manifest, f).master for f in indexes)
         return StoredWeights(found.spec, moment, masters, None, [])
     if best is None:
-        raise SkerryError("This run has no held-out loss to choose by. Export without --best.")
+        raise SkerryError("This run has no held-out figure to choose by. Export without --best.")
     if best.snapshot not in snapshots.revisions(disk):
         raise SkerryError(f"The best snapshot, of step {best.global_step}, is not on disk.")
     manifest = snapshots.read_manifest(disk, best.snapshot)

@@ -12,6 +12,7 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_file import amend
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError
+from skerry.common.goals import LOSS
 from . import report
 from .arms import Arm
 from .trial import BASELINE, Result, Trial, TrialRunner
@@ -36,6 +37,11 @@ class Comparison:
         if sweep.recipe.kind.has_own_loop or sweep.recipe.train.max_rounds:
             raise SkerryError(
                 "compare needs a built-in task, and a budget in epochs, steps or tokens."
+            )
+        if LOSS not in sweep.recipe.kind.figures:
+            raise SkerryError(
+                f"compare goes by the held-out loss, which task: {sweep.recipe.task} lacks. Train "
+                "each arm with `skerry run`, and set them side by side with `skerry report`."
             )
         self._sweep, self._runner = sweep, runner
         self._run = new_run("fleet", sweep.recipe)

@@ -42,6 +42,7 @@ def check(
 def _steps(recipe: Recipe, report: dict[str, Any], learners: int) -> dict[str, Any]:
     """The total batch, the number of steps, and what is wrong with those."""
     tokens_per_row = report.get("tokens", 0) / max(1, report.get("usable", 0))
+    tokens_per_row = report.get("tokens_per_row", tokens_per_row)
     busy_rows = round(BUSY_TOKENS / tokens_per_row) if tokens_per_row else 1
     batch = batches.expected(recipe, learners, busy_rows)
     steps = recipe.run_rows(report["training_rows"], tokens_per_row) / batch.rows
@@ -64,6 +65,8 @@ def _check_script(inputs: RunInputs, as_json: bool) -> None:
     environment.require_packages(inputs.run.recipe)
     command, names = environment.command_line(inputs), [file.name for file in inputs.run.files]
     text = f"Each learner runs {shlex.join(command)}\nIt gets these files: {listed(names)}"
+    if unused := inputs.run.recipe.keys_of_the_loop:
+        text += f"\nThese keys have no effect on a script: {', '.join(unused)}"
     print(json.dumps({"command": command, "files": names}) if as_json else printable(text))
 
 

@@ -128,7 +128,7 @@ class Doctor:
         status = admin.status_of(RunDir(self._folder / device))
         before = after = math.nan
         if held_out := status.held_out:
-            before, after = held_out.base_loss or math.nan, held_out.loss
+            before, after = held_out.base_loss or math.nan, held_out.loss or math.nan
         merged, total = status.rows.merged, status.rows.total
         detail = (
             f"2 learners merged {merged} of {total} rows, held-out loss {before:.2f} to {after:.2f}"

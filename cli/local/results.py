@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -149,8 +148,7 @@ def score(target: Path, how: Scoring) -> "Score":
 
         with contextlib.redirect_stdout(sys.stderr):
             found, count = runner.score(inputs, None if how.before_training else what)
-        loss = math.nan if found.loss is None else found.loss
-        return held_out.Score(loss, count, count, found.figures)
+        return held_out.Score(found.loss, count, count, found.figures)
     if given or how.overrides:
         run = with_data_of(run, given or amend(run.recipe, target, how.overrides))
     if lost := next((file for file in run.files if not Path(file.path).is_absolute()), None):
@@ -160,4 +158,4 @@ def score(target: Path, how: Scoring) -> "Score":
         raise SkerryError("There are no held-out rows. Name some with --set data.eval_path=FILE.")
     what = what if isinstance(what, Path) else dataclasses.replace(what, run=run)
     passes = Passes.alone(*task.for_scoring(None if how.before_training else what))
-    return held_out.score(passes, rows, how.max_rows or len(rows))
+    return held_out.measure(task, passes, rows, how.max_rows or len(rows))

@@ -42,27 +42,34 @@ def status(
 
 @app.command()
 def report(
-    directory: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run directory, a mirror or a launched run.")
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help="A run directory, a mirror or a launched run."),
     ],
     out: Annotated[
-        Path | None, typer.Option(help="Default: report.html, in the run directory or else here.")
+        Path | None,
+        typer.Option(help="Default: report.html, in the directory of a single run or else here."),
     ] = None,
 ) -> None:
-    """Write the dashboard of a run, live or stopped, as one HTML file."""
-    from skerry.syncer.monitoring import dashboard
+    """Write a run's dashboard as one HTML file, or set several runs side by side in one."""
+    from skerry.syncer.monitoring import dashboard, side_by_side
     from skerry.syncer.monitoring.history import History
     from . import admin, copies
 
-    with copies.opened(source := copies.source_of(directory)) as found:
-        out = out or (found.path if found is source else Path()) / "report.html"
-        title, status = found.read().recipe.log.name, admin.status_of(found)
-        if found is not source:  # The copy does not know whether its run is live.
-            with contextlib.suppress(SkerryError):
-                status = admin.status_source(directory)()
-        title = title or Path(directory).resolve().name
-        page = dashboard.page(title, status, History(found.events_file))
-    out.write_text(page, encoding="utf-8", errors="replace")
+    reported = []
+    for run in runs:
+        with copies.opened(source := copies.source_of(run)) as found:
+            if found is source and len(runs) == 1:
+                out = out or found.path / "report.html"
+            recipe, status = found.read().recipe, admin.status_of(found)
+            if found is not source:  # The copy does not know whether its run is live.
+                with contextlib.suppress(SkerryError):
+                    status = admin.status_source(run)()
+            (history := History(found.events_file)).update()
+        title = recipe.log.name or Path(run).resolve().name
+        reported.append(side_by_side.Reported(title, recipe, status, history))
+    page = side_by_side.page(reported) if len(runs) > 1 else dashboard.page(title, status, history)
+    (out := out or Path("report.html")).write_text(page, encoding="utf-8", errors="replace")
     print(f"Wrote {out}")
 
 

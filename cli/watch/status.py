@@ -73,6 +73,10 @@ def render(status: Status, console: Console) -> Group:
     for sample in status.held_out.samples if status.held_out else ():
         parts.append(Text(printable(f"> {sample.prompt}"), style="bold"))
         parts.append(Text(printable(sample.answer)))
+    for completion in status.completions:
+        parts.append(Text(printable(f"> {completion.prompt}"), style="bold"))
+        rewards = printable(f" [{display.rewards(completion)}]")
+        parts.append(Text.assemble(printable(completion.text), (rewards, "dim")))
     parts += (Text(note, style="yellow") for note in status.notes)
     return Group(*parts, *(Text(warning, style="bold red") for warning in status.warnings))
 

@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
@@ -30,7 +30,7 @@ _OTHER_FOLDERS = {
     "model_index.json": " For a pipeline, set task: diffusion.",
     "adapter_config.json": " It holds an adapter: name that in model.adapter, and its base here.",
 }
-_OF_DATA = "data", "eval", "template"
+_OF_DATA = "data", "eval", "template", "picture"
 _SKIPPED_LISTED = 200
 _MOST_SCRIPT_FILES = 100_000
 
@@ -49,12 +49,14 @@ def new_run(kind: Literal["fleet", "baseline"], recipe: Recipe, with_model: bool
 
 
 def with_data_of(run: Run, recipe: Recipe) -> Run:
-    """The run's model with another recipe's data, for scoring."""
-    own = tuple(file for file in run.files if file.role not in _OF_DATA)
+    """The run's model with another recipe's data and rewards, for scoring."""
+    roles = (*_OF_DATA, "script") if recipe.rewards else _OF_DATA
+    taken = ("data", "rewards", "grpo", "eval") if recipe.rewards else ("data",)
+    own = tuple(file for file in run.files if file.role not in roles)
     files = own + tuple(
-        file for file in new_run(run.kind, recipe, False).files if file.role in _OF_DATA
+        file for file in new_run(run.kind, recipe, False).files if file.role in roles
     )
-    changed = run.recipe.model_copy(update={"data": recipe.data})
+    changed = run.recipe.model_copy(update={key: getattr(recipe, key) for key in taken})
     return dataclasses.replace(run, recipe=changed, files=files)
 
 
@@ -93,7 +95,11 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
             # The folder stands for most files, since thousands of names would not fit a recipe.
             skipped = [f"{folder}/script/{name}" for name in own[1:] if _is_skipped(name)]
             whole = [f"{folder}/script"] if len(own) > 1 else []
-            document |= {"script": first, "script_files": [*whole, *skipped]}
+            document |= {"script": recipe.script and first, "script_files": [*whole, *skipped]}
+            copies = dict(zip(recipe.code_files, own, strict=False))
+            for reward, entry in zip(recipe.rewards, document.get("rewards", ()), strict=True):
+                if reward.place in copies:
+                    entry["name"] = f"{folder}/script/{copies[reward.place]}:{reward.function}"
         elif role == "template":
             document["data"]["chat_template"] = first
         else:
@@ -162,8 +168,8 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs
         found["adapter"] = _named(adapter_files(adapter))
     if recipe.task_class_file:
         found["code"] = _named([Path(recipe.task_class_file)])
-    if recipe.script:
-        found["script"] = _named(_script_files(recipe.script, recipe.script_files))
+    if recipe.code_files or recipe.script_files:
+        found["script"] = _named(_script_files(recipe))
     if (data := recipe.data) is None:
         return found, {}
     choose = of_pictures if recipe.kind.reads_pictures else folders.choose
@@ -211,12 +217,14 @@ def _data_inputs(
     return found, skipped
 
 
-def _script_files(script: str, patterns: Sequence[str]) -> list[Path]:
-    """The script, and then the files that the patterns match."""
-    if not Path(script).is_file():
-        raise SkerryError(f"script: there is no file {script}. Its arguments go in script_args.")
-    paths = [Path(script)]
-    for pattern in patterns:
+def _script_files(recipe: Recipe) -> list[Path]:
+    """The script or the rewards' files, and then the files that `script_files` match."""
+    paths = [Path(name) for name in recipe.code_files]
+    for path in (path for path in paths if not path.is_file()):
+        if recipe.script:
+            raise SkerryError(f"script: there is no file {path}. Its arguments go in script_args.")
+        raise SkerryError(f"rewards: there is no file {path}.")
+    for pattern in recipe.script_files:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         if not matches:
             raise SkerryError(f"script_files: no file matches {pattern}.")

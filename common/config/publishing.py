@@ -28,7 +28,7 @@ def publishable(recipe: Recipe) -> Recipe:
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):
             return {
-                key: item if key in ("eval", "log") else cleaned(item)
+                key: item if key in ("eval", "log", "pattern") else cleaned(item)
                 for key, item in value.items()
             }
         if isinstance(value, list):

@@ -6,28 +6,32 @@ import itertools
 import math
 import typing
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from pydantic.fields import FieldInfo
 
+from skerry.common import goals
 from skerry.common.tensors.layout import MAX_FRAGMENTS
 from .optimizer import OPTIMIZERS, InnerOptimizer
 from .recipe_sections import (
     BUDGETS,
+    MAX_REWARDS,
     Data,
     Dpo,
     Eval,
+    Grpo,
     Log,
     Mirror,
     Model,
     Outer,
+    Reward,
     Snapshots,
     Sync,
     Train,
     Tuning,
 )
-from .section import Arguments, ClassName, Requirements, Section, Text, Texts
+from .section import Arguments, ClassName, Requirements, Section, Text, Texts, as_list
 from .task_kinds import TASKS, TaskKind, TaskName, kind_of_task
 
 DEFAULT_BATCH, DEFAULT_PIPELINE = 8, 2
@@ -39,13 +43,13 @@ class Recipe(Section):
 
     SINCE_FORMAT_2 = (
         *("script", "script_args", "script_files", "script_requirements"),
-        *("dpo", "mirror"),
+        *("dpo", "grpo", "rewards", "mirror"),
     )
 
     task: TaskName = "causal_lm"
-    """`causal_lm` tunes a language model on text or answers, `dpo` tunes one by preference, and
-    `diffusion` tunes a pipeline on pictures or clips. `custom` is your own script or loop, and
-    needs no model or data."""
+    """`causal_lm` tunes a language model on text or answers, `dpo` by preference, and `grpo` by
+    rewards. `diffusion` tunes a pipeline on pictures or clips. `custom` is your own script or loop,
+    and needs no model or data."""
     task_class: ClassName | None = None
     """A `skerry.learner.Task` in place of the built-in one: `FILE.py:CLASS` or `MODULE:CLASS`."""
     task_options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -56,14 +60,20 @@ class Recipe(Section):
     """Its arguments. `{model}` and `{data}` stand for the learner's copy of `model.name` and of
     `data.path`."""
     script_files: Texts = ()
-    """Other files, folders and globs that it needs, relative to the recipe."""
+    """Other files, folders and globs that the script or `rewards` need, relative to the recipe."""
     script_requirements: Requirements = ()
-    """The packages that it needs, as a list or as the name of a requirements file."""
+    """The packages that they need, as a list or as the name of a requirements file."""
+    rewards: Annotated[
+        tuple[Reward, ...], BeforeValidator(as_list), Field(max_length=MAX_REWARDS)
+    ] = ()
+    """What scores a language model's answers: `exact_match`, `last_number`, `regex`, or a function
+    as `FILE.py:NAME`. An entry may be `{name, weight, pattern, column, timeout_seconds}`."""
     model: Model | None = None
     tuning: Tuning = Tuning()
     data: Data | None = None
     train: Train = Train()
     dpo: Dpo = Dpo()
+    grpo: Grpo = Grpo()
     sync: Sync = Sync()
     outer: Outer = Outer()
     eval: Eval = Eval()
@@ -88,6 +98,12 @@ class Recipe(Section):
                 yield "data.path is required"
             elif self.model.init == "random" and self.tuning.method != "full":
                 yield "model.init: random needs tuning.method: full"
+        if kind.needs_rewards and not self.rewards:
+            yield f"task: {self.task} needs rewards, such as `rewards: [exact_match]`"
+        if (metric := self.eval.metric) and kind.needs_model_and_data:
+            is_of_a_source = self.value_of("data.mix") and metric.startswith("loss of ")
+            if metric not in self.figures and not is_of_a_source:
+                yield f"eval.metric must be one of {', '.join(self.figures)}"
         for key in sorted({key for other in TASKS.values() for key in other.own_keys}):
             if key not in kind.own_keys and self._is_set(key):
                 takers = " or ".join(name for name in TASKS if key in TASKS[name].own_keys)
@@ -108,8 +124,10 @@ class Recipe(Section):
                     "to train all weights from model.adapter, merge it first: "
                     "`skerry export --merge`"
                 )
-        if not self.script and (self.script_args or self.script_files or self.script_requirements):
-            yield "script_args, script_files and script_requirements need a script"
+        if self.script_args and not self.script:
+            yield "script_args need a script"
+        if (self.script_files or self.script_requirements) and not self.runs_users_code:
+            yield "script_files and script_requirements need a script, or rewards of your own"
         for name in ("model", "data"):
             is_asked_for = any(f"{{{name}}}" in argument for argument in self.script_args)
             if is_asked_for and getattr(self, name) is None:
@@ -166,6 +184,42 @@ class Recipe(Section):
         """The file that defines `task_class`, unless that names an installed module."""
         place = (self.task_class or "").rpartition(":")[0]
         return place if place.endswith(".py") else None
+
+    @property
+    def code_files(self) -> list[str]:
+        """The script, or else the files that define rewards."""
+        places = [self.script] if self.script else [reward.place for reward in self.rewards]
+        return [place for place in dict.fromkeys(places) if self.script or place.endswith(".py")]
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether training needs `--trust-remote-code`."""
+        return self.kind.runs_users_code or any(reward.place for reward in self.rewards)
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The name of each reward's figure. One that is taken gets a number."""
+        names: list[str] = []
+        for reward in self.rewards:
+            numbered = (f"{reward.function}_{number}" for number in itertools.count(2))
+            taken = {*names, *goals.STANDARD, *self.kind.figures}
+            choices = itertools.chain([reward.function], numbered)
+            names.append(next(name for name in choices if name not in taken))
+        return names
+
+    @property
+    def figures(self) -> list[str]:
+        """What a built-in task measures on held-out rows."""
+        of_answers = [goals.REWARD, *self.reward_names, goals.LENGTH, goals.TRUNCATED]
+        return [*self.kind.figures, *(of_answers if self.rewards else ())]
+
+    @property
+    def keys_of_the_loop(self) -> list[str]:
+        """The keys that are set, and that only Skerry's own loop reads."""
+        of_train = "optimizer", "weight_decay", "betas", "max_grad_norm", "micro_batch_size"
+        of_train_too = "shard", "gradient_checkpointing", "compile"
+        own = ("tuning.", *(f"train.{name}" for name in (*of_train, *of_train_too)))
+        return [key for key, _ in keys() if key.startswith(own) and self._is_set(key)]
 
     @property
     def uses_hub_kernels(self) -> bool:

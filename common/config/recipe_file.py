@@ -17,7 +17,8 @@ from skerry.common.errors import SkerryError
 from .hints import hint
 from .locations import is_hub_id
 from .recipe import Recipe, keys
-from .recipe_sections import Source
+from .recipe_sections import Reward, Source
+from .section import as_list
 
 MAX_RECIPE_BYTES = 1 << 20
 _TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
@@ -102,10 +103,11 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
         folder = Path.cwd() if "mirror.url" in overridden else path.parent
         if mirror["url"] and "://" not in mirror["url"]:
             mirror["url"] = f"file://{os.path.abspath(folder / Path(mirror['url']).expanduser())}"
-    where, _, name = str(document.get("task_class")).rpartition(":")
-    if where.endswith(".py"):
-        folder = Path.cwd() if "task_class" in overridden else path.parent
-        document["task_class"] = f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
+    _locate_code(document, "task_class", Path.cwd() if "task_class" in overridden else path.parent)
+    if isinstance(rewards := as_list(document.get("rewards")), list):
+        document["rewards"] = [{"name": own} if isinstance(own, str) else own for own in rewards]
+        for reward in document["rewards"]:
+            _locate_code(reward, "name", Path.cwd() if "rewards" in overridden else path.parent)
     try:
         return Recipe.model_validate(document)
     except ValidationError as error:
@@ -165,6 +167,13 @@ def _override(document: dict[str, Any], override: str) -> str:
     return key
 
 
+def _locate_code(values: Any, key: str, folder: Path) -> None:
+    """Makes the file of a `FILE.py:NAME` an absolute path."""
+    where, _, name = str(values.get(key) if isinstance(values, dict) else "").rpartition(":")
+    if where.endswith(".py"):
+        values[key] = f"{os.path.abspath(folder / Path(where).expanduser())}:{name}"
+
+
 def _locate_in(values: Any, name: str, key: str, folders: Sequence[Path]) -> None:
     def located(value: Any) -> Any:
         return _locate(key, value, folders) if isinstance(value, str) and value else value
@@ -200,15 +209,19 @@ def _explain(item: Any) -> tuple[str, str]:
                 given,
                 f"{given} is not a key of a source. It takes {', '.join(Source.model_fields)}.",
             )
+        if re.match(r"rewards\.\d+\.", given):
+            takes = ", ".join(Reward.model_fields)
+            return given, f"{given} is not a key of a reward. It takes {takes}."
         return given, f"{given} is not a recipe key. {hint(given, known)}"
     if item["type"] == "missing":
         return given, f"{given} is required."
-    if item["type"] == "model_type" and not given.startswith("data.mix."):
+    if item["type"] == "model_type" and not given.startswith(("data.mix.", "rewards.")):
         example = next(key for key in known if key.startswith(f"{given}.")).split(".")[-1]
         return given, f"{given} is a section: write it as `{given}: {{{example}: ...}}`."
     key = next((key for key in known if f"{given}.".startswith(f"{key}.")), None)
     if key is None:
         return given, f"{message}."
-    value, key = item["input"], given if key == "data.mix" else key
+    value, key = item["input"], given if key in ("data.mix", "rewards") else key
+    value = value.get("name", value) if isinstance(value, dict) else value
     shown = repr(value)[:40] if isinstance(value, str | int | float | None) else "as given"
     return key, f"{key} cannot be {shown}: {message[0].lower()}{message[1:]}."

@@ -1,6 +1,7 @@
 """The recipe's sections: every option of a run, defined and documented once."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -20,7 +21,8 @@ from .section import (
 
 ALL_LINEAR = "all-linear"
 Roles = dict[Text, Literal["system", "user", "assistant", "tool"]]
-MAX_PROMPTS, MAX_SOURCES = 16, 64
+MAX_PROMPTS, MAX_SOURCES, MAX_REWARDS = 16, 64, 32
+BUILT_IN_REWARDS = "exact_match", "last_number", "regex"
 BUDGETS = "epochs", "max_tokens", "max_rounds", "max_steps"
 """The keys of `train` that end a run, and that `skerry extend` raises."""
 
@@ -231,7 +233,7 @@ class Train(Section):
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Rows in one forward pass of one rank. It changes memory use, never the gradient.
     `auto` fills each pass with as many tokens as fit. With `data.packing: true` it counts
-    sequences of `data.max_length`."""
+    sequences of `data.max_length`, and under `task: grpo` completions."""
     shard: Literal["auto", "ddp", "fsdp"] = "auto"
     """Whether each of a learner's ranks holds the model, or a shard. `auto` goes by memory."""
     anchor: Literal["auto", "device", "cpu"] = "auto"
@@ -245,7 +247,8 @@ class Train(Section):
     matrices, with steps as long as AdamW's, which takes the rest."""
     lr: Number | None = None
     """The peak learning rate, as one trainer would take it at the total batch. Unset,
-    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch, and for DPO 2e-5 and 1e-6."""
+    it is 2e-4 for LoRA, 2e-5 for full, 1e-3 from scratch, for DPO 2e-5 and 1e-6, and for GRPO
+    1e-5 and 1e-6. A script's trainer keeps its own rate unless this is set."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up, over the fleet's progress."""
     warmup: Fraction = 0.03
@@ -272,6 +275,70 @@ class Dpo(Section):
 
     beta: Positive = 0.1
     """The higher it is, the closer the model stays to the one that the run began with."""
+
+
+class Reward(Section):
+    """One entry of `rewards`. A name alone stands for `{name: NAME}`."""
+
+    name: Text
+    weight: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+    pattern: Text | None = None
+    column: Text | None = None
+    timeout_seconds: Positive = 60.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if not (self.is_built_in or re.fullmatch(r"(.+\.py|[\w.]+):\w+", self.name)):
+            known = ", ".join(BUILT_IN_REWARDS)
+            raise ValueError(f"expected {known}, FILE.py:FUNCTION or MODULE:FUNCTION")
+        if not self.is_built_in and (self.pattern or self.column):
+            raise ValueError("pattern and column are only for the built-in rewards")
+        if self.name == "regex" and not self.pattern:
+            raise ValueError("regex needs a pattern: write {name: regex, pattern: ...}")
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ValueError(f"its pattern is not a regular expression: {error}") from None
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN_REWARDS
+
+    @property
+    def place(self) -> str:
+        """The file or module that defines the function. Empty for a built-in one."""
+        return self.name.rpartition(":")[0]
+
+    @property
+    def function(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+class Grpo(Section):
+    """Group relative policy optimization (Shao et al., arXiv 2402.03300), with `task: grpo`."""
+
+    generations: Annotated[Count, Field(ge=2, le=1024)] = 8
+    """The completions that are sampled for each prompt, and compared with each other."""
+    max_new_tokens: Annotated[Count, Field(le=1 << 20)] = 512
+    """The length of a completion, at most."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Other settings of TRL's `GRPOConfig`, such as `beta` or `use_vllm`. They may also stand
+    directly under `grpo`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_options(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("options", {}), dict):
+            return given
+        own = {key: value for key, value in given.items() if key in cls.model_fields}
+        others = {key: value for key, value in given.items() if key not in own}
+        return own | {"options": given.get("options", {}) | others}
 
 
 class Sync(Section):
@@ -349,9 +416,9 @@ class Outer(Section):
 
 
 class Eval(Section):
-    """The held-out loss of the merged weights, measured by a learner during the run."""
+    """Measurements of the merged weights on held-out rows, by a learner during the run."""
 
-    SINCE_FORMAT_2 = ("prompts", "max_new_tokens", "patience")
+    SINCE_FORMAT_2 = ("prompts", "max_new_tokens", "patience", "metric")
 
     every: Annotated[Number, Field(le=1)] = 0.1
     """The share of the run between measurements, at least. 0 turns them off."""
@@ -360,7 +427,11 @@ class Eval(Section):
     prompts: Annotated[Texts, Field(max_length=MAX_PROMPTS)] = ()
     """Questions that a language model answers at each measurement, 16 at most."""
     max_new_tokens: Annotated[Count, Field(le=2048)] = 64
-    """The length of each such answer, at most."""
+    """The length of each such answer, at most, and of those that `rewards` score. Under
+    `task: grpo` those have `grpo.max_new_tokens`."""
+    metric: Text | None = None
+    """The figure that `export --best` and `patience` go by: `loss`, `reward`, one reward's name,
+    or any other that the status shows. Unset, it is the loss, and under `task: grpo` the reward."""
     patience: Count | None = None
     """End the run after this many measurements in a row that do not beat the best. The export of
     a finished run is then its best snapshot."""
@@ -374,7 +445,7 @@ class Snapshots(Section):
     every_rounds: Count = 64
     """Rounds between snapshots. A large log brings one sooner."""
     keep: Annotated[Count, Field(ge=2)] = 3
-    """How many of the newest stay on disk, besides the one with the best held-out loss."""
+    """How many of the newest stay on disk, besides the best one."""
     keep_older: Annotated[Whole, Field(ge=0, le=64)] = 4
     """How many more stay, ever further apart, so that a good one outlives a slow decline."""
 

@@ -11,7 +11,7 @@ from skerry.common.tensors.layout import Layout
 from .recipe import DEFAULT_BATCH, DEFAULT_PIPELINE, Recipe, keys
 from .recipe_sections import BUDGETS, Mirror
 
-Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
+Role = Literal["model", "data", "eval", "template", "code", "adapter", "script", "picture"]
 ROLES_OF_ROWS = "data", "eval"
 
 
@@ -29,6 +29,7 @@ _FREE = (
 _HARMLESS = (
     *(f"train.{budget}" for budget in BUDGETS),
     *("outer.", "snapshots.", "mirror.", "log.", "eval.every", "eval.max_rows", "eval.patience"),
+    "eval.metric",
     *("sync.interval_steps", "sync.auto_bytes_per_second", "sync.codec", "sync.broadcast_codec"),
     *("sync.channels", "sync.quorum", "sync.pipeline", "sync.min_round_interval"),
     *("sync.lease_seconds", "sync.outage_seconds", "sync.max_staleness", "sync.max_learners"),
@@ -117,7 +118,7 @@ class Run:
 
     def _read_by_learners(self) -> str:
         """A digest of the files' content, and of every key that is not listed as harmless."""
-        places = {*_ROLES, "data.mix", "script", "script_files"}
+        places = {*_ROLES, "data.mix", "script", "script_files", "rewards"}
         values = {
             key: self.recipe.value_of(key)
             for key, _ in keys()
@@ -127,7 +128,11 @@ class Run:
             (file.name, file.sha256) for file in self.files if file.role in ("script", "code")
         )
         entry = (self.recipe.script or self.recipe.task_class or "").rpartition("/")[2]
-        return _digest(json.dumps([values, code, entry], sort_keys=True))
+        rewards = [
+            reward.model_dump() | {"name": reward.name.rpartition("/")[2]}
+            for reward in self.recipe.rewards
+        ]
+        return _digest(json.dumps([values, code, entry, rewards], sort_keys=True))
 
     def require_fit(self, other: "Run") -> None:
         """Refuses `other`'s recipe if this run's stored state would not fit it."""
@@ -146,6 +151,9 @@ class Run:
         """`other` under this run's identity, and with the defaults under which this run began."""
         recipe = with_defaults_of(self.recipe, other.recipe)
         other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
+        if not self.content("picture"):  # The learners of an earlier release know no such files.
+            files = tuple(file for file in other.files if file.role != "picture")
+            other = dataclasses.replace(other, files=files)
         self.require_fit(other)
         read = other._read_by_learners()
         amendment = self.amendment if read == self._read_by_learners() else read

@@ -45,8 +45,8 @@ def _class_name(name: str) -> str:
     return name
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
 
 
 def _requirement(text: str) -> str:
@@ -71,11 +71,11 @@ Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 Encoding = Annotated[Text, AfterValidator(_encoding)]
 ClassName = Annotated[str, AfterValidator(_class_name)]
 Requirements = Annotated[
-    tuple[Annotated[str, AfterValidator(_requirement)], ...], BeforeValidator(_listed)
+    tuple[Annotated[str, AfterValidator(_requirement)], ...], BeforeValidator(as_list)
 ]
 Arguments = Annotated[tuple[Annotated[str, BeforeValidator(_word)], ...], BeforeValidator(_words)]
 

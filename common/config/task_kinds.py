@@ -5,30 +5,9 @@ An entry in `TASKS` is all the registration that a new task needs.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
-
-class Measured(Protocol):
-    @property
-    def loss(self) -> float: ...
-
-    @property
-    def figures(self) -> Mapping[str, float]: ...
-
-
-@dataclass(frozen=True)
-class Goal:
-    """The held-out figure that tells which of two models is better."""
-
-    figure: str = "loss"
-    is_higher_better: bool = False
-
-    def cost(self, measured: Measured) -> float:
-        """A number that is lower for the better model, and infinite if the figure is missing."""
-        value = {**measured.figures, "loss": measured.loss}.get(self.figure)
-        if value is None:
-            return float("inf")
-        return -value if self.is_higher_better else value
+from skerry.common.goals import LOSS, REWARD, Goal
 
 
 @dataclass(frozen=True)
@@ -51,7 +30,9 @@ class TaskKind:
 
     adapter_lr: float = 2e-4
     full_lr: float = 2e-5
-    goal: Goal = Goal()
+    goal: Goal = field(default_factory=Goal)
+    figures: tuple[str, ...] = (LOSS,)
+    """What the task measures on held-out rows, beside any rewards."""
 
     packages: tuple[str, ...] = ()
     """What a learner needs beside Skerry's own dependencies."""
@@ -72,6 +53,7 @@ class TaskKind:
     """Whether rows are token sequences, which can be packed, and the model can write text."""
     draws_samples: bool = False
     """Whether an export can draw pictures for `--sample`."""
+    needs_rewards: bool = False
     runs_script: bool = False
     runs_users_code: bool = False
     """Whether Skerry starts code of the user's, which needs `--trust-remote-code`."""
@@ -102,6 +84,7 @@ _LANGUAGE = TaskKind(
             "tuning.dora",
             "tuning.rslora",
             "eval.prompts",
+            "rewards",
         }
     ),
     is_language=True,
@@ -120,12 +103,28 @@ TASKS = {
         implementation="language.preference:PreferenceTask",
         adapter_lr=2e-5,
         full_lr=1e-6,
+        figures=(LOSS, "accuracy", "margin"),
         own_keys=_LANGUAGE.own_keys | {"dpo.beta"},
         refusals=(
             Refusal("model.init", "random"),
             Refusal("data.train_on", "all", because="compares answers"),
         ),
         extra_state_bytes=4,  # The reference model's copy of the initial weights.
+    ),
+    "grpo": replace(
+        _LANGUAGE,
+        implementation="language.grpo.task:GrpoTask",
+        adapter_lr=1e-5,
+        full_lr=1e-6,
+        goal=Goal.named(REWARD),
+        figures=(),
+        packages=("trl", "datasets", "accelerate"),
+        own_keys=_LANGUAGE.own_keys | {"grpo.generations", "grpo.max_new_tokens", "grpo.options"},
+        refusals=(
+            Refusal("data.train_on", "all", because="trains on its own answers"),
+            Refusal("train.shard", "fsdp", because="generates with whole weights"),
+        ),
+        needs_rewards=True,
     ),
     "diffusion": TaskKind(
         title="Diffusion model",

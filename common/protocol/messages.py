@@ -1,5 +1,6 @@
 """The protocol's messages as plain values. `proto/skerry.proto` documents each field."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -9,6 +10,7 @@ PROTOCOL = 1
 HEARTBEAT_SECONDS = 0.5
 MAX_NAME_LENGTH = 100
 MAX_FIGURES, MAX_ANSWER_LENGTH = 200, 8000
+MAX_COMPLETIONS, MAX_COMPLETION_LENGTH = 4, 2000
 
 
 def check_name(name: str) -> None:
@@ -42,6 +44,24 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Completion:
+    prompt: str
+    text: str
+    rewards: tuple[Figure, ...]
+
+
+def figures_of(values: Mapping[str, float]) -> tuple[Figure, ...]:
+    """The finite ones, within the protocol's limits."""
+    finite = [(name, value) for name, value in values.items() if abs(value) < 1e30]
+    return tuple(Figure(name[:MAX_NAME_LENGTH], value) for name, value in finite[:MAX_FIGURES])
+
+
+def values_of(figures: Iterable[Figure]) -> dict[str, float]:
+    given = {figure.name: figure.value for figure in figures}
+    return {figure.name: figure.value for figure in figures_of(given)}
+
+
+@dataclass(frozen=True)
 class Report:
     steps: int = 0
     tokens: int = 0
@@ -67,6 +87,13 @@ class Report:
     busy_rows: int = 0
     applies_lr_scale: bool = False
     echo: float | None = field(default=None, compare=False)
+    own_batch: int = 0
+    figures: tuple[Figure, ...] = ()
+    completions: tuple[Completion, ...] = ()
+    failed_groups: int = 0
+    ends_run: bool = False
+    goal: str = ""
+    is_higher_better: bool = False
 
 
 @dataclass(frozen=True)

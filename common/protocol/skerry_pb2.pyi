@@ -145,7 +145,7 @@ class Welcome(_message.Message):
     def __init__(self, connection: _Optional[int] = ..., incarnation: _Optional[int] = ..., history_kept: bool = ..., timeline: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use", "dropped_rows", "evaluated_figures", "evaluated_answers", "out_of_work", "rows_per_second", "busy_rows", "applies_lr_scale", "echo")
+    __slots__ = ("steps", "tokens", "cursor", "step_seconds", "loss", "ready", "idle", "leaving", "boundaries", "release_from", "release_to", "evaluated_step", "evaluated_loss", "evaluated_seconds", "peak_memory", "gpu_use", "dropped_rows", "evaluated_figures", "evaluated_answers", "out_of_work", "rows_per_second", "busy_rows", "applies_lr_scale", "echo", "own_batch", "figures", "completions", "failed_groups", "ends_run", "goal", "is_higher_better")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +170,13 @@ class Report(_message.Message):
     BUSY_ROWS_FIELD_NUMBER: _ClassVar[int]
     APPLIES_LR_SCALE_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
+    OWN_BATCH_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_RUN_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    IS_HIGHER_BETTER_FIELD_NUMBER: _ClassVar[int]
     steps: int
     tokens: int
     cursor: int
@@ -194,7 +201,14 @@ class Report(_message.Message):
     busy_rows: int
     applies_lr_scale: bool
     echo: float
-    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ..., dropped_rows: _Optional[int] = ..., evaluated_figures: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ..., evaluated_answers: _Optional[_Iterable[str]] = ..., out_of_work: bool = ..., rows_per_second: _Optional[float] = ..., busy_rows: _Optional[int] = ..., applies_lr_scale: bool = ..., echo: _Optional[float] = ...) -> None: ...
+    own_batch: int
+    figures: _containers.RepeatedCompositeFieldContainer[Figure]
+    completions: _containers.RepeatedCompositeFieldContainer[Completion]
+    failed_groups: int
+    ends_run: bool
+    goal: str
+    is_higher_better: bool
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., cursor: _Optional[int] = ..., step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., ready: bool = ..., idle: bool = ..., leaving: bool = ..., boundaries: _Optional[int] = ..., release_from: _Optional[int] = ..., release_to: _Optional[int] = ..., evaluated_step: _Optional[int] = ..., evaluated_loss: _Optional[float] = ..., evaluated_seconds: _Optional[float] = ..., peak_memory: _Optional[int] = ..., gpu_use: _Optional[float] = ..., dropped_rows: _Optional[int] = ..., evaluated_figures: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ..., evaluated_answers: _Optional[_Iterable[str]] = ..., out_of_work: bool = ..., rows_per_second: _Optional[float] = ..., busy_rows: _Optional[int] = ..., applies_lr_scale: bool = ..., echo: _Optional[float] = ..., own_batch: _Optional[int] = ..., figures: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ..., completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., failed_groups: _Optional[int] = ..., ends_run: bool = ..., goal: _Optional[str] = ..., is_higher_better: bool = ...) -> None: ...
 
 class Figure(_message.Message):
     __slots__ = ("name", "value")
@@ -203,6 +217,16 @@ class Figure(_message.Message):
     name: str
     value: float
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Completion(_message.Message):
+    __slots__ = ("prompt", "text", "rewards")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    text: str
+    rewards: _containers.RepeatedCompositeFieldContainer[Figure]
+    def __init__(self, prompt: _Optional[str] = ..., text: _Optional[str] = ..., rewards: _Optional[_Iterable[_Union[Figure, _Mapping]]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("revision", "train", "draining", "finished", "codec", "versions", "wanted", "received", "leases", "keep_rows", "clock", "evaluate", "rows_per_step", "sent_at", "retire")

@@ -39,7 +39,7 @@ class Meter:
         learners = self._launched.learners | prices
         head = self._launched.head + learners.pop(CONTROLLER, 0.0)
         self._rates = Rates(learners, head, self._launched.egress)
-        self._seen_at = dict.fromkeys(learners, now) | self._seen_at
+        self._seen_at = {name: self._seen_at.get(name, now) for name in learners}
 
     @property
     def is_spent(self) -> bool:

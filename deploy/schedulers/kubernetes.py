@@ -72,8 +72,10 @@ def _trouble(run: Launched, name: str) -> str:
             ]
             for container in pod["status"].get("containerStatuses", []):
                 found += container["state"].values()
-        selector = f"--field-selector=involvedObject.name={job},type=Warning"
-        found += _get(run, "events", selector).get("items", [])
+        selector = (
+            f"--field-selector=involvedObject.name={job},involvedObject.kind=Job,type=Warning"
+        )
+        found += _get(run, "events", selector).get("items", [])[-1:]
     worded = [
         f"{event.get('reason')}: {event['message'][-600:]}"
         for event in found

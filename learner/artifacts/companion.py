@@ -1,4 +1,4 @@
-"""Packs what stock libraries need beside the weights of a user's own transformers or peft model.
+"""Packs what stock libraries need beside the weights of a user's own model.
 
 The first learner of a run sends this archive to the head, which has no other way to the model.
 """
@@ -8,17 +8,19 @@ import io
 import logging
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 
 from skerry.common import documents
 from skerry.common.errors import MalformedError, first_line
 from skerry.common.protocol.wire import MAX_COMPANION_BYTES
 from skerry.learner.weights.fragments import plain_name
+from . import own_save
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Manifest:
     """For each tensor of the saved file, the name of its parameter or buffer."""
     is_adapter: bool
     format: int = 1
+    places: own_save.Places = field(default_factory=dict)
+    """Set if the archive is the trainer's own save, of a model of another library."""
 
 
 def saved_keys(model: Any) -> dict[str, str]:
@@ -65,14 +69,25 @@ def _is_adapter(model: Any) -> bool:
     return hasattr(model, "get_base_model")
 
 
-def pack(model: Any, tokenizer: Any) -> bytes:
-    """Returns the archive, which is empty for a model of neither transformers nor peft."""
-    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+def saves_itself(model: Any) -> bool:
+    """Whether the model is of another library, which has a format of its own."""
+    is_known = isinstance(model, transformers.PreTrainedModel) or _is_adapter(model)
+    return hasattr(model, "save_pretrained") and not is_known
+
+
+def pack(model: Any, trainer: Any) -> bytes:
+    """Returns the archive, which is empty for a plain module. `trainer` may be None."""
+    is_saved_by_trainer = trainer is not None and saves_itself(model)
+    if not (is_saved_by_trainer or hasattr(getattr(model, "config", None), "save_pretrained")):
         return b""
     archive = io.BytesIO()
     try:
         with tempfile.TemporaryDirectory() as name:
-            _write(model, tokenizer, folder := Path(name))
+            folder = Path(name)
+            if is_saved_by_trainer:
+                _write_own_save(trainer, folder)
+            else:
+                _write(model, trainer and trainer.processing_class, folder)
             with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as target:
                 for path in sorted(folder.rglob("*")):
                     target.write(path, path.relative_to(folder))
@@ -82,6 +97,13 @@ def pack(model: Any, tokenizer: Any) -> bytes:
         log.warning("The export will hold only tensors: %s", first_line(error))
         return b""
     return archive.getvalue()
+
+
+def _write_own_save(trainer: Any, folder: Path) -> None:
+    places = own_save.save(trainer, folder)
+    manifest = Manifest(type(trainer.model).__name__, "", None, {}, False, places=places)
+    safetensors.torch.save_file({}, folder / _BUFFERS)
+    (folder / _MANIFEST).write_bytes(documents.dump(manifest))
 
 
 def _write(model: Any, tokenizer: Any, folder: Path) -> None:

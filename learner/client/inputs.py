@@ -4,9 +4,20 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
+from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import File, Run, Spec, Vocabulary
+from skerry.common.errors import SkerryError
 from skerry.common.protocol.join import Join
 from . import bootstrap
+
+
+def require_trust(recipe: Recipe, trust: bool) -> None:
+    """For a script or rewards of the user's."""
+    places = [recipe.script, *(reward.place for reward in recipe.rewards)]
+    if (place := next(filter(None, places), None)) and not trust:
+        raise SkerryError(
+            f"The recipe runs the code of {place}. To allow that, pass --trust-remote-code."
+        )
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol.join import Join
 from skerry.common.tensors.codec import Payload
 from skerry.common.tensors.kernels import Bytes
-from skerry.learner.core.plan import Encode, Fetched, Measurement, Plan
+from skerry.learner.core.plan import Encode, Fetched, Measurement, Plan, Rollouts
 from skerry.learner.core.replica import Replica, Usage
 from . import transfers
 from .transfers import Channels, on_disk
@@ -95,6 +95,7 @@ class Link:
             replica.loaded(holds)
             replica.steps_ahead, self._allocate = steps_ahead, allocate
             replica.rows_per_step = rows_per_step or replica.rows_per_step
+            replica.own_batch = rows_per_step or 0
 
     def is_filled_by(self, ranks: int, tokens: int) -> None:
         """A step needs a row for each rank and that many tokens, to keep this learner busy."""
@@ -115,6 +116,14 @@ class Link:
     def dropped(self, rows: int) -> None:
         with self._changed:
             self._replica.dropped_rows += rows
+
+    def generated(self, rollouts: Rollouts) -> None:
+        with self._changed:
+            self._replica.generated(rollouts)
+
+    def end_run(self) -> None:
+        with self._changing() as replica:
+            replica.ends_run = True
 
     def next_plan(
         self, wait: bool, leave_by: float | None, is_delivered: Callable[[Payload], bool] | None
@@ -279,10 +288,13 @@ class Link:
                 self._changed.wait_for(has_news, messages.HEARTBEAT_SECONDS)
                 if over.is_set():
                     return
+                before = sent
                 sent = None if replica.connection is None else replica.report(time.monotonic())
             if sent is None:
                 continue
-            yield wire.wrap(pb.LearnerMessage, sent)
+            is_told = before is not None and before.completions == sent.completions
+            report = dataclasses.replace(sent, completions=()) if is_told else sent
+            yield wire.wrap(pb.LearnerMessage, report)
             time.sleep(_REPORT_GAP_SECONDS)
 
     def _keep_uploading(self) -> None:

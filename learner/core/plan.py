@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from skerry.common.goals import Goal
+from skerry.common.protocol.messages import Completion
 from skerry.common.tensors.codec import Payload
 from .rows import Spans
 
@@ -65,6 +67,17 @@ class Measurement:
     """What a learner finds when a plan asks it to score the anchor."""
 
     loss: float | None = None
-    """None if there was nothing to score. A model that has diverged gives NaN."""
+    """None if there was no loss to take. A model that has diverged gives NaN."""
     figures: dict[str, float] = field(default_factory=dict)
     answers: tuple[str, ...] = ()
+    goal: Goal | None = None
+    """What a user's trainer judges a model by."""
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """What a trainer has generated in one step, and how that was rewarded."""
+
+    figures: dict[str, float]
+    completions: tuple[Completion, ...] = ()
+    failed_groups: int = 0

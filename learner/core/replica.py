@@ -17,7 +17,7 @@ from typing import NamedTuple
 from skerry.common.config.recipe import Recipe
 from skerry.common.protocol import messages
 from skerry.common.tensors.codec import Payload, finer
-from .plan import Apply, Encode, Fetched, Measurement, Plan
+from .plan import Apply, Encode, Fetched, Measurement, Plan, Rollouts
 from .rows import RowQueue, spans
 from .speed import Speed
 
@@ -76,6 +76,10 @@ class _Fragment:
         return self.inbox[-1].update.version if self.inbox else self.version
 
 
+def _smoothed(old: float | None, new: float) -> float:
+    return new if old is None else old + 0.1 * (new - old)
+
+
 class Replica:
     def __init__(
         self, hello: messages.Hello, recipe: Recipe, holds: Sequence[bool], uses_rows: bool
@@ -102,6 +106,10 @@ class Replica:
         self.ranks, self.busy_tokens = 1, 0
         """A step fills this learner if it has a row for each rank, and that many tokens."""
         self.applies_lr_scale = False
+        self.own_batch = 0
+        """The rows in a step of a trainer that is dealt no batch."""
+        self.ends_run = False
+        """Its trainer has stopped early. It takes no more steps, and stays to the end."""
         self.has_news = False
         """Something has arrived since the last boundary."""
         self._begin(0)
@@ -115,6 +123,7 @@ class Replica:
         self._steps = self._tokens = self.dropped_rows = 0
         self._loss: float | None = None
         self._bad_loss_until = 0
+        self._rollouts = Rollouts({})
         self._measurement = Measurement()
         self._rows = RowQueue()
         self._evaluated = _Evaluated()
@@ -156,11 +165,6 @@ class Replica:
         asked = self._directive.evaluate if self._directive else ()
         is_asked = asked and sum(asked) == self._evaluated.global_step
         found = self._measurement if is_asked else Measurement()
-        figures = [
-            messages.Figure(name, value)
-            for name, value in found.figures.items()
-            if math.isfinite(value)
-        ]
         release_from, release_to = self._rows.release
         return messages.Report(
             steps=self._steps,
@@ -180,7 +184,7 @@ class Replica:
             peak_memory=self.usage.peak_memory,
             gpu_use=self.usage.gpu_use,
             dropped_rows=self.dropped_rows,
-            evaluated_figures=tuple(figures[: messages.MAX_FIGURES]),
+            evaluated_figures=messages.figures_of(found.figures),
             evaluated_answers=tuple(
                 answer[: messages.MAX_ANSWER_LENGTH] for answer in found.answers
             ),
@@ -189,6 +193,13 @@ class Replica:
             busy_rows=max(self.ranks, round(self._speed.rows_holding(self.busy_tokens))),
             applies_lr_scale=self.applies_lr_scale,
             echo=None if self._sent_at is None else self._sent_at + now - self._heard_at,
+            own_batch=self.own_batch,
+            figures=messages.figures_of(self._rollouts.figures),
+            completions=self._rollouts.completions,
+            failed_groups=self._rollouts.failed_groups,
+            ends_run=self.ends_run,
+            goal=found.goal.figure if found.goal else "",
+            is_higher_better=bool(found.goal and found.goal.is_higher_better),
         )
 
     @property
@@ -298,7 +309,17 @@ class Replica:
         if loss is not None and not math.isfinite(loss):
             self._bad_loss_until = self._steps + _BAD_LOSS_STEPS
         elif loss is not None:
-            self._loss = loss if self._loss is None else self._loss + 0.1 * (loss - self._loss)
+            self._loss = _smoothed(self._loss, loss)
+
+    def generated(self, new: Rollouts) -> None:
+        old = self._rollouts
+        smoothed = {
+            name: _smoothed(old.figures.get(name), value)
+            for name, value in new.figures.items()
+            if math.isfinite(value)
+        }
+        failed = old.failed_groups + new.failed_groups
+        self._rollouts = Rollouts(old.figures | smoothed, new.completions, failed)
 
     def leave(self, is_out_of_work: bool = False) -> None:
         """Take no more steps. Call it at a boundary."""
@@ -334,7 +355,7 @@ class Replica:
         if not self._ready:
             return Plan(applies)
         in_touch = now - self._heard_at < self._recipe.sync.outage_seconds
-        may_train = directive.train and in_touch and not self._leaving
+        may_train = directive.train and in_touch and not (self._leaving or self.ends_run)
         rows = self._rows.take(self.rows_per_step) if may_train else ()
         self._in_step = may_train and (bool(rows) or not self.rows_per_step)
         self._rows_in_step = sum(stop - start for start, stop in rows)

@@ -51,12 +51,18 @@ TRIAL_RESULT = said("tool", ASKED_AGAIN, name="probe", tool_call_id="call00001")
 
 
 class Template:
-    def __init__(self, tokenizer: Any, text: str | None, notes: set[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        text: str | None,
+        notes: set[str],
+        variables: dict[str, Any] | None = None,
+    ) -> None:
         """`text` is the template, or None for the tokenizer's own.
 
-        What it lacks is added to `notes`.
+        What it lacks is added to `notes`. `variables` are its own, such as `enable_thinking`.
         """
-        self._tokenizer, self._text = tokenizer, text
+        self._tokenizer, self._options = tokenizer, {"chat_template": text, **(variables or {})}
         self.notes: set[str] = set()
         question, answer = said("user", ASKED), said("assistant", ANSWERED)
         self._takes_parts = False
@@ -94,7 +100,7 @@ class Template:
             ]
         try:
             text: str = self._tokenizer.apply_chat_template(
-                turns, tools, chat_template=self._text, tokenize=False, add_generation_prompt=prompt
+                turns, tools, tokenize=False, add_generation_prompt=prompt, **self._options
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise BadRow(f"the chat template refuses this row: {first_line(error)}") from None

@@ -38,6 +38,11 @@ def _kind(name: str) -> str:
     return next((kind for kind, matches in patterns.items() if matches(name)), "unknown")
 
 
+def is_context(name: str) -> bool:
+    """Whether a column's name says that a model needs it to answer."""
+    return _kind(name) == "matters"
+
+
 def is_metadata(name: str) -> bool:
     return _kind(name) == "meta"
 

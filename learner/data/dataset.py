@@ -35,6 +35,9 @@ class Dataset(Rows):
     def __getitem__(self, index: int) -> Example | Dropped:
         return self.encode(self._cache_index(index))
 
+    def encoded_by(self, encoder: Encoder) -> "Dataset":
+        return Dataset(self.cache, encoder, self._part)
+
     def _cache_index(self, index: int) -> int:
         return shuffled(len(self.cache), self._part, index)
 

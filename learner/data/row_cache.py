@@ -102,15 +102,19 @@ class RowCache:
         cutter: Callable[[], TextCutter],
         split: str | None = None,
         shapes: type[Shapes] = Shapes,
+        keeps_columns: bool = False,
     ) -> None:
-        """`files` are paths with their digests. Only plain text needs the cutter."""
+        """`files` are paths with their digests. Only plain text needs the cutter.
+
+        With `keeps_columns`, a row also holds itself as the file has it, for rewards.
+        """
         self.paths, self._data, self._cutter = [path for path, _ in files], data, cutter
-        self._split, self._shapes = split, shapes
+        self._split, self._shapes, self._keeps_columns = split, shapes, keeps_columns
         self._kinds = list(map(shapes(data).file_format, self.paths))
         cutting = cutter().identity if "text" in self._kinds else None
         options = data.columns.model_dump(), data.ignore_columns, data.roles, data.encoding, split
         digests = [digest for _, digest in files]
-        identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting
+        identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting, keeps_columns
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         touch(folder)
@@ -183,7 +187,7 @@ class RowCache:
             summary.plain_files.append(file)
             yield from (_stored(path, line, row) for line, row in rows)
             return
-        work = functools.partial(_store_batch, path, new_shapes)
+        work = functools.partial(_store_batch, path, new_shapes, self._keeps_columns)
         for stored, findings in workers.in_order(work, _batches(rows), thread_pool.usable()):
             shapes.add(findings)
             yield from stored
@@ -212,23 +216,24 @@ def _batches(rows: Rows) -> Iterator[list[tuple[int, Any]]]:
 
 
 def _store_batch(
-    path: Path, new_shapes: Callable[[], Shapes], batch: list[tuple[int, Any]]
+    path: Path, new_shapes: Callable[[], Shapes], keeps_columns: bool, batch: list[tuple[int, Any]]
 ) -> tuple[list[_Stored], Findings]:
     shapes, stored = new_shapes(), []
     for line, value in batch:
         try:
-            stored += [
-                _stored(path, line, shapes.normalize(row)) for row in shapes.unwrapped(value)
-            ]
+            for given in shapes.unwrapped(value):
+                row = shapes.normalize(given)
+                stored.append(_stored(path, line, row, given if keeps_columns else None))
         except BadRow as error:
             raise SkerryError(f"{readers.where(path, line)}: {error}") from None
     return stored, shapes.findings()
 
 
-def _stored(path: Path, line: int, row: Row) -> _Stored:
+def _stored(path: Path, line: int, row: Row, columns: Row | None = None) -> _Stored:
     try:
         data = _to_json(row).encode()
+        whole = _to_json(row | {"columns": columns}).encode() if columns else data
     except UnicodeEncodeError:
         problem = "this row has half of a character, such as a cut-off emoji."
         raise SkerryError(f"{readers.where(path, line)}: {problem}") from None
-    return line, next(iter(row)), data, hashlib.blake2b(data, digest_size=8).digest()
+    return line, next(iter(row)), whole, hashlib.blake2b(data, digest_size=8).digest()

@@ -267,13 +267,17 @@ class Shapes:
             if row.peek(name) is not None:
                 self.audit.refuse(name, _preference(name))
         for name in ["split"] if is_text else ["label", "split"]:
-            if (value := row.peek(name)) is not None and len(self._seen[name]) < _VALUES_KEPT:
-                self._seen[name].add(key_of(value))
+            self._note_value(row, name)
         if marks and marks[0] != "input_ids" and str(IGNORED) in str(row.peek("labels")):
             self.audit.refuse("labels", "the column labels masks tokens, and needs input_ids.")
         for name in ("weight", "train", "loss"):
             if key_of(row.peek(name)) in ("0", "0.0", "false"):
                 self.audit.refuse(name, f"this row's {name} is off, and it would be trained.")
+
+    def _note_value(self, row: Fields, name: str) -> None:
+        """For `finish`."""
+        if (value := row.peek(name)) is not None and len(self._seen[name]) < _VALUES_KEPT:
+            self._seen[name].add(key_of(value))
 
     def _advice(self, value: Row) -> str:
         found = ", ".join(str(name)[:30] for name in list(value)[:10]) or "none"

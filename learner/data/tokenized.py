@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import left_out
-from .chat_template import Template, said
+from .chat_template import Template, Tools, said
 from .examples import Dropped
 from .loss_mask import AnswerFinder, Span
 from .readers import BadRow
@@ -72,6 +72,7 @@ class Encoder:
     embedding_rows: int = 2**62
     closing: dict[int, int] = field(default_factory=dict)
     """For each end-of-turn token, the token that training teaches after a last answer."""
+    template_variables: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     """The features of the rows so far that the template does not support."""
     left_out: set[str] = field(default_factory=set)
@@ -83,7 +84,7 @@ class Encoder:
 
     @functools.cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer, self.template_text, self.notes)
+        return Template(self.tokenizer, self.template_text, self.notes, self.template_variables)
 
     @functools.cached_property
     def answers(self) -> AnswerFinder:
@@ -166,13 +167,16 @@ class Encoder:
         hidden_tools = self._hidden(row.get("tools"), is_answer=False)
         has_typed = hidden_turns != turns or hidden_tools != row.get("tools")
         turns, tools = self.template.adapt(hidden_turns, hidden_tools)
-        if self.train_on_all:
-            text, spans = self.template.render(turns, tools), list[Span]()
-        else:
-            text, spans = self.answers.find(turns, tools)
+        text, spans = self._rendered(turns, tools)
         lost = left_out.find(hidden_turns, hidden_tools, text)
         self.left_out.update(lost)
         return dataclasses.replace(self._labelled(text, spans, has_typed), left_out=lost)
+
+    def _rendered(self, turns: list[Turn], tools: Tools) -> tuple[str, Sequence[Span]]:
+        """The text, and the spans of it that are trained."""
+        if self.train_on_all:
+            return self.template.render(turns, tools), []
+        return self.answers.find(turns, tools)
 
     def _within_reach(self, turns: list[Turn]) -> list[Turn]:
         """Leaves out the turns that begin far past `max_length`. Each answer costs a rendering."""

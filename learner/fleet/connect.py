@@ -1,17 +1,19 @@
 """`connect` and `Fleet`, which join a model to a run. The built-in tasks use them too."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import TracebackType
-from typing import ClassVar, Self
+from typing import Self
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Description
 from skerry.common.errors import EXIT_RETRYABLE, SkerryError
 from skerry.common.process import progress
@@ -20,7 +22,7 @@ from skerry.common.protocol.messages import check_name
 from skerry.learner.artifacts import companion
 from skerry.learner.client import bootstrap
 from skerry.learner.client.link import Link
-from skerry.learner.core.plan import Fetched, Measurement, Plan
+from skerry.learner.core.plan import Fetched, Measurement, Plan, Rollouts
 from skerry.learner.core.replica import Usage
 from skerry.learner.device.memory import UsageMeter
 from skerry.learner.device.ranks import Ranks
@@ -34,13 +36,21 @@ from .schedule import FleetScheduler
 log = logging.getLogger(__name__)
 
 _LEAVE_SECONDS = 3.0
+_collectors: list[list["Fleet"]] = []
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list["Fleet"]]:
+    """The fleets that are joined within the block, by code that does not return them."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
 
 
 class Fleet:
     """A learner's membership of a run, from `connect`. Use it in a `with` block, or `close` it."""
-
-    _latest: ClassVar["Fleet | None"] = None
-    """The fleet that a recipe's script has joined, so that its runner can tell how that ended."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer | None, request: JoinRequest, ranks: Ranks
@@ -74,8 +84,11 @@ class Fleet:
             self._link.loaded(holds, self._weights.copier.allocate, ahead, request.rows_per_step)
             on_gpu = self._weights.device.type == "cuda"
             self._link.is_filled_by(ranks.size, ranks.size * BUSY_TOKENS if on_gpu else 0)
+            if request.applies_lr_scale:
+                self._link.applies_lr_scale()
         self._preemption = PreemptionSignal(request.signals)
-        Fleet._latest = self if recipe.kind.runs_script else None
+        for joined in _collectors:
+            joined.append(self)
         try:
             self._await_step(self._is_told_to_leave())
         except BaseException:
@@ -170,12 +183,6 @@ class Fleet:
         else:
             self.close()
 
-    def _abandon(self) -> None:
-        """Leaves without a push. Its rows return at once, and not when its lease ends."""
-        if self._link and self._is_open:
-            self._link.abandon()
-        self._close()
-
     def _is_told_to_leave(self) -> bool:
         return self._ranks.total([self._must_leave()])[0] > 0
 
@@ -248,7 +255,7 @@ class Fleet:
 
 
 class PlannedFleet(Fleet):
-    """The fleet of the built-in loop, which takes its rows and rate from the plan. Not public."""
+    """The fleet of the built-in loop and of trainers, which follow its plan. Not public."""
 
     @property
     def plan(self) -> Plan:
@@ -257,6 +264,27 @@ class PlannedFleet(Fleet):
     def dropped(self, rows: int) -> None:
         """Notes how many of this rank's rows could not be trained. Call it before each `step`."""
         self._dropped = rows
+
+    def generated(self, rollouts: Rollouts) -> None:
+        if self._link:
+            self._link.generated(rollouts)
+
+    def abandon(self) -> None:
+        """Leaves without a push. Its rows return at once, and not when its lease ends."""
+        if self._link and self._is_open:
+            self._link.abandon()
+        self._close()
+
+    def whole_batches(self) -> Iterator[list[int]]:
+        """Like `sampler`, with the rows of all ranks."""
+        assert self._sampler is not None
+        return self._sampler.whole_batches()
+
+    def end_run(self) -> None:
+        """Asks the syncer to finish the run, and returns when it has."""
+        if self._link:
+            self._link.end_run()
+        self._await_step(self._is_told_to_leave())
 
 
 def connect(
@@ -305,7 +333,7 @@ def request_for(
     name: str | None,
     syncer: str | None,
     ranks: Ranks,
-    tokenizer: object = None,
+    trainer: object = None,
 ) -> JoinRequest:
     """Builds the request with which a user's own model joins."""
     fragments.trainable(model)
@@ -320,5 +348,14 @@ def request_for(
         description,
         os.environ.get(NAME_VARIABLE) or name,
         offloads_anchor=recipe.train.anchor == "cpu",
-        companion=lambda: companion.pack(fragments.unwrapped(model), tokenizer),
+        notes=_of_unused_keys(recipe, has_trainer=trainer is not None),
+        companion=lambda: companion.pack(fragments.unwrapped(model), trainer),
     )
+
+
+def _of_unused_keys(recipe: Recipe, has_trainer: bool) -> tuple[str, ...]:
+    unused = recipe.keys_of_the_loop
+    if recipe.train.lr is not None and not has_trainer:
+        unused.append("train.lr")
+    why = "These keys have no effect, since your own code builds the model and its optimizer"
+    return (f"{why}: {', '.join(unused)}.",) if unused else ()

@@ -46,7 +46,8 @@ class JoinRequest:
     link: Link | None = None
     """Rank 0's link, if that has been downloading while the model loaded."""
     rows_per_step: int | None = None
-    """The batch of a trainer that draws its own rows, which the ledger then only counts."""
+    """The batch of a user's trainer, in place of the recipe's."""
+    applies_lr_scale: bool = False
     companion: Callable[[], bytes] = bytes
 
 

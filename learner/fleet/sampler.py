@@ -27,15 +27,17 @@ class LedgerSampler:
         self.plan = Plan()
 
     def __iter__(self) -> Iterator[list[int]]:
+        rank, size = self._ranks.rank, self._ranks.size
+        for batch in self.whole_batches():
+            # No rank may be left without a row, so a last, short batch repeats some.
+            yield batch[rank::size] or [batch[rank % len(batch)]]
+
+    def whole_batches(self) -> Iterator[list[int]]:
         """Yields batches until the run ends, or until the rows that come next are not known yet."""
         self._handed.clear()
         while batch := self._next_batch():
             self._handed.append(batch)
-            # No rank may be left without a row, so a last, short batch repeats some.
-            rank, size = self._ranks.rank, self._ranks.size
-            yield [
-                self._order.index(row) for row in batch[rank::size] or [batch[rank % len(batch)]]
-            ]
+            yield [self._order.index(row) for row in batch]
 
     def _planned(self) -> Iterator[list[int]]:
         if not self.plan.train:

@@ -31,6 +31,10 @@ class Schedule:
 
     def next(self, plan: Plan, is_cold: bool) -> float:
         """The rate for a step. `is_cold` says that the optimizer has no state yet."""
+        return learning_rate(self._recipe, plan.progress, plan.warmup) * self.factor(plan, is_cold)
+
+    def factor(self, plan: Plan, is_cold: bool) -> float:
+        """What the fleet makes of one trainer's rate. Call it once for each step."""
         cold_steps = self._recipe.optimizer.cold_steps
         # A learner that starts with the run, or during its warm-up, needs no ramp of its own.
         warmup = self._recipe.train.warmup if plan.warmup is None else plan.warmup
@@ -38,7 +42,7 @@ class Schedule:
             self._ramp_steps_left = cold_steps
         self._ramp_steps_left = max(0, self._ramp_steps_left - 1)
         ramp = 1 - self._ramp_steps_left / cold_steps
-        return learning_rate(self._recipe, plan.progress, warmup) * plan.lr_scale * ramp
+        return plan.lr_scale * ramp
 
 
 class FleetScheduler(LRScheduler):

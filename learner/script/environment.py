@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
-from skerry.learner.client.inputs import RunInputs
+from skerry.learner.client.inputs import RunInputs, require_trust
 
 
 def require_startable(recipe: Recipe, trust: bool) -> None:
@@ -20,10 +20,7 @@ def require_startable(recipe: Recipe, trust: bool) -> None:
             "With task: custom, name your file in `script`, or start `skerry syncer` and then "
             "your own script."
         )
-    if recipe.kind.runs_script and not trust:
-        raise SkerryError(
-            f"The recipe runs the code of {recipe.script}. To allow that, pass --trust-remote-code."
-        )
+    require_trust(recipe, trust)
 
 
 def require_packages(recipe: Recipe) -> None:

@@ -1,15 +1,17 @@
 """The interface that every task implements: its rows, its model and loss, and its export."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from rich.console import RenderableType
 from torch import Tensor
 
+from skerry.common.config.recipe import Recipe
 from skerry.common.config.recipe_sections import Data
 from skerry.common.config.run import Vocabulary
 from skerry.common.errors import SkerryError, listed
@@ -17,6 +19,7 @@ from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data.examples import Counted, Rows
 from skerry.learner.device.memory import DeviceMemory
+from skerry.learner.device.parallel import Replicated
 from skerry.learner.device.placement import Placed
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.device.sizing import ModelSize
@@ -99,6 +102,19 @@ class Objective(abc.ABC, Generic[Example]):
         return self.loss(examples).view(1)
 
 
+class GeneratingTrainer(Protocol):
+    """A transformers Trainer that generates its own examples from a step's rows."""
+
+    optimizer: Any
+    num_iterations: int
+    """Optimizer steps on what it has generated."""
+
+    def micro_batches(self, examples: Sequence[Any], most: int, first_row: int) -> list[Any]:
+        """Fits the trainer to the rows of all ranks, with at most `most` sequences in a pass."""
+
+    def train(self) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Prepared:
     objective: Objective[Any]
@@ -115,6 +131,9 @@ class Prepared:
     """If set, the rows of each measurement, so that it compares with an earlier run's."""
     answer_prompts: Callable[[], tuple[str, ...]] = tuple
     """Returns the model's answers to `eval.prompts`. Every rank calls it."""
+    trainer: "GeneratingTrainer | None" = None
+    """If set, it takes the steps in place of Skerry's own loop."""
+    sequences_per_row: int = 1
 
 
 @dataclass(frozen=True)
@@ -157,6 +176,12 @@ class TaskInterface(abc.ABC):
     def size(self) -> ModelSize:
         """The model's sizes, found without loading weights where possible."""
 
+    def rewards(
+        self, objective: Objective[Any], strategy: Replicated, ranks: Ranks, rows: int
+    ) -> dict[str, float]:
+        """The figures of the model's own answers to held-out rows. Every rank calls it."""
+        return {}
+
     def prefetch(self) -> Path | None:
         """Fills this machine's caches, and returns the model's folder."""
         return self.inputs.folder("model")
@@ -184,6 +209,18 @@ class TaskInterface(abc.ABC):
         """What the user should know about the data and the model. It may grow during training."""
         skipped = [f"{name} ({why})" for name, why in self.inputs.run.skipped.items()]
         return [f"These files are not read: {listed(skipped)}."] if skipped else []
+
+
+@contextlib.contextmanager
+def needing_packages(recipe: Recipe) -> Iterator[None]:
+    """Says what to install, if the block imports a package of the task's that is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in recipe.kind.packages:
+            raise
+        packages = " ".join(recipe.kind.packages)
+        raise SkerryError(f"task: {recipe.task} needs `pip install {packages}`.") from None
 
 
 class Split(NamedTuple):

@@ -4,7 +4,7 @@ import importlib
 
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs
-from .interface import TaskInterface
+from .interface import TaskInterface, needing_packages
 
 
 def task_for(inputs: RunInputs) -> TaskInterface:
@@ -15,13 +15,7 @@ def task_for(inputs: RunInputs) -> TaskInterface:
     if name is None:
         raise SkerryError(f"This run has task: {recipe.task}, so only your own script can do that.")
     module, _, class_name = name.partition(":")
-    try:
-        task_class: type[TaskInterface] = getattr(
-            importlib.import_module(f".{module}", __package__), class_name
-        )
-    except ModuleNotFoundError as error:
-        if error.name not in recipe.kind.packages:
-            raise
-        packages = " ".join(recipe.kind.packages)
-        raise SkerryError(f"task: {recipe.task} needs `pip install {packages}`.") from None
+    with needing_packages(recipe):
+        found = importlib.import_module(f".{module}", __package__)
+    task_class: type[TaskInterface] = getattr(found, class_name)
     return task_class(inputs)

@@ -6,7 +6,7 @@ import time
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import RetryableError
-from skerry.learner.core.plan import Plan
+from skerry.learner.core.plan import Plan, Rollouts
 from skerry.learner.device.ranks import Ranks
 from skerry.learner.fleet.preemption import PreemptionSignal
 from .checkpoints import Checkpoints
@@ -57,6 +57,15 @@ class Baseline:
             self._saved_at = time.monotonic()
             if must_leave:
                 raise RetryableError(f"Stopped at step {self.steps}. The same command resumes.")
+
+    def dropped(self, rows: int) -> None:
+        """There is no syncer to tell this, or the next two."""
+
+    def generated(self, rollouts: Rollouts) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
 
     def _warmup(self) -> float | None:
         """The share of the run that `train.warmup_steps` take."""

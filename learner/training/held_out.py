@@ -1,9 +1,12 @@
 """Computes the held-out loss, as the mean over all targets, and the figures beside it."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 
+from skerry.common.goals import LOSS
 from skerry.learner.data.examples import Dropped, Part, Rows
+from skerry.learner.tasks.interface import TaskInterface
 from .passes import Passes
 
 _ROWS_AT_ONCE = 64
@@ -11,7 +14,8 @@ _ROWS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Score:
-    loss: float
+    loss: float | None
+    """None for a task that has only rewards."""
     rows: int
     targets: int
     figures: dict[str, float] = field(default_factory=dict)
@@ -24,6 +28,14 @@ class _Sums:
     rows: int
     targets: int
     figures: list[float]
+
+
+def measure(task: TaskInterface, passes: Passes, data: Rows, rows: int) -> Score:
+    """All of the task's figures on the first `rows` rows: its loss, and its rewards."""
+    has_loss = LOSS in task.recipe.kind.figures
+    found = score(passes, data, rows) if has_loss else Score(None, min(rows, len(data)), 0)
+    rewards = task.rewards(passes.objective, passes.strategy, passes.ranks, rows)
+    return dataclasses.replace(found, figures=found.figures | rewards)
 
 
 def score(passes: Passes, data: Rows, rows: int) -> Score:

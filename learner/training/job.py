@@ -50,7 +50,7 @@ class Job:
     def __init__(self, inputs: RunInputs, ranks: Ranks, memory: DeviceMemory) -> None:
         self.task, self.recipe, self.ranks = task_for(inputs), inputs.run.recipe, ranks
         self.dataset, self.held_out = self.task.training_rows(), self.task.held_out_rows()
-        for key in ("prompts", "patience"):
+        for key in ("prompts", "patience", "metric"):
             if getattr(self.recipe.eval, key) and self.held_out is None:
                 raise SkerryError(f"eval.{key} needs held-out rows: set data.holdout_rows.")
         self.prepared = prepared = self.task.prepare(ranks, memory)
@@ -69,8 +69,18 @@ class Job:
         self.optimizer = optimizers.make_optimizer(self.recipe, self.objective.model)
 
     def train(self, fleet: PlannedFleet | Baseline) -> None:
-        prefetcher = Prefetcher(self.dataset, self.recipe.train.seed, self.ranks)
-        loop.train(self.recipe, prefetcher, self.gradients, self.optimizer, fleet)
+        recipe, trainer, limit = self.recipe, self.prepared.trainer, self.passes.limit
+        prefetcher = Prefetcher(self.dataset, recipe.train.seed, None if trainer else self.ranks)
+        if trainer:
+            from . import by_trainer
+
+            if self.objective.can_checkpoint:
+                self.objective.checkpoint(limit.checkpointed)
+            most = limit.rows or max(1, (limit.tokens or 0) // self.longest)
+            is_first = self.ranks.rank == 0
+            by_trainer.train(recipe, prefetcher, trainer, self.optimizer, fleet, most, is_first)
+        else:
+            loop.train(recipe, prefetcher, self.gradients, self.optimizer, fleet)
         for reason, count in prefetcher.dropped.items():
             log.warning("This rank dropped %d rows: %s.", count, reason)
         for note in (note for note in self.task.notes() if note not in self.notes):
@@ -92,7 +102,7 @@ class Job:
 
     def measure(self, rows: int) -> Measurement:
         assert self.held_out is not None
-        found = held_out.score(self.passes, self.held_out, rows)
+        found = held_out.measure(self.task, self.passes, self.held_out, rows)
         loss = found.loss if found.targets else None
         return Measurement(loss, found.figures, self.prepared.answer_prompts())
 

@@ -21,12 +21,14 @@ from .gradients import Gradients
 
 log = logging.getLogger(__name__)
 
-_LOG_SECONDS = 10.0
+LOG_SECONDS = 10.0
 
 
 class Prefetcher:
-    def __init__(self, rows: Rows, seed: int, ranks: Ranks) -> None:
-        self._rows, self._seed, self._ranks = rows, seed, ranks
+    def __init__(self, rows: Rows, seed: int, ranks: Ranks | None) -> None:
+        """Without `ranks`, it reads the rows of all of them."""
+        self._rows, self._seed = rows, seed
+        self._own = slice(ranks.rank, None, ranks.size) if ranks else slice(None)
         self._order = RowOrder(len(rows), seed)
         self._pool = ThreadPoolExecutor(1, "skerry-feed")
         self._ahead: dict[Spans, Future[list[Any]]] = {}
@@ -41,7 +43,7 @@ class Prefetcher:
 
     def _read(self, spans: Spans) -> list[Any]:
         rows = [row for span in spans for row in range(*span)]
-        return [self._example(row) for row in rows[self._ranks.rank :: self._ranks.size]]
+        return [self._example(row) for row in rows[self._own]]
 
     def _example(self, row: int) -> Any:
         """A row's seed depends on its place in the ledger, and not on the learner."""
@@ -74,11 +76,10 @@ def train(
             # In a fleet the syncer refuses such work, and restarts this learner from good weights.
             if not math.isfinite(loss) and isinstance(fleet, Baseline):
                 raise SkerryError(f"The loss is {loss} at step {steps}. Try a lower train.lr.")
-            if time.monotonic() - logged_at > _LOG_SECONDS:
+            if time.monotonic() - logged_at > LOG_SECONDS:
                 logged_at = time.monotonic()
                 log.info(
                     "step %d, %.1f%%, loss %.4f, lr %.3g", steps, 100 * plan.progress, loss, rate
                 )
-        if isinstance(fleet, PlannedFleet):
-            fleet.dropped(prefetcher.dropped.total() - dropped)
+        fleet.dropped(prefetcher.dropped.total() - dropped)
         fleet.step(sum(example.tokens for example in examples), loss)

@@ -21,7 +21,7 @@ def micro_batch(recipe: Recipe, passes: Passes, prepared: Prepared) -> MicroBatc
     train, length = recipe.train, prepared.longest
     must_checkpoint = train.gradient_checkpointing is True and passes.objective.can_checkpoint
     choices = [False, True] if passes.may_checkpoint else [must_checkpoint]
-    most = math.ceil(recipe.batch / passes.ranks.size)
+    most = math.ceil(recipe.batch * prepared.sequences_per_row / passes.ranks.size)
     if train.micro_batch_size != "auto":
         # It counts sequences, of which each may hold several rows if the recipe asks for packing.
         counts_sequences = recipe.kind.is_language and recipe.value_of("data.packing") is True

@@ -52,6 +52,8 @@ def deal(recipe: Recipe, peers: Sequence[Peer], shortest_step_seconds: float) ->
             wanted = shortest_step_seconds * sum(speeds(peers).values()) / total
             stretch = max(1.0, min(wanted, MOST_GROWTH, 1 / max(fractions)))
         _deal_total(total, stretch, dict(zip(peers, fractions, strict=True)))
+    else:
+        total = max(peer.rows_per_step for peer in peers)  # A trainer's batch is its own.
     # A learner's steps count by its weight in the merges, which is its part of the rows.
     steps_per_row = sum(
         part**2 / peer.rows_per_step for peer, part in zip(peers, fractions, strict=True)
@@ -121,12 +123,13 @@ def advice(
     if is_noticeable and steps < _FEWEST_STEPS_PER_GROWTH * (batch.growth - 1):
         cure = (
             "Use fewer learners, or more rows"
-            if recipe.has_total_batch
+            if recipe.has_total_batch or recipe.kind.runs_script
             else "Set train.total_batch_size in place of train.batch_size"
         )
+        growth = batch.rows / recipe.batch if recipe.has_total_batch else batch.growth
         yield (
             f"{learners} learners leave too few steps: {math.ceil(steps):,}, where one learner "
-            f"takes {round(steps * batch.rows / recipe.batch):,}. Expect a worse model. {cure}."
+            f"takes {round(steps * growth):,}. Expect a worse model. {cure}."
         )
     elif learners > 4 and steps < _FEWEST_STEPS_PER_DRIFT * learners * interval:
         # Learners drift apart between merges, and a run needs steps in which to make up for that.

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from skerry.common.config.run import Run, Spec
 from skerry.common.protocol import messages
+from skerry.common.status import Completion
 from skerry.common.tensors.codec import Payload, finer, wire_size
 from . import batches, leasing, pacing, policy, screening
 from .budget import Budget
@@ -46,7 +47,7 @@ class Coordinator:
         self.budget = Budget(run.recipe, spec.rows, state)
         self.members = Membership(run.recipe.sync, run.terms, state, now)
         self.rounds = Rounds(run.recipe, state, self.budget)
-        self.evaluation = Evaluation(run.recipe.eval, run.recipe.kind.goal, spec.eval_rows, state)
+        self.evaluation = Evaluation(run.recipe, spec.eval_rows, state)
         interval, batch = run.recipe.longest_interval, Batch(state.batch_rows or run.recipe.batch)
         rates = state.policy or policy.resolve(run.recipe, policy.Conditions(interval=interval))
         self.view = FleetView(now, interval, run.recipe.sync.codecs[0], 1, rates, batch)
@@ -72,6 +73,7 @@ class Coordinator:
             peer.report, peer.has_reported = _sanitized(report), True
             peer.away_at = now if report.idle else peer.away_at
             peer.has_bad_loss = report.loss is not None and peer.report.loss is None
+            peer.completions = _completions(report) or peer.completions
             peer.saw(report, now)
             if report.echo is not None and 0 <= now - report.echo < math.inf:
                 peer.echoed(now - report.echo)
@@ -153,6 +155,8 @@ class Coordinator:
             return Proposal(change)
         if state.finished:
             return None
+        if not state.stopping and any(peer.report.ends_run for peer in view.active):
+            return Proposal(Steered("finish"))
         if evaluated := self.evaluation.result(view):
             return Proposal(evaluated)
         if self._is_done():
@@ -252,7 +256,7 @@ class Coordinator:
         for peer in peers:
             peer.is_dealt = recipe.has_total_batch and peer.report.busy_rows > 0
             if not peer.is_dealt and (peer.has_reported or not recipe.has_total_batch):
-                peer.rows_per_step = recipe.batch
+                peer.rows_per_step = peer.report.own_batch or recipe.batch
         if not working:
             return self.view.batch
         on_link = pacing.sync_seconds(recipe, self._sizes, working)
@@ -320,12 +324,20 @@ def _received(peer: Peer, fragment: int) -> int:
     return merged + 1 if fragment in peer.held else merged
 
 
+def _completions(report: messages.Report) -> tuple[Completion, ...]:
+    most = messages.MAX_COMPLETION_LENGTH
+    return tuple(
+        Completion(sent.prompt[:most], sent.text[:most], messages.values_of(sent.rewards))
+        for sent in report.completions[: messages.MAX_COMPLETIONS]
+    )
+
+
 def _sanitized(report: messages.Report) -> messages.Report:
     """Drops the numbers that would corrupt an average or the log's JSON."""
     if report.loss is not None and not abs(report.loss) < 1e30:
         report = dataclasses.replace(report, loss=None)
     if not 0 <= report.evaluated_seconds < 1e7:
-        report = dataclasses.replace(report, evaluated_loss=None)
+        report = dataclasses.replace(report, evaluated_loss=None, evaluated_figures=())
     elif not abs(report.evaluated_loss or 0) < NOT_FINITE:
         report = dataclasses.replace(report, evaluated_loss=NOT_FINITE)
     if report.rows_per_second and not 1e-7 < report.rows_per_second < 1e12:

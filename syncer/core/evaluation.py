@@ -1,4 +1,4 @@
-"""Decides when the held-out loss is measured, and by which learner.
+"""Decides when the held-out rows are scored, and by which learner.
 
 A measurement is of the published weights of one snapshot, so the best can be exported as it was.
 One learner holds its anchor at those versions, and scores it.
@@ -7,9 +7,9 @@ One learner holds its anchor at those versions, and scores it.
 import dataclasses
 from dataclasses import dataclass
 
-from skerry.common.config.recipe_sections import Eval
-from skerry.common.config.task_kinds import Goal
-from skerry.common.protocol.messages import MAX_ANSWER_LENGTH, MAX_FIGURES, MAX_NAME_LENGTH
+from skerry.common.config.recipe import Recipe
+from skerry.common.goals import LOSS, Goal
+from skerry.common.protocol.messages import MAX_ANSWER_LENGTH, MAX_NAME_LENGTH, Report, values_of
 from .peers import FleetView, Peer
 from .records import Evaluated
 from .state import RunState
@@ -32,8 +32,9 @@ class _Request:
 
 
 class Evaluation:
-    def __init__(self, policy: Eval, goal: Goal, rows: int, state: RunState) -> None:
-        self._policy, self._goal, self._state = policy, goal, state
+    def __init__(self, recipe: Recipe, rows: int, state: RunState) -> None:
+        policy = self._policy = recipe.eval
+        self._default_goal, self._state = recipe.kind.goal, state
         self._is_on = rows > 0 and policy.every > 0
         self._tried_step = state.held_out.global_step if state.held_out else -1
         self._next_progress = state.progress + policy.every
@@ -86,36 +87,47 @@ class Evaluation:
         if report.evaluated_step != step and not report.leaving:
             return None
         self._request, self._tried_step = None, step
-        if report.evaluated_step != step or report.evaluated_loss is None:
+        figures = values_of(report.evaluated_figures)
+        if report.evaluated_step != step or (report.evaluated_loss is None and not figures):
             return None
         self._next_progress = view.progress + self._policy.every
         self._next_time = view.now + report.evaluated_seconds / TIME_SHARE
-        given = report.evaluated_figures[:MAX_FIGURES]
-        figures = {
-            figure.name[:MAX_NAME_LENGTH]: figure.value
-            for figure in given
-            if abs(figure.value) < 1e30
-        }
         answers = (answer[:MAX_ANSWER_LENGTH] for answer in report.evaluated_answers)
         samples = tuple(zip(self._policy.prompts, answers, strict=False))
         record = Evaluated(
-            step, request.revision, report.evaluated_loss, figures=figures, samples=samples
+            step,
+            request.revision,
+            report.evaluated_loss,
+            figures=figures,
+            samples=samples,
+            goal=self._goal(report),
+            completions=request.peer.completions,
         )
         best = self._state.best_held_out
-        is_best = best is None or self._goal.cost(record) < self._goal.cost(best)
-        has_blown_up = self._has_blown_up(record.loss) and not view.spent
+        is_best = best is None or record.goal.cost(record) < record.goal.cost(best)
+        has_blown_up = self._has_blown_up(record) and not view.spent
         ends_run = self._is_patience_spent() and not (is_best or view.spent or has_blown_up)
         return dataclasses.replace(
             record, has_blown_up=has_blown_up, is_out_of_patience=ends_run, is_best=is_best
         )
 
-    def _has_blown_up(self, loss: float) -> bool:
-        """Whether the loss is far above the best. After a resume, the lowest since then counts."""
+    def _goal(self, report: Report) -> Goal:
+        """The recipe's metric, or else that of a user's trainer, or else the task's."""
+        metric = self._policy.metric
+        if report.goal and metric in (None, report.goal):
+            return Goal(report.goal[:MAX_NAME_LENGTH], report.is_higher_better)
+        return Goal.named(metric) if metric else self._default_goal
+
+    def _has_blown_up(self, record: Evaluated) -> bool:
+        """Whether the loss is far above the best. After a resume, the lowest since then counts.
+
+        Where another figure is the goal, only a loss that is not finite does.
+        """
         best, lowest = self._state.best_held_out, self._state.lowest_since_pause
-        if best is None or best.loss >= NOT_FINITE:
+        if record.loss is None or best is None or best.loss is None or best.loss >= NOT_FINITE:
             return False
         limit = 2 * abs(best.loss if lowest is None else lowest) + _BLOW_UP_MARGIN
-        return loss > limit or loss >= NOT_FINITE
+        return record.loss >= NOT_FINITE or (record.goal.figure == LOSS and record.loss > limit)
 
     def _is_patience_spent(self) -> bool:
         """Whether one more measurement that does not beat the best ends the run."""

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from skerry.common.protocol.messages import Clock, Push, Report
-from skerry.common.status import Policy
+from skerry.common.status import Completion, Policy
 from skerry.common.tensors import Codec
 from skerry.common.tensors.codec import Payload
 from .records import Cause, Usage
@@ -65,6 +65,8 @@ class Peer:
         """The steps between the last two merges of one fragment on that connection."""
         self.is_retiring = False
         """Whether the operator has asked it to hand in its work, and leave."""
+        self.completions: tuple[Completion, ...] = ()
+        """The last that the learner has sent."""
         self.rows_per_step = 1
         self.is_dealt = False
         """Whether those are its share of a total batch, and not a batch of its own."""
@@ -84,7 +86,8 @@ class Peer:
         use = None if report.gpu_use is None else round(report.gpu_use, 2)
         seconds = float(f"{report.step_seconds:.4g}")
         sent = self.bytes_up, self.bytes_down
-        return Usage(seconds, *sent, report.peak_memory, use, report.dropped_rows)
+        lost = report.dropped_rows, report.failed_groups
+        return Usage(seconds, *sent, report.peak_memory, use, *lost)
 
     @property
     def rows_per_second(self) -> float:

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from skerry.common.status import Policy, Traffic
+from skerry.common.goals import Goal
+from skerry.common.status import Completion, Policy, Traffic
 
 Cause = Literal["left", "finished", "lost", "replaced", "reset", "evicted"]
 
@@ -67,6 +68,7 @@ class Usage:
     peak_memory: int = 0
     gpu_use: float | None = None
     dropped_rows: int = 0
+    failed_groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,16 +132,18 @@ class Merged:
     policy: Policy | None = None
     batch_rows: int = 0
     """The rows in one step of the whole fleet. This and the policy are only for display."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """The fleet's other training figures, such as its rewards."""
     event: Literal["round"] = "round"
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The held-out loss of the published weights in one snapshot."""
+    """The held-out figures of the published weights in one snapshot."""
 
     global_step: int
     snapshot: int
-    loss: float
+    loss: float | None
     has_blown_up: bool = False
     """A loss that has blown up pauses the run."""
     figures: dict[str, float] = field(default_factory=dict)
@@ -148,7 +152,10 @@ class Evaluated:
     is_out_of_patience: bool = False
     """A run that is out of patience ends."""
     is_best: bool | None = None
-    """Whether it is the best so far, by the task's goal. None in older logs: the lowest loss is."""
+    """Whether it is the best so far, by `goal`. None in older logs."""
+    goal: Goal = field(default_factory=Goal)
+    completions: tuple[Completion, ...] = ()
+    """Some from the training of that time."""
     event: Literal["eval"] = "eval"
 
 

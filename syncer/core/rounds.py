@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from skerry.common.config.recipe import Recipe
+from skerry.common.protocol.messages import values_of
 from skerry.common.tensors.codec import finer
 from .budget import Budget
 from .merge_weights import merge_weights
@@ -150,6 +151,7 @@ class Rounds:
             loss=_training_loss(view),
             policy=policy,
             batch_rows=view.batch.rows,
+            figures=_training_figures(view),
         )
 
     def _realized(self, view: FleetView, fragment: int) -> float | None:
@@ -224,6 +226,18 @@ def _contribution(peer: Peer, fragment: int, weight: float) -> Contribution:
         loss=peer.report.loss,
         usage=peer.usage,
     )
+
+
+def _training_figures(view: FleetView) -> dict[str, float]:
+    """Each figure's mean over the learners that report it, by their rows."""
+    reported = [(values_of(peer.report.figures), peer.rows_per_step) for peer in view.active]
+    means = {}
+    for name in dict.fromkeys(name for figures, _ in reported for name in figures):
+        values, rows = zip(
+            *((own[name], rows) for own, rows in reported if name in own), strict=True
+        )
+        means[name] = round(statistics.fmean(values, rows), 6)
+    return means
 
 
 def _training_loss(view: FleetView) -> float | None:

@@ -174,6 +174,9 @@ class RunState:
     policy: Policy | None = None
     batch_rows: int = 0
     """This and the policy are those of the last round with new work."""
+    figures: dict[str, float] = field(default_factory=dict)
+    failed_groups: int = 0
+    """Of the incarnations that have ended."""
 
     @classmethod
     def initial(cls, fragments: int) -> "RunState":
@@ -259,6 +262,7 @@ class RunState:
     def end(self, record: records.Ended) -> None:
         member = self.members.pop(record.name)
         self.dropped_rows += member.usage.dropped_rows
+        self.failed_groups += member.usage.failed_groups
         self.ledger.repeated += member.rows_between(0, record.cursor)
         for lease in member.leases:
             self.ledger.give_back(lease.start, lease.start + lease.count)
@@ -281,14 +285,15 @@ class RunState:
         self.held_out = record
         if record.has_blown_up:
             self.paused, self.lowest_since_pause = True, record.loss
-        elif self.lowest_since_pause is not None:
+        elif self.lowest_since_pause is not None and record.loss is not None:
             self.lowest_since_pause = min(self.lowest_since_pause, record.loss)
         if record.is_out_of_patience:
             self.stopping = True
         self.measurements_since_best += 1
         if record.global_step == 0:
             self.base, self.base_loss = record, record.loss
-        is_lowest = self.best_held_out is None or record.loss < self.best_held_out.loss
+        best, cost = self.best_held_out, record.goal.cost
+        is_lowest = best is None or cost(record) < cost(best)
         if is_lowest if record.is_best is None else record.is_best:
             self.best_held_out, self.measurements_since_best = record, 0
 
@@ -334,6 +339,7 @@ class RunState:
             (push.rms, push.new_steps) for push in record.pushes if push.rms and not push.is_clipped
         ]:
             self.largest_deltas[fragment] = max(self.largest_deltas[fragment], median_low(sizes))
+        self.figures = record.figures or self.figures
         if record.loss is not None:
             self.loss = record.loss
         elif losses := [push.loss for push in record.pushes if push.loss is not None]:

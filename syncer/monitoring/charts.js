@@ -1,4 +1,4 @@
-// Draws the data in #charts with uPlot: the losses above, and each learner's lives below.
+// Draws the data in #charts with uPlot: the loss or the reward above, and each learner's lives below.
 
 const charts = {};
 let shown, zoom, laneNames;
@@ -13,10 +13,10 @@ function nearest(points, time) {
 }
 
 function describeLoss(time) {
-  const curves = [["training", shown.loss], ["held-out", shown.held_out]];
+  const curves = [["training", shown.training], ["held-out", shown.held_out]];
   return curves.filter(([, points]) => points.length).map(([label, points]) => {
-    const [, loss, step] = nearest(points, time);
-    return `${label} loss ${Number(loss.toPrecision(6))} at step ${step}`;
+    const [, value, step] = nearest(points, time);
+    return `${label} ${shown.figure} ${Number(value.toPrecision(6))} at step ${step}`;
   });
 }
 
@@ -128,7 +128,7 @@ function draw() {
   const width = document.getElementById("readout").clientWidth;
   charts.loss.setSize({ width, height: 250 });
   charts.lanes.setSize({ width, height: 60 + 22 * Math.max(1, shown.lanes.length) });
-  charts.loss.setData(uPlot.join([table(shown.loss), table(shown.held_out), ends]));
+  charts.loss.setData(uPlot.join([table(shown.training), table(shown.held_out), ends]));
   charts.lanes.setData(uPlot.join([...lanes, ends]));
 }
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from skerry.common.config.task_kinds import TaskKind
+from skerry.common.config.recipe import Recipe
+from skerry.common.goals import LOSS, REWARD
 from skerry.common.status import Status
 from . import display
 from .history import History
@@ -39,10 +40,11 @@ def _with_code(sentence: str) -> Markup:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["with_code"] = _with_code
-    return environment.from_string(_text("dashboard.html"), {"text": _text})
+    environment.filters["rewards"] = display.rewards
+    return environment.from_string(_text(name), {"text": _text})
 
 
 def _charts(history: History, status: Status) -> dict[str, Any]:
@@ -66,22 +68,24 @@ def _charts(history: History, status: Status) -> dict[str, Any]:
         lanes[life.name].append(
             {"start": life.start, "end": last, "cause": cause, "why": life.reason}
         )
+    figure = REWARD if REWARD in status.figures else LOSS
     return {
         "span": (start, end),
-        "loss": history.loss.points,
-        "held_out": history.held_out.points,
+        "figure": figure,
+        "training": history.training[figure].points,
+        "held_out": history.held_out[figure].points,
         "marks": list(history.marks),
         "lanes": list(lanes.items()),
     }
 
 
-def join_command(join_file: Path, kind: TaskKind) -> str:
+def join_command(join_file: Path, recipe: Recipe) -> str:
     """The shell command that starts a learner of this run."""
     path = shlex.quote(str(join_file.absolute()))
-    if kind.has_own_loop and not kind.runs_script:
+    if recipe.kind.has_own_loop and not recipe.kind.runs_script:
         return f'SKERRY_JOIN="$(cat {path})" python YOUR_SCRIPT.py'
     command = f"torchrun --standalone --nproc-per-node auto -m skerry.learner --join {path}"
-    return f"{command} --trust-remote-code" if kind.runs_users_code else command
+    return f"{command} --trust-remote-code" if recipe.runs_users_code else command
 
 
 def page(
@@ -100,7 +104,7 @@ def page(
     is_empty = all(learner.has_left for learner in status.learners) and not (
         status.is_finished or status.loading
     )
-    return _template().render(
+    return template("dashboard.html").render(
         title=title,
         status=status,
         state=display.state(status),

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from skerry.common.status import Dollars, HeldOut, LearnerStatus, Status
+from skerry.common import goals
+from skerry.common.status import Completion, Dollars, HeldOut, LearnerStatus, Status
 
 HEADINGS = (
     *("learner", "state", "starts", "batch", "s/step", "tokens/s", "interval", "merged", "wasted"),
@@ -24,6 +25,15 @@ class Fact(NamedTuple):
 
 def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def figure(name: str, value: float | None) -> str:
+    shares = dict.fromkeys((goals.TRUNCATED, goals.NO_VARIANCE, goals.FAILED), ".0%")
+    return _number(value, {goals.LENGTH: ",.1f", **shares}.get(name, ".4f"))
+
+
+def rewards(completion: Completion) -> str:
+    return ", ".join(f"{name} {value:.3g}" for name, value in completion.rewards.items())
 
 
 def _size(value: int | None) -> str:
@@ -50,6 +60,8 @@ def facts(status: Status) -> Iterator[Fact]:
         yield Fact("time left", duration(status.seconds_left), "at the present speed")
     if status.loss is not None:
         yield Fact("training loss", f"{status.loss:.4f}", "smoothed")
+    for name, value in list(status.figures.items())[:_FIGURES_SHOWN]:
+        yield Fact(f"training {name}", figure(name, value), "smoothed")
     if status.held_out:
         yield from _held_out_facts(status.held_out)
     if (rows := status.rows).total:
@@ -78,14 +90,17 @@ def facts(status: Status) -> Iterator[Fact]:
 
 
 def _held_out_facts(held_out: HeldOut) -> Iterator[Fact]:
-    best = f"best {held_out.best_loss:.4f} at step {held_out.best_step}"
-    base = _number(held_out.base_loss, ".4f")
-    yield Fact(
-        "held-out loss", f"{held_out.loss:.4f}", f"at step {held_out.step}; {best}, base {base}"
-    )
-    for name, value in list(held_out.figures.items())[:_FIGURES_SHOWN]:
-        base = _number(held_out.base_figures.get(name), ".4f")
-        yield Fact(f"held-out {name}", f"{value:.4f}", f"base {base}")
+    """The goal comes first, with its best value."""
+    latest = {goals.LOSS: held_out.loss, **held_out.figures}
+    bases = {goals.LOSS: held_out.base_loss, **held_out.base_figures}
+    bests = {goals.LOSS: held_out.best_loss, **held_out.best_figures}
+    names = sorted(latest, key=lambda name: name != held_out.goal.figure)
+    for name in [name for name in names if latest[name] is not None][: 1 + _FIGURES_SHOWN]:
+        remark = f"base {figure(name, bases.get(name))}"
+        if name == held_out.goal.figure:
+            best = f"best {figure(name, bests.get(name))} at step {held_out.best_step}"
+            remark = f"at step {held_out.step}; {best}, {remark}"
+        yield Fact(f"held-out {name}", figure(name, latest[name]), remark)
 
 
 def _dollar_facts(dollars: Dollars, is_finished: bool) -> Iterator[Fact]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from skerry.syncer.core.records import Ended, Entry, Evaluated, Finished, Joined, Leased, Steered
+from .held_out import shown
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,10 @@ class EventLog:
             case Ended():
                 log.info("%s left the run (%s): %s.", record.name, record.cause, record.reason)
             case Evaluated():
-                log.info("Held-out loss at step %d: %.4f", record.global_step, record.loss)
+                name, value = record.goal.figure, shown(record.goal.value(record))
+                log.info("Held-out %s at step %d: %s", name, record.global_step, value)
             case Steered():
-                log.info("Operator command: %s.", record.action)
+                log.info("Order: %s.", record.action)
             case Finished():
                 log.info("The run is finished.")
         if line := _line(entry):

@@ -3,21 +3,25 @@
 import contextlib
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from skerry.common.goals import LOSS, REWARD
 
 _POINTS = 400
 _LIFESPANS = 2000
 # A week has millions of rounds, which would take minutes to parse as JSON.
 _ROUND = re.compile(rb'{"event": "round", "time": ([\d.]+).*?"global_step": (\d+)')
-_LOSS = re.compile(rb'"loss": (-?\d[\d.e+-]*)')
+_IN_A_ROUND = {
+    name: re.compile(rb'"%b": (-?\d[\d.e+-]*)' % name.encode()) for name in (LOSS, REWARD)
+}
 
 
 class Point(NamedTuple):
     time: float
-    loss: float
+    value: float
     global_step: int
 
 
@@ -33,7 +37,7 @@ class Lifespan:
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    return sorted({pick(points, key=lambda point: point.loss) for pick in (min, max)})
+    return sorted({pick(points, key=lambda point: point.value) for pick in (min, max)})
 
 
 class Curve:
@@ -74,7 +78,9 @@ class History:
         self.span: tuple[float, float] | None = None
         self.before_start: float | None = None
         """The time of the last event before the syncer's latest start."""
-        self.loss, self.held_out = Curve(), Curve()
+        self.training: defaultdict[str, Curve] = defaultdict(Curve)
+        self.held_out: defaultdict[str, Curve] = defaultdict(Curve)
+        """Both are by the figure's name."""
         self.lifespans: deque[Lifespan] = deque(maxlen=_LIFESPANS)
         self.marks: deque[tuple[float, str]] = deque(maxlen=_POINTS)
         """Restarts of the syncer, rollbacks and orders."""
@@ -90,14 +96,15 @@ class History:
                 self._offset += len(line)
                 with contextlib.suppress(ValueError, KeyError, TypeError):
                     if found := _ROUND.match(line):
-                        self._add_round(float(found[1]), int(found[2]), _LOSS.findall(line))
+                        self._add_round(float(found[1]), int(found[2]), line)
                     else:
                         self._add(json.loads(line))
 
-    def _add_round(self, time: float, step: int, losses: list[bytes]) -> None:
+    def _add_round(self, time: float, step: int, line: bytes) -> None:
         self.span, self._step = (self.span[0] if self.span else time, time), step
-        if losses:
-            self.loss.add(Point(time, sum(map(float, losses)) / len(losses), step))
+        for name, pattern in _IN_A_ROUND.items():
+            if values := pattern.findall(line):
+                self.training[name].add(Point(time, sum(map(float, values)) / len(values), step))
 
     def _add(self, event: dict[str, Any]) -> None:
         time, is_first = float(event["time"]), self.span is None
@@ -107,7 +114,9 @@ class History:
         match event["event"]:
             case "eval":
                 self._step = max(self._step, event["global_step"])
-                self.held_out.add(Point(time, float(event["loss"]), event["global_step"]))
+                for name, value in {**event.get("figures", {}), LOSS: event["loss"]}.items():
+                    if value is not None:
+                        self.held_out[name].add(Point(time, float(value), event["global_step"]))
             case "join":
                 if earlier := self._open.get(event["name"]):  # A stopped run was rolled back.
                     earlier.end, earlier.cause = self.before_start or time, "rollback"
@@ -118,8 +127,8 @@ class History:
                 lifespan.cause, lifespan.reason = event["cause"], event["reason"]
             case "start" if (step := event.get("global_step")) is not None and step < self._step:
                 self._step = step
-                self.loss.forget_after(step)
-                self.held_out.forget_after(step)
+                for curve in (*self.training.values(), *self.held_out.values()):
+                    curve.forget_after(step)
                 self.marks.append((time, "rollback"))
             case "start" if not is_first:
                 self.marks.append((time, "syncer restart"))

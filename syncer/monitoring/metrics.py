@@ -48,6 +48,7 @@ def of_run(status: Status) -> dict[str, Gauge]:
         "tokens": (status.tokens, "Merged"),
         "rows_merged": (status.rows.merged, "Over all epochs"),
         "rows_repeated": (status.rows.repeated, "After kills"),
+        "failed_groups": (status.failed_groups, "Prompts on which a reward has failed"),
         "interval_steps": (status.interval_steps.mean, "Realized, in the mean"),
         "total_batch_size": (status.total_batch_size, "Rows in one step of the whole fleet"),
         "paused": (status.paused, "1 while it is paused"),
@@ -77,6 +78,10 @@ class _Scrape(Collector):
             for name, value in held_out.figures.items():
                 figures.add_metric([name], value)
         yield figures
+        training = GaugeMetricFamily("skerry_training", "Beside the loss", labels=["figure"])
+        for name, value in self._status.figures.items():
+            training.add_metric([name], value)
+        yield training
         traffic = CounterMetricFamily("skerry_bytes", "On the wire", labels=["kind"])
         for kind, size in vars(self._status.bytes).items():
             traffic.add_metric([kind], size)

@@ -5,8 +5,11 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from skerry.common import goals
 from skerry.common.config.run import Run, Spec
+from skerry.common.protocol.messages import MAX_COMPLETIONS
 from skerry.common.status import (
+    Completion,
     HeldOut,
     Interval,
     LearnerStatus,
@@ -25,6 +28,7 @@ from .learner_warnings import NAMES_SHOWN, learner_warnings
 
 NOT_RUNNING = "the syncer, which is not running"
 ENDED_WELL = "finished", "left"
+_MOSTLY_TRUNCATED, _MOSTLY_ALIKE = 0.5, 0.9
 
 
 def before_creation(run: Run, live: bool) -> Status:
@@ -62,6 +66,7 @@ def of_fleet(
     # Once training has stopped, the settings that it had say more than those of an idle fleet.
     shows_present = (is_running and not view.spent) or not state.realized_count
     progress = core.budget.progress(core.members.peers.values())
+    usages = [peer.usage for peer in core.members.peers.values()]
     status = Status(
         kind=run.kind,
         state="finished" if state.finished else "running" if is_running else "waiting",
@@ -76,6 +81,9 @@ def of_fleet(
         progress=progress,
         seconds_left=_seconds_left(core) if is_running and not state.finished else None,
         loss=state.loss,
+        figures=state.figures,
+        completions=_completions(core),
+        failed_groups=state.failed_groups + sum(usage.failed_groups for usage in usages),
         tokens=state.merged_tokens,
         trainable_params=spec.layout.parameters,
         fragments=len(state.versions),
@@ -86,7 +94,7 @@ def of_fleet(
         interval_steps=_interval(core, shows_present),
         bytes=copy.copy(traffic),
         rows=_rows(core, spec.rows),
-        dropped_rows=_dropped_rows(core),
+        dropped_rows=state.dropped_rows + sum(usage.dropped_rows for usage in usages),
         held_out=_held_out(state),
         notes=[*spec.notes, *filter(None, [policy.remark(run.recipe)])],
         learners=[_learner(name, core, live) for name in sorted({*state.members, *state.careers})],
@@ -106,6 +114,7 @@ def _warnings(status: Status, spec: Spec, core: Coordinator) -> Iterator[str]:
             f"Rows that cannot be trained were dropped {status.dropped_rows:,} times. "
             "`skerry check` names them, and says why."
         )
+    yield from _reward_warnings(status)
     if status.live and not state.finished:
         targets = [core.view.interval, *(member.target for member in state.members.values())]
         shortest_seconds = status.fragments * recipe.sync.min_round_interval
@@ -119,10 +128,30 @@ def _warnings(status: Status, spec: Spec, core: Coordinator) -> Iterator[str]:
         )
 
 
+def _reward_warnings(status: Status) -> Iterator[str]:
+    if status.failed_groups:
+        yield (
+            f"A reward has failed on {status.failed_groups:,} prompts, which were not trained. "
+            "The learners' logs say why."
+        )
+    if status.held_out and (share := status.held_out.figures.get(goals.FAILED)):
+        yield f"A reward has failed on {share:.0%} of the held-out rows, which are left out."
+    if (share := status.figures.get(goals.TRUNCATED, 0)) > _MOSTLY_TRUNCATED:
+        yield (
+            f"{share:.0%} of the completions are cut off. Allow more tokens, or leave those out "
+            "of the loss with mask_truncated_completions."
+        )
+    if (share := status.figures.get(goals.NO_VARIANCE, 0)) > _MOSTLY_ALIKE:
+        yield (
+            f"For {share:.0%} of the prompts all completions get the same reward, which teaches "
+            "nothing. The task is learnt, or too hard, or the reward never matches."
+        )
+
+
 def _recipe_warnings(spec: Spec, core: Coordinator) -> Iterator[str]:
     recipe, view = core.recipe, core.view
     if recipe.eval.patience and not spec.eval_rows:
-        yield "eval.patience has no effect, since the run measures no held-out loss."
+        yield "eval.patience has no effect, since the run scores no held-out rows."
     if spec.rows and view.active and not view.spent:
         steps = _run_steps(core, view.batch.rows)
         yield from batches.advice(recipe, view.batch, len(view.active), steps, view.interval)
@@ -134,9 +163,11 @@ def _is_stranded(state: RunState) -> bool:
     return any(career.ran_out_of_work for career in state.careers.values())
 
 
-def _dropped_rows(core: Coordinator) -> int:
-    by_members = sum(peer.usage.dropped_rows for peer in core.members.peers.values())
-    return core.state.dropped_rows + by_members
+def _completions(core: Coordinator) -> list[Completion]:
+    """Those of the first learners, or else those that the last measurement has stored."""
+    recent = [own for peer in core.members.peers.values() for own in peer.completions]
+    stored = core.state.held_out.completions if core.state.held_out else ()
+    return recent[:MAX_COMPLETIONS] or list(stored)
 
 
 def _rows(core: Coordinator, rows_per_epoch: int) -> RowCounts:
@@ -196,6 +227,8 @@ def _held_out(state: RunState) -> HeldOut | None:
         best_step=best.global_step,
         figures=latest.figures,
         base_figures=base.figures if base else {},
+        goal=latest.goal,
+        best_figures=best.figures,
         samples=[
             Sample(prompt, answer, base_answers.get(prompt)) for prompt, answer in latest.samples
         ],

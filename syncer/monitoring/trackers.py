@@ -13,8 +13,8 @@ from skerry.common.config.recipe import Recipe
 from skerry.common.config.run import Run
 from skerry.common.config.run_dir import RunDir
 from skerry.common.errors import SkerryError, first_line
-from skerry.common.status import Sample, Status
-from . import metrics
+from skerry.common.status import Status
+from . import display, metrics
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _CLOSE_SECONDS = 8.0
 class Tracker(Protocol):
     def __init__(self, run: Run, directory: RunDir) -> None: ...
     def write(self, step: int, figures: dict[str, float]) -> None: ...
-    def write_samples(self, step: int, samples: list[Sample]) -> None: ...
+    def write_texts(self, name: str, step: int, rows: list[dict[str, str]]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -42,14 +42,14 @@ class TensorBoard:
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
-    def write_samples(self, step: int, samples: list[Sample]) -> None:
+    def write_texts(self, name: str, step: int, rows: list[dict[str, str]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.plugins.text.summary_v2 import text_pb
 
-        for index, sample in enumerate(samples):
+        for index, row in enumerate(rows):
             # Indented, so that nothing in it is read as Markdown.
-            text = textwrap.indent(f"{sample.prompt}\n\n{sample.answer}", "    ")
-            summary = text_pb(f"samples/{index}", text)
+            text = textwrap.indent("\n\n".join(row.values()), "    ")
+            summary = text_pb(f"{name}/{index}", text)
             self._texts.add_event(Event(wall_time=time.time(), step=step, summary=summary))
         self._texts.flush()
 
@@ -80,12 +80,11 @@ class WeightsAndBiases:
     def write(self, step: int, figures: dict[str, float]) -> None:
         self._run.log(figures)
 
-    def write_samples(self, step: int, samples: list[Sample]) -> None:
+    def write_texts(self, name: str, step: int, rows: list[dict[str, str]]) -> None:
         import wandb
 
-        rows = [[step, sample.prompt, sample.answer] for sample in samples]
-        table = wandb.Table(["global_step", "prompt", "answer"], rows)
-        self._run.log({"samples": table, "global_step": step})
+        table = wandb.Table(["global_step", *rows[0]], [[step, *row.values()] for row in rows])
+        self._run.log({name: table, "global_step": step})
 
     def close(self) -> None:
         self._run.finish()
@@ -146,8 +145,16 @@ def _write_news(tracker: Tracker, status: Status, last: Status | None) -> None:
         return
     figures = {name: gauge.value for name, gauge in metrics.of_run(status).items()}
     figures |= {f"bytes_{kind}": size for kind, size in vars(status.bytes).items()}
+    figures |= {f"training/{name}": value for name, value in status.figures.items()}
     if held_out:
         figures |= {f"held_out/{name}": value for name, value in held_out.figures.items()}
     tracker.write(status.global_step, figures)
     if held_out and held_out.samples and has_new_measurement:
-        tracker.write_samples(held_out.step, held_out.samples)
+        rows = [{"prompt": sample.prompt, "answer": sample.answer} for sample in held_out.samples]
+        tracker.write_texts("samples", held_out.step, rows)
+    if status.completions and has_new_measurement:
+        rows = [
+            {"prompt": own.prompt, "completion": own.text, "rewards": display.rewards(own)}
+            for own in status.completions
+        ]
+        tracker.write_texts("completions", status.global_step, rows)

@@ -98,9 +98,7 @@ async def _serve(
 
     title = run.recipe.log.name or directory.path.resolve().name
     is_private = is_loopback(split_address(advertised, "--advertise")[0])
-    joining = dashboard.Joining(
-        dashboard.join_command(directory.join_file, run.recipe.kind), is_private
-    )
+    joining = dashboard.Joining(dashboard.join_command(directory.join_file, run.recipe), is_private)
     site = web.Site(title, secret.token, ask, History(directory.events_file), joining)
     pages = web.serve(options.http, site)
     log.info("The dashboard is at http://%s:%s/", *pages.server_address[:2])

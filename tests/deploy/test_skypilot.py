@@ -141,7 +141,7 @@ def test_a_head_that_cannot_write_then_one_that_is_deleted_then_a_limit_in_dolla
     before, resume = status(mirror), ("launch", "--resume", HOSTILE)
     assert "must be above" in cloud.skerry(*resume, "--max-dollars=121", code=2)
     # The learner costs a dollar a second, and two minutes of that are kept for the end.
-    limit = before["dollars"]["spent"] + 120 + 35
+    limit = before["dollars"]["spent"] + 120 + 50
     cloud.skerry(*resume, f"--max-dollars={limit}")
     wait_for(lambda: not cloud.machines(), 300)
     after = status(mirror)

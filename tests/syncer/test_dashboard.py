@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -151,7 +152,8 @@ def test_the_lanes_are_true_through_a_rollback_and_the_figures_through_a_restart
 
     cluster.syncer.kill()
     step = cluster.status()["global_step"]
-    loading = asyncio.run(status_before_opening(cluster.directory))
+    with ThreadPoolExecutor(1) as pool:  # The browser's driver has this thread's event loop.
+        loading = pool.submit(asyncio.run, status_before_opening(cluster.directory)).result()
     assert (display.state(loading), loading.global_step) == ("loading", step) and step
     time.sleep(3)  # The learner trains on, far past its interval.
     cluster.start()

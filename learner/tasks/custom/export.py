@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from skerry.common.errors import SkerryError
-from skerry.learner.artifacts import companion, reload_check
+from skerry.learner.artifacts import companion, own_save, reload_check
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.companion import Manifest
 from skerry.learner.artifacts.trained import ExportOptions, Trained
@@ -28,6 +29,9 @@ def export(trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
         _save(tensors, folder / "model.safetensors")
         return []
     manifest, buffers = companion.unpack(trained.companion, folder)
+    if manifest.places:
+        own_save.fill(folder, manifest.places, tensors)
+        return [f"It is a {manifest.architecture}, as the script's trainer saves one."]
     base = _base_name(trained, manifest)
     if manifest.is_adapter:
         if not (trained.run.recipe.kind.runs_script or options.merge):
@@ -124,9 +128,18 @@ def _adapter(
     return [f"Merged into {manifest.architecture}."]
 
 
-def exported_weights(folder: Path) -> dict[str, Tensor]:
-    """An export's tensors, under the keys of `companion.saved_keys`."""
-    files = list(folder.glob(_ADAPTER_WEIGHTS)) or folder.glob("model*.safetensors")
+def exported_weights(folder: Path, trainer: Any) -> dict[str, Tensor]:
+    """An export's tensors, under the names of the parameters of the trainer's model."""
+    if companion.saves_itself(trainer.model):
+        with tempfile.TemporaryDirectory() as scratch:
+            places = own_save.save(trainer, Path(scratch))
+    else:
+        files = list(folder.glob(_ADAPTER_WEIGHTS)) or folder.glob("model*.safetensors")
+        places = dict.fromkeys((file.name for file in files), companion.saved_keys(trainer.model))
     return {
-        key: tensor for file in files for key, tensor in safetensors.torch.load_file(file).items()
+        names[key]: tensor
+        for file, names in places.items()
+        if (folder / file).exists()
+        for key, tensor in safetensors.torch.load_file(folder / file).items()
+        if key in names
     }

@@ -57,9 +57,13 @@ class LanguageModel:
         return self.stock.stock_tokenizer()
 
     @functools.cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model takes, if it has a limit."""
+        return getattr(self.stock.config().get_text_config(), "max_position_embeddings", None)
+
+    @property
     def max_length(self) -> int:
-        limit = getattr(self.stock.config().get_text_config(), "max_position_embeddings", None)
-        return min(self._wanted_length, limit or self._wanted_length)
+        return min(self._wanted_length, self.positions or self._wanted_length)
 
     def choose_vocabulary(self, template: str | None, is_chat: bool) -> Vocabulary:
         """The tokens that a run with this template adds and stops at. None is the model's own."""

@@ -11,6 +11,7 @@ from skerry.learner.client.inputs import RunInputs
 from skerry.learner.data import chat_template
 from skerry.learner.data.dataset import Dataset
 from skerry.learner.data.mixture import InTurn, Mixture
+from skerry.learner.data.questions import Question, QuestionEncoder
 from skerry.learner.data.row_cache import TextCutter
 from skerry.learner.data.shapes import Shapes
 from skerry.learner.data.tokenized import Encoder
@@ -93,16 +94,28 @@ class LanguageData:
 
     @functools.cached_property
     def encoder(self) -> Encoder:
+        return self._encoder(self.ENCODER)
+
+    def _encoder(self, kind: type[Encoder]) -> Encoder:
         has_closing = self.TEACHES_BASE_STOP and self._recipe.tuning.method != "full"
-        return self.ENCODER(
+        return kind(
             self.tokenizer,
-            self._model.max_length,
+            self._longest_row,
             template_text=self._template,
             pairs_are_chat=self._pairs_are_chat,
             train_on_all=self.section.train_on == "all",
             embedding_rows=vocabulary.needed_rows(self.base),
             closing=vocabulary.closing(self.base, self.tokenizer) if has_closing else {},
+            template_variables=self.template_variables,
         )
+
+    @property
+    def _longest_row(self) -> int:
+        return self._model.max_length
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return {}
 
     # The rows
 
@@ -139,6 +152,18 @@ class LanguageData:
     def held_out_rows(self) -> Dataset | InTurn | None:
         sets = self.held_out_sets()
         return InTurn(sets) if sets and self.section.mix else next(iter(sets.values()), None)
+
+    def questions(self, rows: int, are_held_out: bool = True) -> list[Question]:
+        """The questions in the first rows. Each source of a mix gives some."""
+        encoder = self._encoder(QuestionEncoder)
+        sets = self.held_out_sets() if are_held_out else self.training_sets()
+        chosen = InTurn({name: own.encoded_by(encoder) for name, own in sets.items()})
+        found = (
+            part.rows.example(index, None)
+            for part in chosen.parts(min(rows, len(chosen)))
+            for index in range(part.count)
+        )
+        return [question for question in found if isinstance(question, Question)]
 
     def require_trainable(self, sets: dict[str, Dataset]) -> None:
         for rows in sets.values():

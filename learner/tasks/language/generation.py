@@ -1,5 +1,7 @@
 """Has a language model answer, in the form in which it was trained."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,27 +26,42 @@ class Speaker:
 
     def answer(self, turns: list[Turn], most_tokens: int, temperature: float = 0.0) -> str:
         """Generates the next turn. At a temperature of 0 it takes the likeliest token each time."""
-        tokenizer, ids = self.tokenizer, self._prompt(turns)
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and len(ids) >= limit:
-            raise SkerryError(f"The prompt has {len(ids):,} tokens, and the model takes {limit:,}.")
-        stock = self.model.generation_config.eos_token_id
+        (new,) = self.complete([self._prompt(turns)], most_tokens, temperature)
+        return str(self.tokenizer.decode([token for token in new if token not in self.stop_ids]))
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        tokenizer, stock = self.tokenizer, self.model.generation_config.eos_token_id
         stops = {*tokenizer.convert_tokens_to_ids(list(self.stops)), tokenizer.eos_token_id}
-        stops = {*stops, *(stock if isinstance(stock, list) else [stock])} - {None}
-        given = torch.tensor([ids], device=self.device)
+        return sorted({*stops, *(stock if isinstance(stock, list) else [stock])} - {None})
+
+    def complete(
+        self, prompts: Sequence[list[int]], most_tokens: int, temperature: float = 0.0
+    ) -> list[list[int]]:
+        """The tokens that follow each prompt, up to and with the one that stops them."""
+        longest, padding = max(map(len, prompts)), min(self.stop_ids, default=0)
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if limit and longest >= limit:
+            raise SkerryError(f"The prompt has {longest:,} tokens, and the model takes {limit:,}.")
+        ids = [[padding] * (longest - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         with torch.no_grad(), autocast(self.device, self.dtype):
             found = self.model.generate(
-                input_ids=given,
-                attention_mask=torch.ones_like(given),
-                max_new_tokens=min(most_tokens, limit - len(ids)) if limit else most_tokens,
-                eos_token_id=sorted(stops) or None,
-                pad_token_id=min(stops, default=0),
+                input_ids=torch.tensor(ids, device=self.device),
+                attention_mask=torch.tensor(mask, device=self.device),
+                max_new_tokens=min(most_tokens, limit - longest) if limit else most_tokens,
+                eos_token_id=self.stop_ids or None,
+                pad_token_id=padding,
                 do_sample=temperature > 0,
                 use_cache=True,
                 **({"temperature": temperature} if temperature else {}),
             )
-        new = found[0, 1 if self.model.config.is_encoder_decoder else len(ids) :].tolist()
-        return str(tokenizer.decode([token for token in new if token not in stops]))
+        new = found[:, 1 if self.model.config.is_encoder_decoder else longest :].tolist()
+        return [self._until_stop(tokens) for tokens in new]
+
+    def _until_stop(self, tokens: list[int]) -> list[int]:
+        stops = (place for place, token in enumerate(tokens) if token in self.stop_ids)
+        return tokens[: next(stops, len(tokens)) + 1]
 
     def _prompt(self, turns: list[Turn]) -> list[int]:
         if self.template is None:

@@ -46,7 +46,10 @@ def _warn_of_slow_layers(model: nn.Module) -> None:
             )
 
 
-def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Placed:
+def place(
+    recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory, is_stock: bool = False
+) -> Placed:
+    """With `is_stock` the model stays whole on each rank, with its library's own layers."""
     assert recipe.model is not None
     device, train = memory.device, recipe.train
     dtype = compute_dtype(recipe, device)
@@ -67,19 +70,20 @@ def place(recipe: Recipe, base: Base, ranks: Ranks, memory: DeviceMemory) -> Pla
     model = models.tune(model, recipe, base)
 
     sizes = placement.footprint(recipe, models.language_model(model), ranks, memory)
-    shards = not is_quantized and sizing.should_shard(train.shard, sizes)
+    shards = not (is_quantized or is_stock) and sizing.should_shard(train.shard, sizes)
     if is_random and ranks.size > 1 and not shards:
         model = models.tune(models.from_config(recipe, base), recipe, base)
     root = models.language_model(model)
     if train.gradient_checkpointing is True and not root.supports_gradient_checkpointing:
         raise SkerryError(f"{base.name} does not support train.gradient_checkpointing.")
-    fused.fuse_norms(model)
     if recipe.tuning.method == "full":
         fused.autocast_experts(model)
-    else:
-        fused.fuse_adapters(model)
-    if dtype != torch.float32:
-        head_loss.align(root.get_output_embeddings())
+    if not is_stock:
+        fused.fuse_norms(model)
+        if recipe.tuning.method != "full":
+            fused.fuse_adapters(model)
+        if dtype != torch.float32:
+            head_loss.align(root.get_output_embeddings())
     units = [*models.layers(model), root]
     placed = placement.distribute(recipe, model, units, sizes, shards, ranks, device)
     if recipe.uses_hub_kernels:

@@ -1,6 +1,8 @@
 """Turns a survey of a language task's rows into what `skerry check` prints."""
 
+import functools
 import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,10 @@ _COUNTS = (
     "Length: median {median:,}, 95th percentile {p95:,}, longest {max:,}\n"
     "{truncated:,} rows are cut to {max_length:,} tokens"
 )
+_COUNTS_OF_PROMPTS = (
+    "{rows:,} rows: {usable:,} usable, {training_rows:,} to train, {held_out_rows:,} held out\n"
+    "Tokens in a prompt: median {median:,}, 95th percentile {p95:,}, longest {max:,}"
+)
 _SHARE = (
     "{name}: {row_share:.1%} of the rows trained and {target_share:.1%} of the targets. An "
     "epoch takes {rows_per_epoch:,} rows from its {rows:,}"
@@ -24,6 +30,7 @@ _SHARE = (
 
 
 def of(facts: dict[str, Any], tokenizer: Any) -> Iterator[RenderableType]:
+    has_targets = bool(facts["target_tokens"])
     for number, example in enumerate(facts["examples"], 1):
         sides = {f"Row {number}": example}
         if "rejected" in example:
@@ -32,11 +39,29 @@ def of(facts: dict[str, Any], tokenizer: Any) -> Iterator[RenderableType]:
                 f"Row {number}, rejected": example["rejected"],
             }
         for title, side in sides.items():
-            yield Rule(f"{title}, with its targets between ⟦ and ⟧")
+            yield Rule(f"{title}, with its targets between ⟦ and ⟧" if has_targets else title)
             yield _marked(side["input_ids"], side["labels"], tokenizer)
+    if trials := facts.get("rewards"):
+        yield Rule("The rewards of a row's own answer, and of none")
+        yield from (printable(line) for trial in trials for line in _rewarded(trial))
     yield Rule()
-    yield _COUNTS.format(**facts, **facts["lengths"])
+    counts = _COUNTS if has_targets else _COUNTS_OF_PROMPTS
+    yield counts.format(**facts, **facts["lengths"])
     yield from map(printable, _details(facts))
+
+
+def _rewarded(trial: dict[str, Any]) -> Iterator[str]:
+    shortened = functools.partial(textwrap.shorten, width=80, placeholder=" …")
+    yield f"> {shortened(trial['prompt'])}"
+    if trial["failure"]:
+        yield f"  {trial['failure']}"
+        return
+    for place, text in enumerate(trial["completions"]):
+        each = ((name, values[place]) for name, values in trial["rewards"].items())
+        rewards = ", ".join(
+            f"{name} {value if value is None else f'{value:g}'}" for name, value in each
+        )
+        yield f"  {rewards}: {shortened(text)}"
 
 
 def _marked(ids: list[int], labels: list[int], tokenizer: Any) -> Text:

@@ -46,7 +46,9 @@ class Source:
     def _read(self, role: str, part: str | None) -> RowCache:
         run = self._inputs.run
         files = list(zip(self._inputs.files(role), run.content(role), strict=True))
-        return RowCache(files, self.data, self._cutter, part, self._shapes)
+        return RowCache(
+            files, self.data, self._cutter, part, self._shapes, bool(run.recipe.rewards)
+        )
 
 
 def of_run(

@@ -25,6 +25,8 @@ from .data import LanguageData
 from .export import LanguageExport
 from .generation import Speaker
 from .objective import CausalLM
+from .rewards import answering
+from .rewards.scorer import Scorer
 
 _SCORED_TOKENS = 2048
 
@@ -33,6 +35,8 @@ class LanguageTask(TaskInterface):
     MODEL: ClassVar[type[LanguageModel]] = LanguageModel
     DATA: ClassVar[type[LanguageData]] = LanguageData
     EXPORT: ClassVar[type[LanguageExport]] = LanguageExport
+    IS_STOCK_MODEL: ClassVar[bool] = False
+    """Whether another library trains the model, and needs it whole, unfused and unpacked."""
 
     def __init__(self, inputs: RunInputs) -> None:
         super().__init__(inputs)
@@ -76,19 +80,52 @@ class LanguageTask(TaskInterface):
         refusal = None
         try:
             self.data.require_trainable(self.data.training_sets())
+            if self.recipe.rewards:
+                self._try_rewards(facts)
         except SkerryError as error:
             refusal = error
         return Survey(facts, list(preview.of(facts, self.data.tokenizer)), refusal)
+
+    def _try_rewards(self, facts: dict[str, Any]) -> None:
+        if not (questions := self.data.questions(answering.TRIED_ROWS, are_held_out=False)):
+            raise SkerryError("rewards need rows with a question, and these have none.")
+        facts["rewards"] = trials = answering.trials(self.scorer, questions, self.data.tokenizer)
+        if all(trial["failure"] for trial in trials):
+            raise SkerryError(f"{trials[0]['failure']} So it does on each row that was tried.")
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.inputs)
+
+    @property
+    def answer_tokens(self) -> int:
+        """The longest answer that rewards score."""
+        return self.recipe.eval.max_new_tokens
+
+    def rewards(
+        self, objective: Objective[Any], strategy: Replicated, ranks: Ranks, rows: int
+    ) -> dict[str, float]:
+        if not (self.recipe.rewards and (questions := self.data.questions(rows))):
+            return {}
+        policy: CausalLM = getattr(objective, "policy", objective)  # type: ignore[arg-type]
+        questions.sort(key=lambda question: question.tokens)
+        with policy.generating() as model:
+            speaker = self._speaker(model, None, policy.device, policy.dtype)
+            answers = answering.answers(speaker, strategy, questions, self.answer_tokens)
+        return {} if ranks.rank else self.scorer.figures(questions, answers)
 
     def prepare(self, ranks: Ranks, memory: DeviceMemory) -> Prepared:
         """Reads the data and then loads the model, so that a bad row costs no download."""
         data, sets = self.data, self.data.training_sets()
         data.require_trainable(sets)
+        if self.recipe.rewards:
+            self._try_rewards({})
         with progress.doing("Loading the model"):
-            placed = loading.place(self.recipe, data.base, ranks, memory)
+            placed = loading.place(self.recipe, data.base, ranks, memory, self.IS_STOCK_MODEL)
         objective = CausalLM(placed.model, memory.device, placed.dtype)
-        objective.choose_fast_paths(placed.strategy, data.section.packing, self.model.max_length)
-        if data.section.packing is True:
+        packing = False if self.IS_STOCK_MODEL else data.section.packing
+        objective.choose_fast_paths(placed.strategy, packing, self.model.max_length)
+        if packing is True:
             longest = self.model.max_length
         else:
             longest = max(rows.longest_length() for rows in sets.values())
@@ -136,7 +173,7 @@ class LanguageTask(TaskInterface):
     ) -> Speaker:
         data, tokenizer = self.data, self.data.tokenizer
         is_chat = template or (tokenizer.chat_template and data.template_choice != "none")
-        form = Template(tokenizer, template, set()) if is_chat else None
+        form = Template(tokenizer, template, set(), data.template_variables) if is_chat else None
         return Speaker(model, tokenizer, form, data.base.vocabulary.stops, device, dtype)
 
     def _answer_prompts(self, policy: CausalLM, strategy: Replicated) -> tuple[str, ...]:

@@ -35,8 +35,9 @@ def start(task, name, credentials, seconds_idle):
         (path := home / target.removeprefix("~/")).parent.mkdir(parents=True, exist_ok=True)
         (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, path)
     script = f"(\n{task.get('setup', ':')}\n) && (\n{task['run']}\n)"
-    script = "sleep 9999" if task["resources"]["infra"].endswith("/full") else script
-    script = "false" if task["resources"]["infra"].endswith("/broken") else script
+    if not name.endswith("-head"):
+        region = task["resources"]["infra"].partition("/")[2]
+        script = {"full": "sleep 9999", "broken": "false"}.get(region, script)
     script += f'\necho $? > ../../{name}.exit\nsleep {seconds_idle}\ncd; rm -r "$HOME"'
     return spawn(name, script, home, task["secrets"])
 

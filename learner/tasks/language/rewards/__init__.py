@@ -1,0 +1,1 @@
+"""The rewards of a recipe, which score a language model's answers."""
