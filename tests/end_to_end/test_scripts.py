@@ -75,8 +75,10 @@ def test_the_vision_example(cluster, tmp_path):
 
 @pytest.mark.long
 def test_the_grpo_example(cluster, model, tmp_path, capsys):
-    held_out = train(cluster, "grpo", model, "--set=train.epochs=0.3")
-    assert held_out["loss"] == -held_out["figures"]["reward"]
+    held_out = train(cluster, "grpo", model, "--set=train.epochs=1", "--set=train.lr=0.02")
+    assert held_out["goal"] == {"figure": "reward", "is_higher_better": True}
+    assert held_out["figures"]["reward"] > held_out["base_figures"]["reward"] + 0.05
+    assert cluster.status()["figures"].keys() >= {"reward", "correct", "brief"}
     capsys.readouterr()
     generate.generate(tmp_path / "out", ["1 + 1?"], generate.Asking(True, None, 4, as_json=True))
     assert json.loads(capsys.readouterr().out).keys() == {"prompt", "answer", "base_answer"}

@@ -190,9 +190,15 @@ def test_the_trainer_example_and_trl_share_a_run(cluster, model, tmp_path):
         FleetCallback(cluster.join),
     )
 
+    factors = []
+
     class Watcher(transformers.TrainerCallback):
         def on_optimizer_step(self, *_, optimizer, **__):
-            rates.append((optimizer.param_groups[0]["lr"], 3e-4 * (1 - fleet._fleet.progress)))
+            plan = fleet._fleet.plan
+            factors.append(plan.lr_scale)
+            rates.append(
+                (optimizer.param_groups[0]["lr"], 3e-4 * (1 - plan.progress) * factors[-1])
+            )
 
     rows = datasets.Dataset.from_dict({"text": [f"{it} and 1 make {it + 1}." for it in range(99)]})
     settings = {"max_steps": 10**5, "learning_rate": 3e-4, "bf16": False, "save_strategy": "no"}
@@ -203,6 +209,7 @@ def test_the_trainer_example_and_trl_share_a_run(cluster, model, tmp_path):
     status = cluster.status()
     assert status["state"] == "finished" and all(it["merged_steps"] for it in status["learners"])
     assert all(found == pytest.approx(wanted) for found, wanted in rates) and rates[-1][0] < 1e-4
+    assert min(factors) < 0.9 and status["policy"]["rule"] == "automatic"
     for name, tensor in results.load_trained(cluster.directory).tensors.items():
         torch.testing.assert_close(network.get_parameter(name), tensor, atol=1e-3, rtol=0)
 

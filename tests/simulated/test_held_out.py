@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from skerry.common.config.task_kinds import TASKS, Goal
+from skerry.common.config.task_kinds import TASKS
+from skerry.common.goals import Goal
 from skerry.syncer.core.records import Evaluated, Steered
 from skerry.syncer.storage import recovery, store
 from testbed.sim.world import World
