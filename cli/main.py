@@ -234,6 +234,25 @@ def check(
     check(inputs, examples, as_json, every_row, learners)
 
 
+@app.command("import")
+def import_recipe(
+    source: Annotated[Path, typer.Argument(metavar="AXOLOTL.yml", help="A recipe for axolotl.")],
+    out: Annotated[Path, typer.Option(help="The recipe to write.")] = Path("recipe.yaml"),
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="The GPUs that its batch is for. Default: 1.")
+    ] = None,
+    tokens_per_row: Annotated[
+        float | None,
+        typer.Option(min=1, help="With sample_packing: the mean, in place of reading the data."),
+    ] = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Translate an axolotl recipe into one that means the same. Loads no weights."""
+    from .importing.command import Assumed, import_recipe
+
+    import_recipe(source, out, Assumed(gpus, tokens_per_row, trust_remote_code))
+
+
 @app.command()
 def prefetch(
     recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="The recipe.")] = None,
@@ -295,6 +314,10 @@ def generate(
         bool, typer.Option("--base", help="Add the answer of the model before training.")
     ] = False,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A picture to put before the prompt. Repeat the flag."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[
         float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")
@@ -305,7 +328,7 @@ def generate(
     """Answer prompts with a run's model or an export, or chat with it."""
     from .local.generate import Asking, generate
 
-    how = Asking(base, system, max_new_tokens, temperature, as_json, trust_remote_code)
+    how = Asking(base, system, max_new_tokens, temperature, as_json, trust_remote_code, image or ())
     generate(target, prompts or (), how)
 
 

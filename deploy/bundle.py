@@ -70,10 +70,12 @@ def _extra_packages(recipe: Recipe, output: str) -> set[str]:
         "datasets": any(not Path(place).is_absolute() for place in places),
         **dict.fromkeys(recipe.kind.packages, True),
         "bitsandbytes": recipe.tuning.method == "qlora" or recipe.train.optimizer == "adamw_8bit",
-        "flash-linear-attention": importlib.util.find_spec("fla"),  # If this machine has it.
+        # Some models need these two, so learners get them if this machine has them.
+        "flash-linear-attention": importlib.util.find_spec("fla"),
+        "num2words": importlib.util.find_spec("num2words"),
         "tensorboard": recipe.log.tensorboard,
         "wandb": recipe.log.wandb_project,
-        "aiohttp": schemes & {"http", "https"},
+        "aiohttp": schemes & {"http", "https"} or recipe.kind.is_language,  # For pictures' URLs.
     }
     if recipe.kind.reads_pictures:  # A list of pictures may name any bucket.
         schemes |= {"s3", "gs"}
@@ -94,7 +96,8 @@ def write_build(folder: Path, recipe: Recipe, output: str) -> None:
     (folder / "requirements.txt").write_text("\n".join([f"./{wheel.name}", *pins, ""]))
     # A script's own versions win on its learners.
     (folder / "script.txt").write_text("".join(f"{line}\n" for line in recipe.script_requirements))
-    (folder / "torch.txt").write_text(_pinned("torch") + "\n")
+    of_torch = ["torch", "torchvision"] if importlib.util.find_spec("torchvision") else ["torch"]
+    (folder / "torch.txt").write_text("".join(f"{_pinned(package)}\n" for package in of_torch))
     (folder / "python.txt").write_text("{}.{}\n".format(*sys.version_info))
     (folder / "setup.sh").write_bytes(
         resources.files(__package__).joinpath("setup.sh").read_bytes()

@@ -1,6 +1,7 @@
 """`skerry generate`: has a run's model or an export answer prompts, or chat."""
 
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from skerry.common.errors import SkerryError, printable
 from skerry.learner.artifacts.base import Base
 from skerry.learner.artifacts.trained import ExportOptions, Trained
 from skerry.learner.data.chat_template import Template, said
+from skerry.learner.data.picture_refs import PICTURE
 from skerry.learner.data.turns import Turn
 from skerry.learner.device import placement
 from skerry.learner.tasks.custom import export as custom
@@ -31,6 +33,7 @@ class Asking:
     temperature: float = 0.0
     as_json: bool = False
     trust_remote_code: bool = False
+    images: Sequence[str] = ()
 
 
 def generate(target: Path, prompts: Sequence[str], how: Asking) -> None:
@@ -38,13 +41,18 @@ def generate(target: Path, prompts: Sequence[str], how: Asking) -> None:
 
     With no prompts, each line of the input is a turn of one chat.
     """
+    if missing := [at for at in how.images if "://" not in at and not os.path.isfile(at)]:
+        raise SkerryError(f"--image: there is no file {missing[0]}.")
     speakers = _speakers(target, how)
     opening = [said("system", how.system)] if how.system else []
     chats: dict[str, list[Turn]] = dict.fromkeys(speakers, opening)
-    for prompt in prompts or _typed():
-        answers = {}
+    for number, prompt in enumerate(prompts or _typed()):
+        answers, question = {}, said("user", prompt)
+        if how.images and (prompts or number == 0):  # A chat keeps them from its first turn.
+            places = [at if "://" in at else os.path.abspath(at) for at in how.images]
+            question = said("user", PICTURE * len(places) + prompt, pictures=places)
         for name, speaker in speakers.items():
-            turns = [*(opening if prompts else chats[name]), said("user", prompt)]
+            turns = [*(opening if prompts else chats[name]), question]
             answers[name] = speaker.answer(turns, how.max_new_tokens, how.temperature)
             chats[name] = [*turns, said("assistant", answers[name])]
         if how.as_json:
@@ -118,6 +126,8 @@ def _stock_speakers(folder: Path, how: Asking) -> dict[str, Speaker]:
         model = base.load(kind or transformers.AutoModelForCausalLM, dtype="auto")
         if is_tuned and adapter.exists():
             model = peft.PeftModel.from_pretrained(model, folder)
-        return Speaker(model.to(device).eval(), tokenizer, template, (), device, torch.float32)
+        return Speaker(
+            model.to(device).eval(), tokenizer, template, (), device, torch.float32, base.processor
+        )
 
     return {"answer": speaker(True)} | ({"base_answer": speaker(False)} if how.with_base else {})

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from skerry.common import documents
 from skerry.common.errors import SkerryError, first_line, kind_of
-from . import folders, media
+from . import folders, media, splits
 from .cache import cache_folder, touch
 from .folders import Skipped, format_of
 from .recipe_sections import Data
@@ -53,6 +53,7 @@ def data_files(
     """`split` is set where the user chose one, or where `location` must have it."""
     if is_hub_id(location):
         return [_from_hub(location.removeprefix(_HUB_PREFIX), split or "train", data)], {}
+    split = splits.name_of(split) if choose is not of_pictures else split
     if "://" in location:
         return _from_bucket(location, split, choose)
     path = Path(location)
@@ -79,6 +80,18 @@ def of_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[
         raise SkerryError(f"{folder} has no pictures in a subfolder {split or 'train'}.")
     others = sorted(name for name in set(names).difference(found) if not folders.is_hidden(name))
     return found, dict.fromkeys(others, f"not a picture or caption of the split {split or 'train'}")
+
+
+def with_pictures(folder: str, names: list[str], split: str | None) -> tuple[list[str], Skipped]:
+    """Chooses the files of rows, and all pictures, which a script finds in its own way."""
+    pictures = sorted(
+        name for name in names if media.is_media(name) and not folders.is_hidden(name)
+    )
+    others = [name for name in names if not media.is_media(name)]
+    if pictures and not any(map(folders.format_of, others)):
+        return pictures, {}
+    chosen, skipped = folders.choose(folder, others, split)
+    return [*chosen, *pictures], skipped
 
 
 def adapter_files(location: str) -> list[Path]:
@@ -126,7 +139,10 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
             f"{name} is not a local path. If it is a Hub data set, run `pip install datasets`."
         ) from None
     try:
-        rows = datasets.load_dataset(name, data.subset, split=split, revision=data.revision)
+        files = {"data_files": list(data.files)} if data.files else {}
+        rows = datasets.load_dataset(
+            name, data.subset, split=split, revision=data.revision, **files
+        )
     except Exception as error:  # The library has no common base for its failures.
         problem = f"{name} is not a local path, and does not load from the Hub: {first_line(error)}"
         raise kind_of(error)(problem) from None
@@ -136,9 +152,7 @@ def _from_hub(name: str, split: str, data: Data) -> Path:
         if not path.exists():
             folder.mkdir(exist_ok=True)
             # A picture that is a file of the Hub's cache would reach no learner.
-            if any(
-                type(feature).__name__ in ("Image", "Video") for feature in rows.features.values()
-            ):
+            if re.search(r"\b(Image|Video)\(", str(rows.features)):
                 rows = rows.with_format("arrow").map(
                     datasets.table.embed_table_storage, batched=True
                 )

@@ -11,7 +11,7 @@ CLIPS = {".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v"}
 CAPTIONS = {".txt", ".caption"}
 MAX_FILES = 200_000
 
-_UNREADABLE = {".heic", ".heif"}
+UNREADABLE = {".heic", ".heif"}
 _METADATA = re.compile(r"metadata\.(jsonl|json|csv|tsv|parquet)", re.IGNORECASE)
 
 
@@ -24,7 +24,7 @@ def is_media(name: str) -> bool:
 
     HEIC counts, so that it is refused and not skipped.
     """
-    return suffix(name) in PICTURES | CLIPS | _UNREADABLE
+    return suffix(name) in PICTURES | CLIPS | UNREADABLE
 
 
 def is_metadata(name: str) -> bool:

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from skerry.common.errors import SkerryError
-from . import folders, media
+from . import folders, media, picture_files, splits
 from .folders import Skipped
-from .locations import Chooser, adapter_files, data_files, of_pictures
+from .locations import Chooser, adapter_files, data_files, of_pictures, with_pictures
 from .recipe import Recipe
 from .recipe_sections import Data
-from .run import File, Role, Run
+from .run import ROLES_OF_ROWS, File, Role, Run
 
 # Of a model's folder, only what transformers may read. Pickled weights are never served.
 MODEL_FILES = (
@@ -30,7 +30,7 @@ _OTHER_FOLDERS = {
     "model_index.json": " For a pipeline, set task: diffusion.",
     "adapter_config.json": " It holds an adapter: name that in model.adapter, and its base here.",
 }
-_OF_DATA = "data", "eval", "template", "picture"
+_OF_DATA = "data", "eval", "template"
 _SKIPPED_LISTED = 200
 _MOST_SCRIPT_FILES = 100_000
 
@@ -58,6 +58,17 @@ def with_data_of(run: Run, recipe: Recipe) -> Run:
     )
     changed = run.recipe.model_copy(update={key: getattr(recipe, key) for key in taken})
     return dataclasses.replace(run, recipe=changed, files=files)
+
+
+def without_new_pictures(run: Run, begun: Run) -> Run:
+    """Earlier releases pinned no pictures beside rows, and such a run keeps the files it has."""
+
+    def is_picture(file: File) -> bool:
+        return file.role in ROLES_OF_ROWS and media.is_media(file.name)
+
+    if run.recipe.kind.reads_pictures or any(map(is_picture, begun.files)):
+        return run
+    return dataclasses.replace(run, files=tuple(itertools.filterfalse(is_picture, run.files)))
 
 
 def data_files_chosen_by(data: Data, choose: Chooser) -> tuple[File, ...]:
@@ -113,6 +124,7 @@ def with_inputs_beside(recipe: Recipe, names: dict[Role, list[str]], folder: str
                 elif of_part:
                     name = of_part[0] if len(of_part) == 1 else f"{prefix}**/*"
                     section[f"{key}path"] = f"{folder}/{role}/{name}"
+                    section.pop("pictures", None)
     return Recipe.model_validate(document)
 
 
@@ -172,15 +184,28 @@ def _inputs(recipe: Recipe, with_model: bool, with_remote: bool) -> tuple[Inputs
         found["script"] = _named(_script_files(recipe))
     if (data := recipe.data) is None:
         return found, {}
-    choose = of_pictures if recipe.kind.reads_pictures else folders.choose
+    kind = recipe.kind
+    choose = of_pictures if kind.reads_pictures else folders.choose
     for prefix, part in data.parts.items():
-        rows, left = _part_inputs(part, choose, with_remote)
+        rows, left = _part_inputs(part, with_pictures if kind.runs_script else choose, with_remote)
         skipped |= left
         for role, paths in rows.items():
+            if kind.is_language or kind.runs_script:
+                paths = _with_named_pictures(paths, part)
+                pinned = {path.name for path in paths if media.is_media(path.name)}
+                skipped = {
+                    name: why for name, why in skipped.items() if Path(name).name not in pinned
+                }
             found.setdefault(role, {}).update(_named(paths, prefix))
     if Path(data.chat_template).is_absolute():
         found["template"] = _named([Path(data.chat_template)])
     return found, skipped
+
+
+def _with_named_pictures(paths: list[Path], data: Data) -> list[Path]:
+    """The files of rows, and after them the pictures that are among `paths` or that rows name."""
+    tables = [path for path in paths if not media.is_media(path.name)]
+    return [*tables, *sorted({*paths, *picture_files.named_in(tables, data)}.difference(tables))]
 
 
 def _part_inputs(
@@ -196,7 +221,8 @@ def _part_inputs(
         formats = {folders.format_of(path.name) for path in held_out}
         if others:
             rows["data"] = others
-        elif not data.eval_path and formats != {"json"}:  # One JSON object may hold splits.
+        # One JSON object may hold splits, and a slice takes some of a file's rows.
+        elif not (data.eval_path or formats == {"json"} or splits.slice_of(data.eval_split)):
             raise SkerryError(f"data.eval_split: {data.path} has no other split.")
         own = {name for name in skipped if (Path(data.path) / name).resolve() in held_out}
         skipped = {name: reason for name, reason in skipped.items() if name not in own}

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,24 +18,26 @@ from skerry.common.errors import SkerryError
 from .hints import hint
 from .locations import is_hub_id
 from .recipe import Recipe, keys
-from .recipe_sections import Reward, Source
+from .recipe_sections import TEMPLATE_NAMES, Reward, Source
 from .section import as_list
 
 MAX_RECIPE_BYTES = 1 << 20
-_TEMPLATE_NAMES = "auto", "none", "plain", "chatml"
+_TEMPLATE_NAMES = "auto", "none", *TEMPLATE_NAMES
 _PLACES = (
     *("model.name", "model.adapter", "data.path", "data.eval_path", "data.chat_template"),
-    *("script", "script_files"),
+    *("script", "script_files", "data.pictures"),
 )
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
+class _BoundedLoader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         if _expanded_size(node, {}) > MAX_RECIPE_BYTES:
             raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB")
         return super().construct_document(node)
+
+
+class _Loader(_BoundedLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -60,7 +63,16 @@ def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to it, and those in `overrides` to the working directory."""
-    return _build(_parse(_read(path), str(path)), path, overrides)
+    text = _read(path)
+    if all(re.search(rf"(?m)^{key}:", text) for key in ("base_model", r"\w*datasets?")):
+        command = shlex.join(["skerry", "import", str(path), "--out", "recipe.yaml"])
+        raise SkerryError(f"{path} is a recipe for axolotl. `{command}` translates it.")
+    return _build(_parse(text, str(path)), path, overrides)
+
+
+def foreign_document(path: Path) -> Any:
+    """Another program's YAML. As most do, it takes the last of a repeated key."""
+    return _parse(_read(path), str(path), _BoundedLoader)
 
 
 def recipe_from(document: Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
@@ -91,7 +103,7 @@ def _build(document: Any, path: Path, overrides: Sequence[str]) -> Recipe:
             {"path": entry} if isinstance(entry, str) else entry for entry in data["mix"]
         ]
         folders = [Path.cwd(), path.parent] if "data.mix" in overridden else [path.parent]
-        for source, name in itertools.product(data["mix"], ("path", "eval_path")):
+        for source, name in itertools.product(data["mix"], ("path", "eval_path", "pictures")):
             _locate_in(source, name, f"data.{name}", folders)
     if isinstance(listed := document.get("script_requirements"), str) and listed.endswith(".txt"):
         folder = Path.cwd() if "script_requirements" in overridden else path.parent
@@ -140,9 +152,9 @@ def _kind(path: Path) -> str:
     return "" if path.suffix == ".txt" else "the recipe "
 
 
-def _parse(text: str, source: str) -> Any:
+def _parse(text: str, source: str, loader: type[_BoundedLoader] = _Loader) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SkerryError(f"{source}{line}: {error.problem}.") from None
@@ -194,7 +206,8 @@ def _locate(key: str, value: str, folders: Sequence[Path]) -> str:
     if key == "model.name":
         is_remote = bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value))
     else:
-        is_remote = is_hub_id(value) and not (value.endswith(".jinja") or key.startswith("script"))
+        is_remote = is_hub_id(value) and not value.endswith(".jinja")
+        is_remote = is_remote and not key.startswith(("script", "data.pictures"))
     return value if is_remote else candidates[0]
 
 

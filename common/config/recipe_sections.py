@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from skerry.common.tensors import Codec
 from skerry.common.tensors.layout import MAX_FRAGMENTS
@@ -17,9 +17,12 @@ from .section import (
     Text,
     Texts,
     Whole,
+    as_list,
 )
 
 ALL_LINEAR = "all-linear"
+TEMPLATE_NAMES = "plain", "chatml", "chatml_without_bos", "llama3", "gemma", "phi3", "alpaca"
+TurnKeys = dict[Literal["role", "content", "reasoning"], Text]
 Roles = dict[Text, Literal["system", "user", "assistant", "tool"]]
 MAX_PROMPTS, MAX_SOURCES, MAX_REWARDS = 16, 64, 32
 BUILT_IN_REWARDS = "exact_match", "last_number", "regex"
@@ -30,7 +33,7 @@ BUDGETS = "epochs", "max_tokens", "max_rounds", "max_steps"
 class Model(Section):
     """The model to start from."""
 
-    SINCE_FORMAT_2 = ("add_tokens", "adapter", "config", "known_as", "kernels")
+    SINCE_FORMAT_2 = ("add_tokens", "adapter", "config", "known_as", "kernels", "special_tokens")
 
     name: Text
     """A Hub id, or a folder (relative to the recipe)."""
@@ -51,6 +54,11 @@ class Model(Section):
     the internet and a C compiler."""
     add_tokens: Texts = ()
     """Tokens to add, such as `<tool>`. The embedding grows, and their rows train under LoRA too."""
+    special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Text] = Field(
+        default_factory=dict
+    )
+    """Tokens that replace the tokenizer's own, such as `{eos_token: <|im_end|>}`. A new one is
+    added."""
     adapter: Text | None = None
     """A LoRA adapter of this model to go on from, with its own rank and targets: a folder or a
     Hub id."""
@@ -63,7 +71,7 @@ class Model(Section):
 class Tuning(Section):
     """Which weights train."""
 
-    SINCE_FORMAT_2 = ("dora", "rslora")
+    SINCE_FORMAT_2 = ("dora", "rslora", "also")
 
     method: Literal["lora", "qlora", "full"] = "lora"
     """An adapter, an adapter on a 4-bit base (needs bitsandbytes), or every weight."""
@@ -74,8 +82,12 @@ class Tuning(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapter's input."""
     targets: Texts | None = None
-    """Names of the modules to adapt, or `all-linear`: every linear layer and expert, but not the
-    routers or the output head. Unset, it is that, or the attention layers of a denoiser."""
+    """Names of the modules to adapt, regular expressions for their whole names, or `all-linear`:
+    every linear layer and expert, but not the routers or the output head. Unset, it is that, or the
+    attention layers of a denoiser."""
+    also: Annotated[tuple[Literal["projector", "vision"], ...], BeforeValidator(as_list)] = ()
+    """The parts of a model for pictures that train beside its language model: `projector`, and
+    the `vision` tower."""
     modules_to_save: Texts = ()
     """Modules that train in full beside the adapter, such as `lm_head`."""
     dora: bool = False
@@ -87,7 +99,7 @@ class Tuning(Section):
 class Columns(Section):
     """The data's own column names, where they are not the standard ones."""
 
-    SINCE_FORMAT_2 = ("chosen", "rejected")
+    SINCE_FORMAT_2 = ("chosen", "rejected", "system", "tools")
 
     messages: Text | None = None
     """The column with a list of chat turns."""
@@ -97,8 +109,12 @@ class Columns(Section):
     """The column with the answer."""
     text: Text | None = None
     """The column with plain text."""
+    system: Text | None = None
+    """The column with the system prompt."""
+    tools: Text | None = None
+    """The column with the tools' definitions."""
     image: Text | None = None
-    """Diffusion: the column with the picture or clip, its file's name, or its URL."""
+    """The column with a picture, its file's name, or its URL. A chat may have a list of them."""
     caption: Text | None = None
     """Diffusion: the column with the caption."""
     chosen: Text | None = None
@@ -110,7 +126,7 @@ class Columns(Section):
 class Source(Section):
     """One entry of `data.mix`. What it leaves unset is that of `data`, but for held-out rows."""
 
-    SINCE_FORMAT_2 = ("roles",)
+    SINCE_FORMAT_2 = ("roles", "turn_keys", "files", "pictures", "chat_template")
 
     path: Text
     weight: Positive | None = None
@@ -123,31 +139,46 @@ class Source(Section):
     columns: Columns | None = None
     ignore_columns: Texts | None = None
     roles: Roles | None = None
+    turn_keys: TurnKeys | None = None
+    files: Texts | None = None
+    pictures: Text | None = None
+    chat_template: Literal["alpaca"] | None = None
 
 
 class Data(Section):
     """What to train on."""
 
-    SINCE_FORMAT_2 = ("ignore_columns", "mix", "roles")
+    SINCE_FORMAT_2 = (
+        *("ignore_columns", "mix", "roles", "turn_keys", "files", "pictures"),
+        *("holdout_share", "long_rows"),
+    )
 
     path: Text | None = None
     """A file, folder or glob (relative to the recipe), a bucket URL, or a Hub data set."""
     mix: Annotated[tuple[Source, ...], Field(max_length=MAX_SOURCES)] = ()
     """In place of `path`, a list of sources. Each has a `path`, and may have a `weight` (its share
-    of the rows trained) and its own `split`, `subset`, `revision`, `eval_path`, `eval_split`,
-    `encoding`, `columns`, `ignore_columns` and `roles`."""
+    of the rows trained) and its own `split`, `subset`, `revision`, `files`, `pictures`,
+    `eval_path`, `eval_split`, `encoding`, `columns`, `ignore_columns`, `roles` and `turn_keys`, and
+    `chat_template: alpaca`."""
     split: Text | None = None
-    """The split of a Hub data set, or of a folder or JSON file with several. Unset: `train`."""
+    """The split of a Hub data set, or of a folder or JSON file with several. Unset: `train`. A
+    slice such as `train[:10%]` or `train[100:]` takes a part of any rows of text."""
     subset: Text | None = None
     """The configuration of a Hub data set, such as GSM8K's `main`."""
     revision: Text | None = None
     """The branch, tag or commit of a Hub data set."""
+    files: Texts = ()
+    """The files to take of a Hub data set, as its `data_files`."""
+    pictures: Text | None = None
+    """The folder of the pictures that chats name, if that is not the folder of the rows."""
     eval_path: Text | None = None
     """The held-out rows, in any form that `path` takes."""
     eval_split: Text | None = None
     """The held-out split, of `eval_path` or else of `path`."""
     holdout_rows: Annotated[Whole, Field(ge=0)] | Literal["auto"] = "auto"
     """Rows set aside where neither is given: `auto` is 5%, and 256 at most."""
+    holdout_share: Annotated[Fraction, Field(gt=0)] | None = None
+    """In place of `holdout_rows`, this share of the rows."""
     encoding: Encoding = "utf-8"
     """The encoding of text files that have no byte-order mark."""
     columns: Columns = Columns()
@@ -156,11 +187,16 @@ class Data(Section):
     roles: Roles = Field(default_factory=dict)
     """The data's own names for the speakers of a chat, such as `{customer: user, agent:
     assistant}`."""
+    turn_keys: TurnKeys = Field(default_factory=dict)
+    """The data's own names for the keys of a turn, such as `{role: who, content: says}`."""
     max_length: Annotated[Count, Field(ge=2)] = 2048
     """Rows are cut to this many tokens, or to the model's own limit if that is lower."""
+    long_rows: Literal["cut", "drop"] = "cut"
+    """What becomes of a row that is longer."""
     chat_template: Text = "auto"
-    """`auto` is the model's own, or else `plain`. Also `chatml`, a `.jinja` file, or a Hub model
-    to borrow one from. With `none`, a prompt and its completion are joined as they are."""
+    """`auto` is the model's own, or else `plain`. Also `chatml`, `chatml_without_bos`, `llama3`,
+    `gemma`, `phi3`, `alpaca`, a `.jinja` file, or a Hub model to borrow one from.
+    With `none`, a prompt and its completion are joined as they are."""
     train_on: Literal["answers", "all"] = "answers"
     """Which tokens are targets."""
     packing: bool | Literal["auto"] = "auto"
@@ -181,6 +217,8 @@ class Data(Section):
             raise ValueError("give data.path or data.mix, not both")
         if not (self.path or self.mix):
             raise ValueError("data.path is required")
+        if self.holdout_share and self.holdout_rows != "auto":
+            raise ValueError("give data.holdout_rows or data.holdout_share, not both")
         if self.mix and self.eval_split and not self.eval_path:
             raise ValueError("with data.mix, eval_split belongs in a source")
         return self
@@ -194,7 +232,7 @@ class Data(Section):
         if not self.mix:
             return {"": self}
         shared: dict[str, object] = {"mix": (), "eval_path": None, "eval_split": None}
-        shared |= {"holdout_rows": 0} if self.eval_path else {}
+        shared |= {"holdout_rows": 0, "holdout_share": None} if self.eval_path else {}
         parts = []
         for source in self.mix:
             own = {key: value for key, value in source if value and key != "weight"}
@@ -273,6 +311,11 @@ class Train(Section):
 class Dpo(Section):
     """Direct preference optimization (Rafailov et al., arXiv 2305.18290), with `task: dpo`."""
 
+    SINCE_FORMAT_2 = ("ends_at_eos",)
+
+    ends_at_eos: bool = False
+    """End each answer with the tokenizer's EOS, and not with the newline that a template may put
+    after its last turn."""
     beta: Positive = 0.1
     """The higher it is, the closer the model stays to the one that the run began with."""
 
@@ -462,9 +505,13 @@ class Mirror(Section):
 class Log(Section):
     """Experiment trackers, to which the syncer writes every 5 seconds."""
 
+    SINCE_FORMAT_2 = ("wandb_entity",)
+
     name: Text | None = None
     """What the dashboard and the trackers call the run. Unset, it is its directory's name."""
     tensorboard: bool = False
     """Write to `tensorboard/` in the run directory (needs tensorboard)."""
     wandb_project: Text | None = None
     """Log to this Weights & Biases project (needs wandb, and `WANDB_API_KEY` on the head)."""
+    wandb_entity: Text | None = None
+    """The team or user that owns that project. Unset, it is the key's own."""

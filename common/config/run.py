@@ -8,10 +8,11 @@ from typing import Literal
 
 from skerry.common.errors import SkerryError
 from skerry.common.tensors.layout import Layout
+from . import splits
 from .recipe import DEFAULT_BATCH, DEFAULT_PIPELINE, Recipe, keys
 from .recipe_sections import BUDGETS, Mirror
 
-Role = Literal["model", "data", "eval", "template", "code", "adapter", "script", "picture"]
+Role = Literal["model", "data", "eval", "template", "code", "adapter", "script"]
 ROLES_OF_ROWS = "data", "eval"
 
 
@@ -41,6 +42,7 @@ _ROLES = {
     "model.name": "model",
     "model.adapter": "adapter",
     **dict.fromkeys(["data.path", "data.split", "data.subset", "data.revision"], "data"),
+    **dict.fromkeys(["data.files", "data.pictures"], "data"),
     **dict.fromkeys(["data.eval_path", "data.eval_split"], "eval"),
     "data.chat_template": "template",
 }
@@ -141,6 +143,8 @@ class Run:
         for key in (key for key, _ in keys() if key != "data.mix"):
             old, new = self.recipe.value_of(key), other.recipe.value_of(key)
             role = _ROLES.get(key, "")
+            if key.endswith("split") and splits.slice_of(old) != splits.slice_of(new):
+                role = ""  # A slice takes other rows from the same files.
             if self.content(role) and other.content(role):
                 if self.content(role) != other.content(role):
                     raise _misfit(f"the content of {key} ({new}) has changed")
@@ -151,9 +155,6 @@ class Run:
         """`other` under this run's identity, and with the defaults under which this run began."""
         recipe = with_defaults_of(self.recipe, other.recipe)
         other = dataclasses.replace(other, id=self.id, recipe=recipe, format=self.format)
-        if not self.content("picture"):  # The learners of an earlier release know no such files.
-            files = tuple(file for file in other.files if file.role != "picture")
-            other = dataclasses.replace(other, files=files)
         self.require_fit(other)
         read = other._read_by_learners()
         amendment = self.amendment if read == self._read_by_learners() else read
@@ -206,7 +207,7 @@ def with_defaults_of(begun: Recipe, recipe: Recipe) -> Recipe:
 
 def _reading_of(recipe: Recipe) -> list[object]:
     """The weights and columns of a mix's sources. Where their files lie may change."""
-    places = {"path", "split", "subset", "revision", "eval_path", "eval_split"}
+    places = {"path", "split", "subset", "revision", "eval_path", "eval_split", "pictures"}
     return [
         source.model_dump(exclude=places) for source in (recipe.data.mix if recipe.data else ())
     ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from skerry.common import documents
 from skerry.common.errors import SkerryError
 from . import format_1
+from .pinning import without_new_pictures
 from .run import Run, Spec
 
 
@@ -63,6 +64,7 @@ class RunDir:
         old = self.read()
         if old.kind != run.kind:
             raise SkerryError(f"{self.path} holds a {old.kind} run. Use another run directory.")
+        run = without_new_pictures(run, old)
         return old.continued_as(format_1.adapted(run, old) if old.format == 1 else run)
 
     @contextlib.contextmanager

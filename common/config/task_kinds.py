@@ -85,6 +85,7 @@ _LANGUAGE = TaskKind(
             "tuning.rslora",
             "eval.prompts",
             "rewards",
+            *("model.special_tokens", "tuning.also", "data.pictures", "data.long_rows"),
         }
     ),
     is_language=True,
@@ -104,7 +105,7 @@ TASKS = {
         adapter_lr=2e-5,
         full_lr=1e-6,
         figures=(LOSS, "accuracy", "margin"),
-        own_keys=_LANGUAGE.own_keys | {"dpo.beta"},
+        own_keys=_LANGUAGE.own_keys | {"dpo.beta", "dpo.ends_at_eos"},
         refusals=(
             Refusal("model.init", "random"),
             Refusal("data.train_on", "all", because="compares answers"),

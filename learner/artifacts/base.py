@@ -45,6 +45,8 @@ class Base:
     allows_missing_weights: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
     """Values that replace those of the model's config."""
+    special_tokens: dict[Any, str] = field(default_factory=dict)
+    """Those that replace the tokenizer's own, by their roles."""
     adapter: Path | None = None
     """The folder of an adapter to go on from."""
 
@@ -129,7 +131,20 @@ class Base:
                 transformers.AddedToken(token, special=special, normalized=False) for token in new
             ]
             tokenizer.add_tokens(made, special_tokens=special)
+        for role, token in self.special_tokens.items():
+            setattr(tokenizer, role, token)
         return tokenizer
+
+    def processor(self) -> Any:
+        """What turns a text and its pictures into the model's inputs."""
+        try:
+            processor = self.load(transformers.AutoProcessor)
+        except SkerryError as error:
+            advice = "Some processors need `pip install torchvision num2words`."
+            raise type(error)(f"{error} {advice}") from None
+        if not getattr(processor, "image_token", None):
+            raise SkerryError(f"{self.name} has no processor for pictures.")
+        return processor
 
     def has_file(self, name: str) -> bool:
         options = {"revision": self.revision, "local_files_only": self.is_prefetched}

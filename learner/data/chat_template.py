@@ -7,33 +7,16 @@ import itertools
 import json
 from typing import Any
 
+from skerry.common.config.readers import BadRow
 from skerry.common.errors import SkerryError, first_line
-from .readers import BadRow
+from .picture_refs import PICTURE, as_parts
 from .turns import Turn
-
-BUILT_IN = {
-    # It needs no token that a base model has not seen.
-    "plain": (
-        "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-        "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-    ),
-    "chatml": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    ),
-}
 
 # Words that no template holds.
 ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, MARK = (f"Qz{letter}x7" for letter in "abcde")
 _HIDDEN_THINK_END = "Qzfx7"
 
 Tools = list[dict[str, Any]] | None
-
-
-def built_in(name: str, tokenizer: Any) -> str:
-    adds_bos: bool = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" + BUILT_IN[name] if adds_bos else BUILT_IN[name]
 
 
 def said(role: str, content: str, **more: Any) -> Turn:
@@ -94,10 +77,8 @@ class Template:
         self.notes = notes
 
     def render(self, turns: list[Turn], tools: Tools = None, prompt: bool = False) -> str:
-        if self._takes_parts:
-            turns = [
-                turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns
-            ]
+        if self._takes_parts or any(PICTURE in turn["content"] for turn in turns):
+            turns = [turn | {"content": as_parts(turn["content"])} for turn in turns]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns, tools, tokenize=False, add_generation_prompt=prompt, **self._options

@@ -7,11 +7,12 @@ row lacks. Others, such as an id, are only named.
 import functools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from .readers import BadRow
-from .values import is_empty, key_of, strings_in
+from skerry.common.config.readers import BadRow, strings_in
+from skerry.common.config.recipe_sections import Data
+from .values import is_empty, key_of
 
 _NAMES_KEPT = 100
 _MEDIA = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(url|path|file|name|\d+)s?)?")
@@ -76,10 +77,14 @@ class Fields:
 
 
 class Audit:
-    def __init__(self, ignored: Collection[str], roles: Mapping[str, str], refuses: bool) -> None:
-        self.roles = {key_of(speaker): role for speaker, role in roles.items()}
-        """The recipe's names for the speakers."""
-        self._ignored, self._refuses = [key_of(name) for name in ignored], refuses
+    def __init__(self, data: Data, refuses: bool, takes_pictures: bool) -> None:
+        self.roles = {key_of(speaker): role for speaker, role in data.roles.items()}
+        self.turn_keys = {key_of(own): standard for standard, own in data.turn_keys.items()}
+        """These two map the data's own names to the standard ones."""
+        self.takes_pictures = takes_pictures
+        taken = "text and pictures" if takes_pictures else "text"
+        self.what_it_takes = f"with this model and task Skerry trains on {taken} only"
+        self._ignored, self._refuses = [key_of(name) for name in data.ignore_columns], refuses
         self._open: list[Fields] = []
         self.used: dict[str, None] = {}
         self.left: dict[str, None] = {}
@@ -116,7 +121,7 @@ class Audit:
                 continue
             self.leave(name)
             if (weight := _kind(name)) == "media":
-                self.refuse(name, f"this row has {name}, and this task trains on text only.")
+                self.refuse(name, f"this row has {name}, and {self.what_it_takes}.")
             elif weight != "meta" and name not in declined:
                 texts = [
                     text for text in strings_in(value) if weight == "matters" or is_prose(text)

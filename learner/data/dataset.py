@@ -7,10 +7,11 @@ from collections import Counter
 
 import numpy as np
 
+from skerry.common.config.readers import BadRow
 from skerry.common.errors import SkerryError
 from skerry.learner.core.rows import shuffled
 from .examples import Dropped, Rows
-from .readers import BadRow
+from .pictures import BadPicture
 from .row_cache import RowCache
 from .tokenized import Encoder, Example
 
@@ -49,12 +50,14 @@ class Dataset(Rows):
         if isinstance(found, Example):
             return found if seed is None else self.encoder.closed(found)
         if found.is_unfit and next(self._logged) < _LOGGED:
-            log.warning("%s is dropped: %s.", self.where(index), found.reason)
+            log.warning("%s is dropped: %s.", self.where(index), found)
         return found
 
     def encode(self, cache_index: int) -> Example | Dropped:
         try:
             return self.encoder.encode(self.cache[cache_index])
+        except BadPicture as error:
+            return Dropped(str(error), is_unfit=True, detail=error.detail)
         except BadRow as error:
             return Dropped(str(error).rstrip("."), is_unfit=True)
 
@@ -63,7 +66,7 @@ class Dataset(Rows):
         sample, unfit = range(0, len(self), math.ceil(len(self) / _SAMPLE)), {}
         for index in sample:
             if isinstance(found := self[index], Dropped) and found.is_unfit:
-                unfit[index] = found.reason
+                unfit[index] = str(found)
         is_many = len(unfit) >= _MANY_UNFIT and len(unfit) > _MANY_UNFIT_SHARE * len(sample)
         if is_many or len(unfit) == len(self):
             index, reason = next(iter(unfit.items()))
@@ -84,7 +87,7 @@ class Dataset(Rows):
 
     def longest_length(self) -> int:
         """The longest row's tokens, with a margin, estimated from the rows with the most bytes."""
-        found = (self.encode(index) for index in self.cache.longest(32))
+        found = [*(self.encode(index) for index in self.cache.longest(32)), *self.pictured()]
         lengths = [
             max(side.tokens for side in example.sides)
             if isinstance(example, Example)
@@ -92,6 +95,13 @@ class Dataset(Rows):
             for example in found
         ]
         return min(self.encoder.max_length, int(1.1 * max(lengths)))
+
+    def pictured(self) -> list[Example]:
+        """Some examples with pictures, from all over the data. Bytes do not tell their length."""
+        if not self.cache.summary.has_pictures:
+            return []
+        found = map(self.encode, range(0, len(self.cache), math.ceil(len(self.cache) / 32)))
+        return [example for example in found if isinstance(example, Example) and example.seen]
 
     def count_among(self, training: RowCache) -> int:
         """How many of these held-out rows are also training rows."""

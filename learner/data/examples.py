@@ -24,6 +24,11 @@ class Dropped:
     reason: str
     is_unfit: bool = False
     """Whether the template or the model refuses the row. Many such rows stop a run."""
+    detail: str = ""
+    """What only this row has of that reason, such as a picture's name."""
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.detail})" if self.detail else self.reason
 
 
 class Rows(abc.ABC):

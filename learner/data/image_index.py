@@ -10,12 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skerry.common import documents
-from skerry.common.config import media
+from skerry.common.config import media, readers
 from skerry.common.config.cache import cache_folder, touch
 from skerry.common.config.recipe_sections import Data
 from skerry.common.config.run import File
 from skerry.common.errors import SkerryError, first_line
-from . import readers
 from .values import is_empty, key_of
 
 _PICTURE_COLUMNS = "file_name", "image", "video", "url", "image_url", "path", "file", "filename"
@@ -34,13 +33,13 @@ class ImageRow:
     """None where a URL's caption is in the `.txt` beside it."""
 
     def file(self) -> Path:
-        return self.path or _fetched(self.identity)
+        return self.path or fetched(self.identity)
 
     def text(self) -> str:
         if self.caption is not None:
             return self.caption
         stem = self.identity.partition("?")[0].rpartition(".")[0]
-        return _caption_in(_fetched(f"{stem}.txt"), "utf-8")
+        return _caption_in(fetched(f"{stem}.txt"), "utf-8")
 
 
 def _cached(key: str, name: str) -> Path:
@@ -50,7 +49,7 @@ def _cached(key: str, name: str) -> Path:
     return path
 
 
-def _fetched(url: str) -> Path:
+def fetched(url: str) -> Path:
     import fsspec
 
     plain = url.partition("?")[0]

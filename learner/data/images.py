@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -79,12 +81,22 @@ def _frames(item: ImageRow) -> Iterator[Image.Image]:
                 picture = frame.to_image()
                 yield picture.rotate(frame.rotation, expand=True)
         return
-    with Image.open(path) as opened:
+    yield from frames_of_picture(path)
+
+
+def frames_of_picture(file: Path | IO[bytes]) -> Iterator[Image.Image]:
+    with Image.open(file) as opened:
         if opened.width * opened.height > _MOST_PIXELS:
             raise ValueError(f"it has over {_MOST_PIXELS:,} pixels")
         # The further frames of a JPEG or a TIFF are previews and pages.
         is_animation = opened.format in ("GIF", "WEBP", "PNG", "AVIF")
         yield from map(_flattened, ImageSequence.Iterator(opened) if is_animation else [opened])
+
+
+def cause_of(error: Exception) -> str:
+    """Why a picture or a clip does not decode."""
+    is_unknown = isinstance(error, UnidentifiedImageError)
+    return "its format is unknown" if is_unknown else first_line(error).rstrip(".")
 
 
 def load(item: ImageRow, buckets: Buckets) -> tuple[Size, Tensor]:
@@ -100,9 +112,8 @@ def load(item: ImageRow, buckets: Buckets) -> tuple[Size, Tensor]:
     except (SkerryError, ImportError):
         raise
     except Exception as error:  # Each decoder has failures of its own.
-        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else ""
         raise SkerryError(
-            f"{item.name} cannot be read: {cause or first_line(error)}. Remove or replace it."
+            f"{item.name} cannot be read: {cause_of(error)}. Remove or replace it."
         ) from None
     if size is None:
         raise SkerryError(f"{item.name} has no frames. Remove it.")

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from skerry.common.config.readers import strings_in
 from .chat_template import Tools
+from .picture_refs import PICTURE
 from .turns import Turn
-from .values import strings_in
 
 _REASONING = "reasoning"
 _TEXT_OF = {
@@ -60,6 +61,9 @@ def _of_turn(turn: Turn) -> Iterator[_Piece]:
     kind = "the text beside a tool call" if calls else _TEXT_OF[role]
     # A template may set an answer's reasoning and the rest apart, each with spaces of its own.
     parts = _THINK_TAG.split(turn["content"]) if role == "assistant" else [turn["content"]]
+    if PICTURE in turn["content"]:
+        yield from (_Piece(kind, text) for text in turn["content"].split(PICTURE))
+        parts = [""]
     for text, next_tag in zip(parts[::2], [*parts[1::2], None], strict=True):
         yield _Piece(_REASONING if next_tag == "</think>" else kind, text)
     yield _Piece(_REASONING, turn.get("reasoning", ""))

@@ -11,6 +11,7 @@ import re
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from skerry.common.config.readers import BadRow
 from .chat_template import (
     ANSWERED,
     ANSWERED_AGAIN,
@@ -23,7 +24,6 @@ from .chat_template import (
     said,
     trial_call,
 )
-from .readers import BadRow
 from .turns import Turn
 
 Span = tuple[int, int]

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from skerry.common.config.readers import BadRow
 from .examples import Dropped
-from .readers import BadRow
 from .shapes import IGNORED, Row
 from .tokenized import ENDING_TOKENS, NO_QUESTION, Encoder, Example
 
@@ -25,7 +25,7 @@ class Pair(Example):
 
     @property
     def sides(self) -> tuple[Example, ...]:
-        return Example(self.input_ids, self.labels, self.full_length), self.rejected
+        return Example(self.input_ids, self.labels, self.full_length, seen=self.seen), self.rejected
 
     @property
     def tokens(self) -> int:
@@ -36,7 +36,10 @@ class Pair(Example):
         return 1
 
 
+@dataclass(frozen=True)
 class PairEncoder(Encoder):
+    ends_at_eos: bool = False
+
     def encode(self, row: Row) -> Example | Dropped:
         if "rejected" not in row:
             raise BadRow("it is plain text, with no chosen and rejected answer.")
@@ -54,18 +57,24 @@ class PairEncoder(Encoder):
         chosen, rejected = self._after_one_context(chosen, rejected)
         longest = max(chosen.full_length, rejected.full_length)
         left_out = chosen.left_out | rejected.left_out
-        return Pair(chosen.input_ids, chosen.labels, longest, left_out, rejected=rejected)
+        return Pair(
+            chosen.input_ids, chosen.labels, longest, left_out, seen=chosen.seen, rejected=rejected
+        )
 
     def _side(self, row: Row) -> Example | Dropped:
         """Encodes one answer. As in TRL, what follows its last end of turn is trained too."""
-        example = super().encode(row)
+        example = Encoder.encode(self, row)
         if isinstance(example, Dropped):
             return example
         last_target = max(at for at, label in enumerate(example.labels) if label != IGNORED)
         if example.tokens - last_target > ENDING_TOKENS:
             return example
         labels = [*example.labels[:last_target], *example.input_ids[last_target:]]
-        return dataclasses.replace(example, labels=labels)
+        ids, eos = example.input_ids, self.tokenizer.eos_token_id
+        if self.ends_at_eos and example.full_length < self.max_length:
+            ending = [] if ids[last_target] == eos else [eos]
+            ids, labels = ids[: last_target + 1] + ending, labels[: last_target + 1] + ending
+        return dataclasses.replace(example, input_ids=ids, labels=labels)
 
     def _after_one_context(self, chosen: Example, rejected: Example) -> tuple[Example, Example]:
         """Makes both sides train from the same token on.

@@ -6,8 +6,8 @@ import string
 from collections.abc import Collection
 from typing import Any
 
+from skerry.common.config.readers import BadRow
 from .columns import is_metadata
-from .readers import BadRow
 from .shapes import ANSWERED, ASKED, Row, Shapes
 from .turns import CHAT, Turn, are_turns, parse_turns
 from .values import as_text_or_json, decoded, is_empty, key_of

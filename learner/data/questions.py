@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from skerry.common.config.readers import BadRow
 from skerry.common.config.recipe_sections import Data
 from .chat_template import Tools, said
 from .columns import is_context
 from .examples import Dropped
 from .loss_mask import Span
-from .readers import BadRow
+from .picture_refs import PICTURE
 from .shapes import ANSWERED, ASKED, IGNORED, Row, Shapes
 from .tokenized import NO_QUESTION, Encoder, Example
 from .turns import CHAT, Turn
 from .values import is_empty, key_of
 
-TOO_LONG = Dropped("a prompt that is too long")
+PROMPT_TOO_LONG = Dropped("a prompt that is too long")
 _PLAIN_TEXT = Dropped("plain text, which asks nothing")
 _RIGHT_ANSWER = "answer", "ground_truth", "solution", *ANSWERED, "target", "reference", "label"
 
@@ -23,8 +24,8 @@ _RIGHT_ANSWER = "answer", "ground_truth", "solution", *ANSWERED, "target", "refe
 class PromptShapes(Shapes):
     """A row needs only a prompt. Its other columns are for the rewards."""
 
-    def __init__(self, data: Data, split: str | None = None) -> None:
-        super().__init__(data, split)
+    def __init__(self, data: Data, split: str | None = None, takes_pictures: bool = False) -> None:
+        super().__init__(data, split, takes_pictures)
         named = [name for name in ("messages", "prompt", "text") if name in self._renamed]
         self._marks = tuple((name,) for name in named[:1] or (*CHAT, *ASKED, "text"))
 
@@ -80,12 +81,13 @@ class QuestionEncoder(Encoder):
         else:
             found = self._from_chat(asked)
         if found.full_length > self.max_length:
-            return TOO_LONG
+            return PROMPT_TOO_LONG
         columns = row.get("columns", {})
-        prompt = _as_trl_has_them(turns) if _has_turns(columns) else turns[-1]["content"]
+        turns = _as_trl_has_them(turns)
+        prompt = turns if _has_turns(columns) else turns[-1]["content"]
         columns = columns if is_empty(answer) else {"answer": answer} | columns
         ids, no_targets = found.input_ids, [IGNORED] * found.tokens
-        return Question(ids, no_targets, len(ids), found.left_out, prompt, columns)
+        return Question(ids, no_targets, len(ids), found.left_out, prompt, columns, seen=found.seen)
 
     def _rendered(self, turns: list[Turn], tools: Tools) -> tuple[str, Sequence[Span]]:
         return self.template.render(turns, tools, prompt=True), []
@@ -103,4 +105,5 @@ def _has_turns(columns: Row) -> bool:
 
 
 def _as_trl_has_them(turns: list[Turn]) -> list[Turn]:
-    return [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+    kept = [{key: turn[key] for key in turn if key not in ("weight", "pictures")} for turn in turns]
+    return [turn | {"content": turn["content"].replace(PICTURE, "")} for turn in kept]

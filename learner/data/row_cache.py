@@ -17,16 +17,17 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from skerry.common import documents
+from skerry.common.config import readers, splits
 from skerry.common.config.cache import cache_folder, touch
+from skerry.common.config.readers import BadRow, Rows
 from skerry.common.config.recipe_sections import Data
 from skerry.common.errors import SkerryError
 from skerry.common.process import progress, workers
 from skerry.common.tensors import thread_pool
-from . import readers
-from .readers import BadRow, Rows
 from .shapes import Findings, Row, Shapes
+from .turns import Turn
 
-FORMAT = 3
+FORMAT = 4
 """Part of each cache key. It changes with the layout here, and with how rows are read."""
 
 _ENTRY = struct.Struct("<qiiq8s")
@@ -36,6 +37,7 @@ _FIELDS = np.dtype(
 )
 _BATCH_ROWS, _BATCH_SECONDS = 1000, 0.02
 
+_PICTURED = "messages with pictures"
 _Stored = tuple[int, str, bytes, bytes]
 """A row's line, its shape, its JSON and the digest of that."""
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
@@ -92,6 +94,17 @@ class Summary:
     left: list[str] = field(default_factory=list)
     """Columns, and keys of turns."""
     has_split: bool = False
+    has_pictures: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How rows are read, beside what the recipe's `data` says."""
+
+    shapes: type[Shapes] = Shapes
+    keeps_columns: bool = False
+    """Whether a row also holds itself as the file has it, for rewards."""
+    takes_pictures: bool = False
 
 
 class RowCache:
@@ -101,20 +114,22 @@ class RowCache:
         data: Data,
         cutter: Callable[[], TextCutter],
         split: str | None = None,
-        shapes: type[Shapes] = Shapes,
-        keeps_columns: bool = False,
+        reading: Reading | None = None,
+        locate: Callable[[str, int], str] = lambda name, _file: name,
     ) -> None:
         """`files` are paths with their digests. Only plain text needs the cutter.
 
-        With `keeps_columns`, a row also holds itself as the file has it, for rewards.
+        `split` may have a slice. `locate` finds a picture that a row of that file names.
         """
         self.paths, self._data, self._cutter = [path for path, _ in files], data, cutter
-        self._split, self._shapes, self._keeps_columns = split, shapes, keeps_columns
-        self._kinds = list(map(shapes(data).file_format, self.paths))
+        self._split, self._locate = splits.name_of(split), locate
+        self._reading = reading = reading or Reading()
+        self._kinds = list(map(reading.shapes(data).file_format, self.paths))
         cutting = cutter().identity if "text" in self._kinds else None
-        options = data.columns.model_dump(), data.ignore_columns, data.roles, data.encoding, split
+        options = data.model_dump(include={"columns", "ignore_columns", "roles", "turn_keys"})
+        options |= {"encoding": data.encoding, "is_alpaca": data.chat_template == "alpaca"}
         digests = [digest for _, digest in files]
-        identity = FORMAT, shapes.__name__, self._kinds, digests, options, cutting, keeps_columns
+        identity = FORMAT, reading, self._kinds, digests, options, self._split, cutting
         folder = cache_folder() / "rows" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         touch(folder)
@@ -130,14 +145,18 @@ class RowCache:
         )
         for descriptor in (self._rows, self._index):
             weakref.finalize(self, os.close, descriptor)
-        self._count = self._index_path.stat().st_size // _ENTRY.size
+        self._window = splits.window(split, count := self._index_path.stat().st_size // _ENTRY.size)
+        if not self._window:
+            raise SkerryError(f"The slice {split} takes none of the {count:,} rows.")
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._window)
 
     def __getitem__(self, index: int) -> Row:
-        offset, size, *_ = self._entry(index)
+        offset, size, file, *_ = self._entry(index)
         row: Row = json.loads(os.pread(self._rows, size, offset))
+        for turn in _pictured_turns(row) if self.summary.has_pictures else ():
+            turn["pictures"] = [self._locate(name, file) for name in turn["pictures"]]
         return row
 
     def where(self, index: int) -> str:
@@ -146,15 +165,18 @@ class RowCache:
 
     def longest(self, count: int) -> list[int]:
         """The rows with the most bytes."""
-        sizes = np.memmap(self._index_path, _FIELDS, "r")["size"]
+        sizes = self._entries()["size"]
         return [int(index) for index in np.argpartition(sizes, -min(count, len(sizes)))[-count:]]
 
     def digests(self) -> NDArray[np.int64]:
         """Each row's digest, which is the same for equal rows."""
-        return np.asarray(np.memmap(self._index_path, _FIELDS, "r")["digest"])
+        return np.asarray(self._entries()["digest"])
+
+    def _entries(self) -> NDArray[np.void]:
+        return np.memmap(self._index_path, _FIELDS, "r")[self._window.start : self._window.stop]
 
     def _entry(self, index: int) -> tuple[int, ...]:
-        return _ENTRY.unpack(os.pread(self._index, _ENTRY.size, index * _ENTRY.size))
+        return _ENTRY.unpack(os.pread(self._index, _ENTRY.size, self._window[index] * _ENTRY.size))
 
     def _copy(self, folder: Path) -> Summary:
         seen: set[str] = set()
@@ -173,12 +195,16 @@ class RowCache:
                 os.fsync(written.fileno())
         if not seen:
             raise SkerryError(f"{self.paths[0]} has no rows.")
-        summary.shapes = sorted(seen)
+        summary.has_pictures = _PICTURED in seen
+        summary.shapes = sorted({"messages" if shape == _PICTURED else shape for shape in seen})
         return summary
 
     def _stored_rows(self, file: int, summary: Summary) -> Iterator[_Stored]:
         path, kind = self.paths[file], self._kinds[file]
-        new_shapes = functools.partial(self._shapes, self._data, self._split)
+        reading = self._reading
+        new_shapes = functools.partial(
+            reading.shapes, self._data, self._split, reading.takes_pictures
+        )
         shapes = new_shapes()
         rows = readers.read_rows(
             path, self._data.encoding, shapes.is_header, lambda lines: self._cutter()(lines), kind
@@ -187,7 +213,7 @@ class RowCache:
             summary.plain_files.append(file)
             yield from (_stored(path, line, row) for line, row in rows)
             return
-        work = functools.partial(_store_batch, path, new_shapes, self._keeps_columns)
+        work = functools.partial(_store_batch, path, new_shapes, reading.keeps_columns)
         for stored, findings in workers.in_order(work, _batches(rows), thread_pool.usable()):
             shapes.add(findings)
             yield from stored
@@ -198,6 +224,11 @@ class RowCache:
         summary.used += [name for name in shapes.used if name not in summary.used]
         summary.left += [name for name in shapes.audit.left if name not in summary.left]
         summary.has_split |= shapes.has_split
+
+
+def _pictured_turns(row: Row) -> list[Turn]:
+    sides = row, row.get("rejected", {})
+    return [turn for side in sides for turn in side.get("messages", ()) if "pictures" in turn]
 
 
 def _batches(rows: Rows) -> Iterator[list[tuple[int, Any]]]:
@@ -236,4 +267,5 @@ def _stored(path: Path, line: int, row: Row, columns: Row | None = None) -> _Sto
     except UnicodeEncodeError:
         problem = "this row has half of a character, such as a cut-off emoji."
         raise SkerryError(f"{readers.where(path, line)}: {problem}") from None
-    return line, next(iter(row)), whole, hashlib.blake2b(data, digest_size=8).digest()
+    shape = _PICTURED if _pictured_turns(row) else next(iter(row))
+    return line, shape, whole, hashlib.blake2b(data, digest_size=8).digest()

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from skerry.common.config import readers
 from skerry.common.config.folders import HELD_OUT
+from skerry.common.config.readers import BadRow
 from skerry.common.config.recipe_sections import Data
-from . import readers
+from . import alpaca, picture_refs
 from .columns import Audit, Fields
-from .readers import BadRow
 from .turns import (
     CHAT,
     REASONING,
@@ -73,10 +74,11 @@ class Shapes:
     REFUSES_UNUSED: ClassVar[bool] = True
     """Whether a column that matters stops the run if no shape uses it."""
 
-    def __init__(self, data: Data, split: str | None = None) -> None:
+    def __init__(self, data: Data, split: str | None = None, takes_pictures: bool = False) -> None:
         self._renamed = {standard: key_of(own) for standard, own in data.columns if own}
         self._split, self._encoding = split or "train", data.encoding
-        self.audit = Audit(data.ignore_columns, data.roles, refuses=self.REFUSES_UNUSED)
+        self.audit = Audit(data, self.REFUSES_UNUSED, takes_pictures)
+        self._is_alpaca = data.chat_template == "alpaca"
         self.has_split = False
         """Whether the file holds several splits, of which the wanted one was read."""
         self._seen: dict[str, set[str]] = {"label": set(), "split": set()}
@@ -144,6 +146,10 @@ class Shapes:
             found = _tokens(row)
         elif marks == ("text",):
             found = {"text": as_text(row.take("text"), "text")}
+        elif self._is_alpaca and marks[0] == "instruction":
+            found = alpaca.row(
+                *(as_text_or_json(row.take(name), name) for name in (*marks, "input"))
+            )
         else:
             found = self._conversation(row, marks)
         is_chosen = bool(self._renamed) or "input_ids" in found
@@ -189,6 +195,8 @@ class Shapes:
             turns[first:first] = self._history(history)
         if not first and (system := parse_system(row.take(*_SYSTEM), self.audit)):
             turns.insert(0, {"role": "system", "content": system})
+        if self.audit.takes_pictures:
+            picture_refs.attach(turns, row.take(*picture_refs.COLUMNS))
         if tools := parse_tools(row.take(*_TOOLS)):
             return {"messages": turns, "tools": tools}
         if marks[0] == "prompt" and len(turns) == 2 and all(len(turn) == 2 for turn in turns):

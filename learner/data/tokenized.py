@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import left_out
+from skerry.common.config.readers import BadRow
+from . import left_out, pictures
 from .chat_template import Template, Tools, said
 from .examples import Dropped
 from .loss_mask import AnswerFinder, Span
-from .readers import BadRow
 from .shapes import IGNORED, Row
 from .turns import Turn
 from .typed_tokens import TypedTokens
@@ -21,6 +21,9 @@ from .typed_tokens import TypedTokens
 NO_ANSWER = Dropped("no answer")
 NO_QUESTION = Dropped("an empty question")
 ANSWER_CUT_OFF = Dropped("no target within data.max_length")
+
+TOO_LONG = Dropped("more tokens than data.max_length")
+PICTURE_CUT_OFF = Dropped("a picture that does not end within data.max_length")
 
 ENDING_TOKENS = 3
 """A last answer's end of turn is among this many final tokens. A newline may follow that."""
@@ -44,6 +47,8 @@ class Example:
     """The number of tokens before truncation. For a very long row it is an estimate."""
     left_out: frozenset[str] = frozenset()
     """The kinds of the row's content that the chat template has left out."""
+    seen: pictures.Seen | None = field(default=None, kw_only=True, compare=False)
+    """Its pictures, if it has any."""
 
     @property
     def sides(self) -> tuple["Example", ...]:
@@ -72,6 +77,9 @@ class Encoder:
     embedding_rows: int = 2**62
     closing: dict[int, int] = field(default_factory=dict)
     """For each end-of-turn token, the token that training teaches after a last answer."""
+    drops_long_rows: bool = False
+    processor: Any = None
+    """The model's own, if the rows have pictures."""
     template_variables: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     """The features of the rows so far that the template does not support."""
@@ -109,15 +117,28 @@ class Encoder:
             whole = self._from_chat(row)
         else:
             whole = self._from_text(row)
+        if self.drops_long_rows and whole.full_length > self.max_length:
+            return TOO_LONG
+        if whole.seen and whole.seen.end > self.max_length:
+            return self._before_last_picture(row, whole.full_length)
         ids = whole.input_ids[: self.max_length]
-        labels = ids if self.train_on_all else whole.labels[: self.max_length]
+        labels = ids if self.train_on_all and not whole.seen else whole.labels[: self.max_length]
         for token in {*ids, *set(labels) - {IGNORED}}:
             if not 0 <= token < self.embedding_rows:
                 raise BadRow(f"it has the token id {token}, which the model's embedding lacks.")
-        example = Example(ids, labels, whole.full_length, whole.left_out)
+        example = dataclasses.replace(whole, input_ids=ids, labels=labels)
         if example.targets:
             return example
         return ANSWER_CUT_OFF if whole.full_length > self.max_length else NO_ANSWER
+
+    def _before_last_picture(self, row: Row, full_length: int) -> Example | Dropped:
+        """The turns before the last one with a picture, so that no picture is cut in two."""
+        turns = row["messages"]
+        last = max(place for place, turn in enumerate(turns) if "pictures" in turn)
+        found = Encoder.encode(self, row | {"messages": turns[:last]})
+        if isinstance(found, Dropped):
+            return PICTURE_CUT_OFF
+        return dataclasses.replace(found, full_length=full_length)
 
     def closed(self, example: Example) -> Example:
         """Replaces what follows the example's last end of turn with its token from `closing`."""
@@ -129,7 +150,7 @@ class Encoder:
             if length >= self.max_length:
                 break
             ids = [*example.input_ids[:length], closing]
-            return Example(ids, [*labels[:length], closing], example.full_length)
+            return dataclasses.replace(example, input_ids=ids, labels=[*labels[:length], closing])
         return example
 
     def _as_framed(self, row: Row) -> Row | None:
@@ -162,6 +183,8 @@ class Encoder:
 
     def _from_chat(self, row: Row) -> Example:
         turns = self._within_reach(row["messages"])
+        locations = [location for turn in turns for location in turn.get("pictures", ())]
+        turns = [{key: turn[key] for key in turn if key != "pictures"} for turn in turns]
         turns = [turn | {"weight": 0} if _is_blank(turn) else turn for turn in turns]
         hidden_turns = [self._hidden(turn, turn["role"] == "assistant") for turn in turns]
         hidden_tools = self._hidden(row.get("tools"), is_answer=False)
@@ -170,7 +193,16 @@ class Encoder:
         text, spans = self._rendered(turns, tools)
         lost = left_out.find(hidden_turns, hidden_tools, text)
         self.left_out.update(lost)
-        return dataclasses.replace(self._labelled(text, spans, has_typed), left_out=lost)
+        if not locations:
+            return dataclasses.replace(self._labelled(text, spans, has_typed), left_out=lost)
+        if has_typed:
+            raise BadRow("it has pictures, and a special token typed in its text.")
+        bare = self._tokenized(text, spans, has_typed=False)
+        labels = bare.input_ids if self.train_on_all else bare.labels
+        ids, labels, seen = pictures.process(
+            self.processor, text, locations, bare.input_ids, labels
+        )
+        return Example(ids, labels, len(ids), lost, seen=seen)
 
     def _rendered(self, turns: list[Turn], tools: Tools) -> tuple[str, Sequence[Span]]:
         """The text, and the spans of it that are trained."""
@@ -211,7 +243,12 @@ class Encoder:
         prompt = row.get("prompt", "")
         text = prompt + row.get("completion", row.get("text"))
         self.typed.update(dict.fromkeys(self._typed_tokens.pattern.findall(text), False))
-        bare = self._labelled(text, [(len(prompt), len(text))])
+        if row.get("is_tokenized_apart"):
+            asked, answer = self._labelled(prompt, []), self._labelled(row["completion"], [])
+            ids, length = asked.input_ids + answer.input_ids, asked.full_length + answer.full_length
+            bare = Example(ids, asked.labels + answer.input_ids, length)
+        else:
+            bare = self._labelled(text, [(len(prompt), len(text))])
         ids, labels = bare.input_ids, bare.labels
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         if self._adds_bos and ids[:1] != [bos]:

@@ -1,15 +1,17 @@
 """Converts turns, tool calls and tools from each vendor's format to one.
 
 A turn has `role`, `content` (text), and where they apply `reasoning`, `tool_calls`,
-`tool_call_id`, `name` and `weight`. Tool calls and tools are OpenAI's, with arguments as objects.
+`tool_call_id`, `name`, `pictures` and `weight`. Tool calls and tools are OpenAI's, with arguments
+as objects.
 """
 
 import contextlib
 import re
 from typing import Any
 
+from skerry.common.config.readers import BadRow
+from . import picture_refs
 from .columns import Audit, Fields
-from .readers import BadRow
 from .values import as_objects, as_text, as_text_or_json, decoded, is_empty, key_of
 
 Turn = dict[str, Any]
@@ -33,8 +35,8 @@ _PARTS = {
     **dict.fromkeys(["reasoningcontent", "reasoning", "thinking"], "reasoning"),
     **dict.fromkeys(["toolcall", "tooluse", "functioncall"], "call"),
     **dict.fromkeys(["toolresult", "functionresponse"], "result"),
-    **dict.fromkeys(["image", "imageurl", "video", "audio", "inlinedata", "filedata"], "media"),
-    "document": "media",
+    **dict.fromkeys(["image", "imageurl", "inputimage", "inlinedata", "filedata"], "picture"),
+    **dict.fromkeys(["video", "audio", "document"], "media"),
     "cachepoint": "nothing",
 }
 _ARGUMENTS = "arguments", "parameters", "args", "input"
@@ -56,7 +58,8 @@ def _role_of(speaker: Any, audit: Audit) -> str | None:
 
 def is_turn(value: Any, audit: Audit) -> bool:
     return isinstance(value, dict) and any(
-        key_of(name) in _SPEAKER and _role_of(speaker, audit) for name, speaker in value.items()
+        audit.turn_keys.get(key_of(name), key_of(name)) in _SPEAKER and _role_of(speaker, audit)
+        for name, speaker in value.items()
     )
 
 
@@ -119,6 +122,8 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
 
 def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
     """Parses a turn. Tool results that it holds as parts become turns of their own, before it."""
+    if audit.turn_keys:
+        given = {audit.turn_keys.get(key_of(name), name): item for name, item in given.items()}
     raw = audit.fields(given, "key")
     speaker = key_of(raw.take(*_SPEAKER))
     if (role := _role_of(speaker, audit)) is None:
@@ -143,6 +148,7 @@ def _turns(given: dict[str, Any], audit: Audit) -> list[Turn]:
         "tool_calls": [_call(call, audit) for call in calls + found["calls"]],
         "tool_call_id": raw.take("tool_call_id"),
         "name": raw.take("name"),
+        "pictures": found["pictures"],
     }
     turn = {"role": role, "content": found["content"]}
     turn |= {key: item for key, item in optional.items() if not is_empty(item)}
@@ -183,16 +189,21 @@ def _kind_of(part: Any) -> str | None:
 
 def _content(value: Any, audit: Audit) -> dict[str, Any]:
     found: dict[str, Any] = {"content": "", "reasoning": "", "calls": [], "results": []}
+    found["pictures"] = []
     if not isinstance(value, list) or not all(map(_kind_of, value)):
         return found | {"content": as_text_or_json(value, "a turn's content")}
     for given in value:
         kind, part = _kind_of(given), audit.fields(given, "key")
         label = key_of(part.take("type") or next(iter(given)))
-        if kind == "media":
-            raise BadRow(f"a part has the type {label[:30]!r}, and this task trains on text only.")
+        if kind == "media" or (kind == "picture" and not audit.takes_pictures):
+            raise BadRow(f"a part has the type {label[:30]!r}, and {audit.what_it_takes}.")
         if not _is_trained(part, audit):
             raise BadRow("a part of a turn is marked as untrained. Only whole turns can be.")
-        if kind == "call":
+        if kind == "picture":
+            found["content"] += picture_refs.PICTURE
+            found["pictures"].append(picture_refs.location(part.values))
+            part.values.clear()
+        elif kind == "call":
             body = part.take(label, "text", "value", "content")
             found["calls"] += as_objects(body, "a tool call") or [dict(part.values)]
             part.values.clear()
@@ -212,8 +223,9 @@ def _content(value: Any, audit: Audit) -> dict[str, Any]:
 def _result(part: Fields, label: str, audit: Audit) -> Turn:
     if isinstance(inner := part.take(label), dict):
         part = audit.fields(inner, "key")
-    text = _content(part.take("content", "response"), audit)["content"]
-    optional = {"tool_call_id": part.take(*_IDS), "name": part.take("name")}
+    found = _content(part.take("content", "response"), audit)
+    text, optional = found["content"], {"pictures": found["pictures"]}
+    optional |= {"tool_call_id": part.take(*_IDS), "name": part.take("name")}
     return {"role": "tool", "content": text} | {key: item for key, item in optional.items() if item}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import tokenizers
 
-from .readers import BadRow
+from skerry.common.config.readers import BadRow
 
 _PRIVATE_PLANE = 0xF0000
 

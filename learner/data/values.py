@@ -4,10 +4,9 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-from .readers import BadRow
+from skerry.common.config.readers import BadRow
 
 _LONGEST_REPR = 1 << 22
 _EMPTY: tuple[object, ...] = None, "", "nan", [], {}
@@ -75,12 +74,3 @@ def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
     if not all(isinstance(item, dict) for item in items):
         raise BadRow(f"{what} must be a list of objects.")
     return items
-
-
-def strings_in(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        if isinstance(item := pending.pop(), str):
-            yield item
-        elif isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item

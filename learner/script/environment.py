@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from skerry.common.config import media
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
 from skerry.learner.client.inputs import RunInputs, require_trust
@@ -44,7 +45,8 @@ def require_packages(recipe: Recipe) -> None:
 def command_line(inputs: RunInputs) -> list[str]:
     """The script and its arguments. It fetches the files that this machine lacks."""
     recipe = inputs.run.recipe
-    data, arguments = inputs.files("data"), list(recipe.script_args)
+    arguments = list(recipe.script_args)
+    data = [path for path in inputs.files("data") if not media.is_media(path.name)]
     places = {
         "{model}": inputs.folder("model") or (recipe.model and recipe.model.name),
         "{data}": data[0] if len(data) == 1 else inputs.folder("data"),

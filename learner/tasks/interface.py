@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -233,6 +234,8 @@ class Split(NamedTuple):
 def split(rows: int, inputs: RunInputs, data: Data | None) -> Split:
     """Sets `data.holdout_rows` aside, unless the run has held-out files."""
     wanted = 0 if inputs.pinned("eval") else data.holdout_rows if data else "auto"
+    if wanted and data and data.holdout_share:
+        wanted = math.ceil(data.holdout_share * rows)
     count = min(_MOST_HELD_OUT, rows // 20) if wanted == "auto" else wanted
     if count and count >= rows:
         raise SkerryError(f"data.holdout_rows is {wanted}, and the data has {rows} rows.")

@@ -66,6 +66,7 @@ class WeightsAndBiases:
         name = run.recipe.log.name or directory.path.resolve().name
         self._run: Any = wandb.init(
             project=run.recipe.log.wandb_project,
+            entity=run.recipe.log.wandb_entity,
             id=run.id,
             resume="allow",
             name=name[:128],

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from skerry.common.config.readers import BadRow
 from skerry.common.config.recipe_sections import Data
-from skerry.learner.data import chat_template
-from skerry.learner.data.readers import BadRow
+from skerry.learner.data.built_in_templates import built_in
 from skerry.learner.data.shapes import Shapes
 from skerry.learner.data.tokenized import Encoder
 from testbed import tiny
@@ -146,7 +146,7 @@ def test_a_row_whose_spans_cannot_be_exact_is_an_error():
 )
 def test_a_base_model_gets_one_bos_and_learns_to_stop(row, expected):
     tokenizer = tiny.tokenizer((), None, bos="<s>", eos="</s>")
-    made = Encoder(tokenizer, 99, chat_template.built_in("plain", tokenizer), pairs_are_chat=False)
+    made = Encoder(tokenizer, 99, built_in("plain", tokenizer), pairs_are_chat=False)
     ids = made.encode(row).input_ids
     assert targets(made, row) == expected
     assert ids[0] == tokenizer.bos_token_id and ids.count(ids[0]) == 1

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
+from skerry.common.config.readers import BadRow
 from skerry.common.config.recipe_sections import Data
 from skerry.common.errors import SkerryError
 from skerry.learner.data.pairs import PairEncoder
 from skerry.learner.data.preferences import PreferenceShapes
-from skerry.learner.data.readers import BadRow
 from skerry.learner.data.shapes import Shapes
 from testbed import tiny
 from .test_loss_mask import CHAT, encoder, targets

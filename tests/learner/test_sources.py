@@ -15,9 +15,9 @@ import pytest
 import transformers
 import zstandard
 
+from skerry.common.config import readers
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import base
-from skerry.learner.data import readers
 from testbed import tiny
 from testbed.harness import SKERRY, call, refusal
 from tests.support import ROOT, only

@@ -79,10 +79,11 @@ def write_tokenizer(base: Base, template: str | None, folder: Path) -> None:
 
     if len(tokenizer) != len(stock):
         _add_tokens(tokenizer, stock.get_vocab(), folder)
-    if tokenizer.eos_token != stock.eos_token:
+    special = {role: getattr(tokenizer, role) for role in ("eos_token", *base.special_tokens)}
+    if changed := {role: token for role, token in special.items() if token != getattr(stock, role)}:
         for path in (folder / "tokenizer_config.json", *folder.glob("special_tokens_map.json")):
             with _editing(path) as values:
-                values["eos_token"] = tokenizer.eos_token
+                values |= changed
     if template or tokenizer.chat_template != stock.chat_template:
         _replace_template(tokenizer.chat_template, folder)
     _require_same(tokenizer, Base(str(folder), None, base.trust_remote_code).stock_tokenizer())

@@ -1,5 +1,6 @@
 """The language model that a recipe names: its files, its tokenizer, its limits and its size."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from skerry.common.config.run import Vocabulary
+from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, prefetch
 from skerry.learner.client.inputs import RunInputs
@@ -44,7 +46,8 @@ class LanguageModel:
 
     def _for_run(self, base: Base) -> Base:
         """Adds the recipe's config and adapter, and refuses a model that cannot be trained."""
-        base = dataclasses.replace(base, overrides=self._section.config)
+        special = dict(self._section.special_tokens.items())
+        base = dataclasses.replace(base, overrides=self._section.config, special_tokens=special)
         if earlier := self.earlier:
             earlier.require_base(self._recipe, base)
             overrides = earlier.overrides | base.overrides
@@ -55,6 +58,17 @@ class LanguageModel:
     @functools.cached_property
     def stock_tokenizer(self) -> Any:
         return self.stock.stock_tokenizer()
+
+    @functools.cached_property
+    def may_take_pictures(self) -> bool:
+        """True also of a model that does not load, which is reported after any bad row."""
+        with contextlib.suppress(SkerryError):
+            return models.takes_pictures(self.stock.config())
+        return True
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return self.stock.processor()
 
     @functools.cached_property
     def positions(self) -> int | None:

@@ -25,7 +25,7 @@ _WORTH_SHARING = 0.02
 
 
 def padded(examples: Sequence[Example], device: torch.device) -> Collated:
-    """Padding goes on the right, where no real token sees it, and so needs no mask."""
+    """Padding goes on the right, where no real token sees it, and so text needs no mask."""
     ids = np.zeros((len(examples), max(example.tokens for example in examples)), np.int64)
     labels = np.full_like(ids, IGNORED)
     for row, example in enumerate(examples):
@@ -34,7 +34,35 @@ def padded(examples: Sequence[Example], device: torch.device) -> Collated:
             example.labels[1:],
         )
     tokens, places, targets = _moved(device, ids.ravel(), *_targets(labels.ravel()))
-    return {"input_ids": tokens.view(ids.shape), "use_cache": False}, places, targets
+    inputs = {"input_ids": tokens.view(ids.shape), "use_cache": False}
+    return inputs | (pictures(examples, device) if examples[0].seen else {}), places, targets
+
+
+def pictures(examples: Sequence[Example], device: torch.device) -> dict[str, Tensor]:
+    """The further arguments for rows that all have pictures."""
+    rows = [(example.tokens, example.seen) for example in examples if example.seen]
+    length = max(tokens for tokens, _ in rows)
+    inputs = {
+        "attention_mask": _joined([torch.ones(1, tokens, dtype=torch.long) for tokens, _ in rows])
+    }
+    for name in rows[0][1].per_token:
+        inputs[name] = _joined(
+            [seen.per_token[name][None, :tokens] for tokens, seen in rows], length
+        )
+    for name in rows[0][1].per_picture:
+        inputs[name] = _joined([seen.per_picture[name] for _, seen in rows])
+    return {name: to_device(tensor, device) for name, tensor in inputs.items()}
+
+
+def _joined(tensors: Sequence[Tensor], length: int = 0) -> Tensor:
+    """Joins them along their first side. Zeros pad the others, the second to `length` or more."""
+    sides = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    sides[:1] = [max(size, length) for size in sides[:1]]
+    joined, start = tensors[0].new_zeros(sum(map(len, tensors)), *sides), 0
+    for tensor in tensors:
+        joined[start : start + len(tensor), *map(slice, tensor.shape[1:])] = tensor
+        start += len(tensor)
+    return joined
 
 
 def packed(examples: Sequence[Example], device: torch.device, kernel: str) -> Collated:

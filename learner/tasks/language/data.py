@@ -1,18 +1,19 @@
 """A language task's data: its sources, its chat template, and its rows as token ids."""
 
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts.base import Base
 from skerry.learner.client.inputs import RunInputs
-from skerry.learner.data import chat_template
+from skerry.learner.data.built_in_templates import BUILT_IN, built_in
 from skerry.learner.data.dataset import Dataset
 from skerry.learner.data.mixture import InTurn, Mixture
 from skerry.learner.data.questions import Question, QuestionEncoder
-from skerry.learner.data.row_cache import TextCutter
+from skerry.learner.data.row_cache import Reading, TextCutter
 from skerry.learner.data.shapes import Shapes
 from skerry.learner.data.tokenized import Encoder
 from . import notes, sources, vocabulary
@@ -26,6 +27,7 @@ class LanguageData:
     SHAPES: ClassVar[type[Shapes]] = Shapes
     CUTTER: ClassVar[type[TextCutter]] = TextCutter
     ENCODER: ClassVar[type[Encoder]] = Encoder
+    TAKES_PICTURES: ClassVar[bool] = True
     TEACHES_BASE_STOP: ClassVar[bool] = True
     """Whether an adapter learns to follow its end of turn with the base model's stop token."""
 
@@ -48,10 +50,12 @@ class LanguageData:
         choice, tokenizer = self.template_choice, self._model.stock_tokenizer
         if (files := self._inputs.files("template")) or Path(choice).is_absolute():
             return (files[0] if files else Path(choice)).read_text(encoding="utf-8-sig")
-        if choice in chat_template.BUILT_IN:
-            return chat_template.built_in(choice, tokenizer)
+        if choice in BUILT_IN:
+            return built_in(choice, tokenizer)
+        if choice == "auto" and not tokenizer.chat_template and self.has_pictures:
+            return str(self._model.processor.chat_template)
         if choice in ("auto", "none"):
-            return None if tokenizer.chat_template else chat_template.built_in("plain", tokenizer)
+            return None if tokenizer.chat_template else built_in("plain", tokenizer)
         if not (text := Base.find(choice, None, False).tokenizer().chat_template):
             raise SkerryError(f"data.chat_template: {choice} has no chat template.")
         return str(text)
@@ -89,14 +93,15 @@ class LanguageData:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        has_new_tokens = self.base.vocabulary.markers or self.base.vocabulary.words
-        return self.base.tokenizer() if has_new_tokens else self._model.stock_tokenizer
+        base = self.base
+        is_changed = base.vocabulary.markers or base.vocabulary.words or base.special_tokens
+        return base.tokenizer() if is_changed else self._model.stock_tokenizer
 
     @functools.cached_property
     def encoder(self) -> Encoder:
         return self._encoder(self.ENCODER)
 
-    def _encoder(self, kind: type[Encoder]) -> Encoder:
+    def _encoder(self, kind: Callable[..., Encoder]) -> Encoder:
         has_closing = self.TEACHES_BASE_STOP and self._recipe.tuning.method != "full"
         return kind(
             self.tokenizer,
@@ -106,6 +111,8 @@ class LanguageData:
             train_on_all=self.section.train_on == "all",
             embedding_rows=vocabulary.needed_rows(self.base),
             closing=vocabulary.closing(self.base, self.tokenizer) if has_closing else {},
+            drops_long_rows=self.section.long_rows == "drop",
+            processor=self.processor if self.has_pictures else None,
             template_variables=self.template_variables,
         )
 
@@ -124,7 +131,22 @@ class LanguageData:
         def cutter() -> TextCutter:
             return self.CUTTER(self._model.stock_tokenizer, self._model.max_length)
 
-        return sources.of_run(self._inputs, self.section, cutter, self.SHAPES)
+        takes_pictures = self.TAKES_PICTURES and self._model.may_take_pictures
+        reading = Reading(self.SHAPES, bool(self._recipe.rewards), takes_pictures)
+        return sources.of_run(self._inputs, self.section, cutter, reading)
+
+    @functools.cached_property
+    def has_pictures(self) -> bool:
+        if not (self.TAKES_PICTURES and self._model.may_take_pictures):
+            return False
+        return any(source.has_pictures for source in self._sources.values())
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        """The model's own, with the run's tokens."""
+        processor = copy.copy(self._model.processor)
+        processor.tokenizer = self.tokenizer
+        return processor
 
     @property
     def _trained_sources(self) -> dict[str, Source]:
@@ -182,5 +204,5 @@ class LanguageData:
         for name, rows in self.training_sets().items():
             for note in notes.of_rows(rows, held_out.get(name)):
                 yield f"{name}: {note}" if self.section.mix else note
-        if self.template_to_export() and self.template_choice == "auto":
+        if self.template_to_export() and self.template_choice == "auto" and not self.has_pictures:
             yield "The model has no chat template, so `plain` is used, and exported."

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from skerry.common.config.folders import format_of
+from skerry.common.config.readers import MAX_ROW_CHARACTERS, BadRow
 from skerry.common.config.run import Vocabulary
 from skerry.learner.artifacts.base import Base
 from skerry.learner.data.dataset import Dataset
-from skerry.learner.data.readers import MAX_ROW_CHARACTERS, BadRow
 from skerry.learner.data.row_cache import TextCutter
 from skerry.learner.data.shapes import Row, Shapes
 from skerry.learner.data.tokenized import Encoder
@@ -50,7 +50,7 @@ class _Encoder(Encoder):
 
 class _Data(LanguageData):
     SHAPES, CUTTER, ENCODER = Format1Shapes, _Cutter, _Encoder
-    TEACHES_BASE_STOP = False
+    TAKES_PICTURES = TEACHES_BASE_STOP = False
 
     def require_trainable(self, sets: dict[str, Dataset]) -> None:
         for rows in sets.values():

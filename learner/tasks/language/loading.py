@@ -70,7 +70,10 @@ def place(
     model = models.tune(model, recipe, base)
 
     sizes = placement.footprint(recipe, models.language_model(model), ranks, memory)
-    shards = not (is_quantized or is_stock) and sizing.should_shard(train.shard, sizes)
+    # Llama Vision skips those layers in a pass with no picture, and other ranks would wait in them.
+    skips_layers = getattr(model.config.get_text_config(), "cross_attention_layers", None)
+    is_whole = is_quantized or is_stock or skips_layers
+    shards = not is_whole and sizing.should_shard(train.shard, sizes)
     if is_random and ranks.size > 1 and not shards:
         model = models.tune(models.from_config(recipe, base), recipe, base)
     root = models.language_model(model)

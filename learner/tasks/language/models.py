@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ from skerry.learner.artifacts import quantization
 from skerry.learner.artifacts.base import Base, loading
 from skerry.learner.device import spill
 from . import adapter, vocabulary
+
+_PLAIN_NAME = re.compile(r"[\w.-]+")
+_PARTS = {
+    "projector": r"projector|connector|merger|aligner|embed_vision",
+    "vision": r"vis(ion|ual)",
+}
 
 
 def model_class(config: Any) -> Any:
@@ -46,6 +53,26 @@ def _text_part(model: Any) -> nn.Module:
         language_model(model).get_decoder() if is_multimodal else language_model(model)
     )
     return part
+
+
+def takes_pictures(config: Any) -> bool:
+    return getattr(getattr(config, "thinker_config", config), "vision_config", None) is not None
+
+
+def _parts_for_pictures(model: Any, wanted: Sequence[str]) -> dict[str, list[nn.Module]]:
+    """The modules of the projector and of the vision tower. Qwen's tower holds its projector."""
+    root, text = language_model(model), set(_text_part(model).modules())
+    if wanted and not takes_pictures(root.config):
+        raise SkerryError("tuning.also needs a model for pictures.")
+    others = {name: module for name, module in root.named_modules() if module not in text}
+    parts: dict[str, list[nn.Module]] = {part: [] for part in wanted}
+    for name, module in others.items():
+        part = next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), None)
+        if part in parts and "audio" not in name:
+            parts[part].append(module)
+    if lacking := [part for part, modules in parts.items() if not modules]:
+        raise SkerryError(f"tuning.also: Skerry finds no {lacking[0]} in this model.")
+    return parts
 
 
 def short_rope_length(config: Any) -> float:
@@ -153,8 +180,14 @@ def tune(model: Any, recipe: Recipe, base: Base) -> Any:
             adapter.load(model, base) if base.adapter else _with_adapter(model, recipe.tuning, base)
         )
     model.requires_grad_(False)
-    for part in (_text_part(model), language_model(model).get_output_embeddings()):
-        for parameter in part.parameters():
+    trained = [
+        *_text_part(model).modules(),
+        *language_model(model).get_output_embeddings().modules(),
+    ]
+    for modules in _parts_for_pictures(model, recipe.tuning.also).values():
+        trained += modules
+    for module in trained:
+        for parameter in module.parameters(recurse=False):
             parameter.requires_grad = parameter.is_floating_point()
     return model
 
@@ -162,7 +195,12 @@ def tune(model: Any, recipe: Recipe, base: Base) -> Any:
 def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
     import peft
 
-    modules, experts = _targets(model, tuning)
+    parts = _parts_for_pictures(model, tuning.also)
+    modules, experts = _targets(model, tuning, parts)
+    saved = list(tuning.modules_to_save)
+    if (projector := parts.get("projector")) and not any(map(_is_linear, projector)):
+        # Gemma's is a bare matrix, which takes no adapter.
+        saved += [name for name, module in model.named_modules() if module is projector[0]]
     is_gpt2_style = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config = peft.LoraConfig(
         task_type="CAUSAL_LM" if language_model(model) is model else None,
@@ -173,7 +211,7 @@ def _with_adapter(model: Any, tuning: Tuning, base: Base) -> Any:
         use_rslora=tuning.rslora,
         target_modules=modules,
         target_parameters=experts or None,
-        modules_to_save=list(tuning.modules_to_save) or None,
+        modules_to_save=saved or None,
         fan_in_fan_out=is_gpt2_style,
         trainable_token_indices=_token_rows(model, tuning, vocabulary.adapter_ids(base)) or None,
     )
@@ -201,34 +239,59 @@ def _is_named(full_name: str, name: str) -> bool:
     return f".{full_name}".endswith(f".{name}")
 
 
-def _targets(model: Any, tuning: Tuning) -> tuple[list[str] | str, list[str]]:
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def _named_targets(model: Any, target: str, candidates: Collection[str]) -> list[str]:
+    """A plain name is the end of a candidate's. A regular expression may match in all the model."""
+    if _PLAIN_NAME.fullmatch(target):
+        found = [name for name in candidates if _is_named(name, target)]
+    else:
+        try:
+            found = [name for name, _ in model.named_modules() if re.fullmatch(target, name)]
+        except re.error as error:
+            raise SkerryError(f"tuning.targets: {target} is no pattern: {error}.") from None
+    if not found:
+        raise SkerryError(f"tuning.targets: the language model has no module {target}.")
+    return found
+
+
+def _targets(
+    model: Any, tuning: Tuning, parts: dict[str, list[nn.Module]]
+) -> tuple[list[str] | str, list[str]]:
     """The modules to adapt, as peft takes them, and the experts' fused weights."""
-    inside = set(_text_part(model).modules())
+    projector = set(parts.get("projector", ()))
+    inside = {*_text_part(model).modules(), *parts.get("vision", ()), *projector}
     candidates = {name: module for name, module in model.named_modules() if module in inside}
-    experts = []
-    named = [name for name in tuning.targets or () if name != ALL_LINEAR]
-    for name in named:
-        if not any(_is_named(full, name) for full in candidates):
-            raise SkerryError(f"tuning.targets: the language model has no module {name}.")
-    chosen = [full for full in candidates if any(_is_named(full, name) for name in named)]
-    if ALL_LINEAR in (tuning.targets or [ALL_LINEAR]):
+    fused = [
+        f"{name}.{own}"
+        for name, candidate in candidates.items()
+        for own, parameter in candidate.named_parameters(recurse=False)
+        if parameter.ndim == 3 and "expert" in name
+    ]
+    chosen = [name for name, own in candidates.items() if own in projector and _is_linear(own)]
+    for target in tuning.targets or [ALL_LINEAR]:
+        if target != ALL_LINEAR:
+            chosen += _named_targets(model, target, [*candidates, *fused])
+            continue
         head = language_model(model).get_output_embeddings()
-        chosen += [
+        chosen += fused + [
             name
             for name, candidate in candidates.items()
-            if (isinstance(candidate, nn.Linear) or type(candidate).__name__ == "Conv1D")
+            if _is_linear(candidate)
             and candidate is not head
             and not re.search(r"\.(gate|router|shared_expert_gate)(\.|$)", name)
             and not any(_is_named(name, saved) for saved in tuning.modules_to_save)
         ]
-        experts = [
-            f"{name}.{own}"
-            for name, candidate in candidates.items()
-            for own, parameter in candidate.named_parameters(recurse=False)
-            if parameter.ndim == 3 and "expert" in name
-        ]
-    short = sorted({name.rpartition(".")[2] for name in chosen})
-    matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
-    # Short names are what serving engines expect. A pattern is needed where they match too much.
-    patterns = sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in chosen})
-    return short if set(matched) == set(chosen) else "|".join(patterns), experts
+    experts = [name for name in fused if name in chosen]
+    modules = set(chosen).difference(experts)
+    short = sorted({name.rpartition(".")[2] for name in modules})
+    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
+    if matched == modules:  # Short names are what serving engines expect.
+        return short, experts
+    pattern = "|".join(sorted({re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(own)) for own in modules}))
+    matched = {name for name, _ in model.named_modules() if re.fullmatch(pattern, name)}
+    if matched != modules and not all(map(_PLAIN_NAME.fullmatch, tuning.targets or ())):
+        pattern = "|".join(map(re.escape, sorted(modules)))  # Only some of the layers are meant.
+    return pattern, experts

@@ -37,6 +37,8 @@ class CausalLM(Objective[Example]):
         self.packs, self._stock_attention = False, self._config._attn_implementation
         self.transform: LogitTransform | None = None
         """What the model does to its logits. With None, the loss is taken from its own logits."""
+        self.pictured_row: Example | None = None
+        """The largest that is known, for trying what fits."""
         self._longest_sequence = math.inf
         self._short_rope_length = models.short_rope_length(self._config)
         # cuDNN's attention makes a new plan for each shape, and nearly every pass has a new one.
@@ -46,7 +48,10 @@ class CausalLM(Objective[Example]):
         models.set_checkpointing(self._root, on)
 
     def may_share_pass(self, one: Example, other: Example) -> bool:
-        """Under longrope, the longest row of a pass chooses the frequencies for all of it."""
+        """Some models take pictures only if each row has one. And under longrope, the longest row
+        of a pass chooses the frequencies for all of it."""
+        if (one.seen is None) != (other.seen is None):
+            return False
         lengths = (max(side.tokens for side in example.sides) for example in (one, other))
         return len({length > self._short_rope_length for length in lengths}) == 1
 
@@ -62,7 +67,7 @@ class CausalLM(Objective[Example]):
             fits = limit.allows(rows, cost) and cost <= self._longest_sequence
             return fits and not is_wasteful and self.may_share_pass(batches[index][0], example)
 
-        for example in sorted(examples, key=lambda example: -example.tokens):
+        for example in sorted(examples, key=lambda own: (own.seen is None, -own.tokens)):
             # Padded rows are in order of length, so only the last pass can suit this one.
             candidates = range(0 if self.packs else max(0, len(batches) - 1), len(batches))
             index = next(
@@ -84,8 +89,11 @@ class CausalLM(Objective[Example]):
         )
 
     def filler(self, length: int) -> Example:
-        """A dummy example in which every token is a target."""
+        """A dummy example in which every token is a target. A long one has a row's pictures."""
         ids = [1 + index % 16 for index in range(length)]
+        if (row := self.pictured_row) and row.tokens <= length:
+            rest = ids[row.tokens :]
+            return Example(row.input_ids + rest, row.labels + rest, seen=row.seen)
         return Example(ids, ids)
 
     def loss(self, examples: Sequence[Example], factor: float = 1.0) -> Tensor:

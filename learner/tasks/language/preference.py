@@ -6,6 +6,7 @@ is copied, and swapped in for one pass with no gradient before each step.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torch.nn.functional import logsigmoid
 from skerry.learner.artifacts.trained import Trained
 from skerry.learner.data.pairs import Pair, PairEncoder
 from skerry.learner.data.preferences import PreferenceShapes
+from skerry.learner.data.tokenized import Encoder
 from skerry.learner.device import parallel
 from skerry.learner.device.memory import DeviceMemory
 from skerry.learner.device.ranks import Ranks
@@ -70,7 +72,7 @@ class Preference(Objective[Pair]):
 
     def batches(self, examples: Sequence[Pair], limit: MicroBatch) -> list[Sequence[Pair]]:
         batches: list[list[Pair]] = []
-        for pair in sorted(examples, key=lambda pair: -pair.tokens):
+        for pair in sorted(examples, key=lambda pair: (pair.seen is None, -pair.tokens)):
             grown = [*batches[-1], pair] if batches else []
             fits = grown and limit.allows(len(grown), self.cost(grown))
             if not (fits and self.policy.may_share_pass(grown[0], pair)):
@@ -84,7 +86,9 @@ class Preference(Objective[Pair]):
     def filler(self, length: int) -> Pair:
         side = self.policy.filler(max(2, length // 2))
         no_lead = torch.zeros((), device=self.device)
-        return Pair(side.input_ids, side.labels, rejected=side, reference_lead=no_lead)
+        return Pair(
+            side.input_ids, side.labels, seen=side.seen, rejected=side, reference_lead=no_lead
+        )
 
     def prepare(self, examples: Sequence[Pair], map_passes: MapPasses[Pair]) -> list[Pair]:
         """Gives each pair the reference model's lead."""
@@ -123,8 +127,14 @@ def _leads(model: CausalLM, pairs: Sequence[Pair]) -> Tensor:
 
 
 class PreferenceData(LanguageData):
-    SHAPES, ENCODER = PreferenceShapes, PairEncoder
+    SHAPES = PreferenceShapes
     TEACHES_BASE_STOP = False
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return self._encoder(
+            functools.partial(PairEncoder, ends_at_eos=self._recipe.dpo.ends_at_eos)
+        )
 
 
 class PreferenceTask(LanguageTask):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ _COUNTS_OF_PROMPTS = (
     "{rows:,} rows: {usable:,} usable, {training_rows:,} to train, {held_out_rows:,} held out\n"
     "Tokens in a prompt: median {median:,}, 95th percentile {p95:,}, longest {max:,}"
 )
+_REPEATED = re.compile(r"(<[^<>\s]+>|\[[A-Z]+\])\1{3,}")
+"""A picture is one token many times over."""
 _SHARE = (
     "{name}: {row_share:.1%} of the rows trained and {target_share:.1%} of the targets. An "
     "epoch takes {rows_per_epoch:,} rows from its {rows:,}"
@@ -41,6 +44,10 @@ def of(facts: dict[str, Any], tokenizer: Any) -> Iterator[RenderableType]:
         for title, side in sides.items():
             yield Rule(f"{title}, with its targets between ⟦ and ⟧" if has_targets else title)
             yield _marked(side["input_ids"], side["labels"], tokenizer)
+        if pictures := example.get("pictures"):
+            yield printable(
+                f"Pictures, in {example['picture_tokens']:,} tokens: {listed(pictures)}"
+            )
     if trials := facts.get("rewards"):
         yield Rule("The rewards of a row's own answer, and of none")
         yield from (printable(line) for trial in trials for line in _rewarded(trial))
@@ -68,11 +75,14 @@ def _marked(ids: list[int], labels: list[int], tokenizer: Any) -> Text:
     text = Text()
     for is_target, places in itertools.groupby(range(len(ids)), lambda at: labels[at] != IGNORED):
         part = printable(tokenizer.decode([ids[at] for at in places]))
+        part = _REPEATED.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", part)
         text.append(f"⟦{part}⟧" if is_target else part, "bold green" if is_target else "dim")
     return text
 
 
 def _details(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["pictures"]:
+        yield f"{facts['pictures']:,} pictures take {facts['picture_tokens']:,} of the tokens"
     for reason, count in facts["dropped"].items():
         yield f"{count:,} dropped, with {reason}: {'; '.join(facts['dropped_at'][reason])}"
     for reason, count in facts.get("held_out_dropped", {}).items():

@@ -17,6 +17,7 @@ from .data import LanguageData
 
 MOST_ROWS, SAMPLE_ROWS = 100_000, 10_000
 """Tokenizing more than the first takes minutes, so a sample then stands for the rows."""
+_SLOWER_WITH_PICTURES = 50
 _PLACES_SHOWN = 3
 _REASONS_KEPT = 20
 
@@ -29,6 +30,8 @@ class _Tally:
     dropped: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     places: dict[str, list[str]] = field(default_factory=dict)
     tokens: float = 0
+    pictures: float = 0
+    picture_tokens: float = 0
     left_out: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     first_left_out: dict[str, str] = field(default_factory=dict)
 
@@ -42,6 +45,8 @@ class _Tally:
 
 def _chosen_rows(sources: dict[str, Dataset], every_row: bool) -> dict[str, Sequence[int]]:
     total = sum(map(len, sources.values()))
+    has_pictures = any(source.cache.summary.has_pictures for source in sources.values())
+    total *= _SLOWER_WITH_PICTURES if has_pictures else 1
     if every_row or total <= MOST_ROWS:
         return {name: range(len(source)) for name, source in sources.items()}
     sample, share = random.Random(0).sample, SAMPLE_ROWS / total
@@ -55,7 +60,10 @@ def _shown(example: Example) -> dict[str, Any]:
     chosen, *other = (
         {"input_ids": side.input_ids, "labels": side.labels} for side in example.sides
     )
-    return chosen | ({"rejected": other[0]} if other else {})
+    more: dict[str, Any] = {"rejected": other[0]} if other else {}
+    if seen := example.seen:
+        more |= {"pictures": seen.described, "picture_tokens": seen.tokens}
+    return chosen | more
 
 
 def facts(data: LanguageData, examples: int, every_row: bool) -> dict[str, Any]:
@@ -88,13 +96,17 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
             for index in chosen[name]:
                 work.rows += 1
                 if not isinstance(found := dataset[index], Example):
-                    tally.drop(found.reason, dataset.where(index), weight)
+                    detail = f" ({found.detail})" if found.detail else ""
+                    tally.drop(found.reason, dataset.where(index) + detail, weight)
                     continue
                 for kind in found.left_out:
                     tally.left_out[kind] += weight
                     tally.first_left_out.setdefault(kind, dataset.where(index))
                 tally.lengths[found.full_length] += weight
                 tally.tokens += weight * found.tokens
+                if found.seen:
+                    tally.pictures += weight * len(found.seen.described)
+                    tally.picture_tokens += weight * found.seen.tokens
                 usable, targets = usable + 1, targets + sum(side.targets for side in found.sides)
                 if usable <= examples:
                     shown.append(_shown(found))
@@ -112,6 +124,8 @@ def _count(sources: dict[str, Dataset], examples: int, every_row: bool) -> dict[
         "truncated": round(sum(count for length, count in tally.lengths.items() if length > limit)),
         "tokens": round(tally.tokens),
         "target_tokens": sum(source["target_tokens"] for source in of_sources),
+        "pictures": round(tally.pictures),
+        "picture_tokens": round(tally.picture_tokens),
         "sources": of_sources,
         "max_length": limit,
         "lengths": {name: _quantile(tally.lengths, share) for name, share in quantiles.items()},

@@ -123,8 +123,10 @@ class LanguageTask(TaskInterface):
         with progress.doing("Loading the model"):
             placed = loading.place(self.recipe, data.base, ranks, memory, self.IS_STOCK_MODEL)
         objective = CausalLM(placed.model, memory.device, placed.dtype)
-        packing = False if self.IS_STOCK_MODEL else data.section.packing
+        packing = self._packing(data.section.packing)
         objective.choose_fast_paths(placed.strategy, packing, self.model.max_length)
+        pictured = (side for rows in sets.values() for row in rows.pictured() for side in row.sides)
+        objective.pictured_row = max(pictured, key=lambda row: row.tokens, default=None)
         if packing is True:
             longest = self.model.max_length
         else:
@@ -141,10 +143,15 @@ class LanguageTask(TaskInterface):
             answer_prompts=functools.partial(self._answer_prompts, objective, placed.strategy),
         )
 
+    def _packing(self, wanted: bool | str) -> bool | str:
+        """A model gives pictures positions and masks of their own, so their rows are padded."""
+        return not (self.IS_STOCK_MODEL or self.data.has_pictures) and wanted
+
     def for_scoring(self, what: Trained | Path | None) -> tuple[Objective[Any], MicroBatch]:
         self.data.require_trainable(self.data.held_out_sets())
         objective = CausalLM(self._for_inference(what), *self._device_and_dtype())
-        objective.choose_fast_paths(Replicated(objective.model, Ranks()), "auto", _SCORED_TOKENS)
+        alone = Replicated(objective.model, Ranks())
+        objective.choose_fast_paths(alone, self._packing("auto"), _SCORED_TOKENS)
         return objective, MicroBatch(tokens=_SCORED_TOKENS)
 
     def export(self, trained: Trained, folder: Path, options: ExportOptions) -> list[str]:
@@ -174,7 +181,15 @@ class LanguageTask(TaskInterface):
         data, tokenizer = self.data, self.data.tokenizer
         is_chat = template or (tokenizer.chat_template and data.template_choice != "none")
         form = Template(tokenizer, template, set(), data.template_variables) if is_chat else None
-        return Speaker(model, tokenizer, form, data.base.vocabulary.stops, device, dtype)
+        return Speaker(
+            model,
+            tokenizer,
+            form,
+            data.base.vocabulary.stops,
+            device,
+            dtype,
+            lambda: data.processor,
+        )
 
     def _answer_prompts(self, policy: CausalLM, strategy: Replicated) -> tuple[str, ...]:
         wanted = self.recipe.eval

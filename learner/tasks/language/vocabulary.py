@@ -73,8 +73,11 @@ def choose(base: Base, template: str | None, is_chat: bool, words: tuple[str, ..
             f"The tokenizer of {base.name} has {len(tokenizer):,} tokens, and its embedding only "
             f"{rows:,} rows. It is another model's tokenizer."
         )
-    markers, stops = frame(tokenizer, template, is_chat)
     ids, known = tokenizer.get_vocab(), {tokenizer.bos_token, tokenizer.eos_token}
+    markers, stops = frame(
+        base.tokenizer() if base.special_tokens else tokenizer, template, is_chat
+    )
+    markers = (*(token for token in base.special_tokens.values() if token not in ids), *markers)
     if tokenizer.chat_template and markers:
         with contextlib.suppress(SkerryError):  # Its own template may be why another is chosen.
             own, own_stops = _frame_of_template(tokenizer, None)

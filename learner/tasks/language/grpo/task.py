@@ -18,7 +18,7 @@ from skerry.learner.tasks.language.task import LanguageTask
 
 class PromptData(LanguageData):
     SHAPES, ENCODER = PromptShapes, QuestionEncoder
-    TEACHES_BASE_STOP = False
+    TAKES_PICTURES = TEACHES_BASE_STOP = False
 
     @property
     def _longest_row(self) -> int:

@@ -18,11 +18,11 @@ def answers(
     speaker: Speaker, strategy: Replicated, questions: Sequence[Question], most_tokens: int
 ) -> list[Answer]:
     """The likeliest tokens, so that a measurement repeats. Every rank generates all of them."""
-    prompts, size = [question.input_ids for question in questions], _AT_ONCE
+    size = 1 if any(question.seen for question in questions) else _AT_ONCE
     while size:
         passes = [
-            functools.partial(speaker.complete, prompts[start : start + size], most_tokens)
-            for start in range(0, len(prompts), size)
+            functools.partial(speaker.complete, questions[start : start + size], most_tokens)
+            for start in range(0, len(questions), size)
         ]
         if (batches := strategy.attempt(passes, backward=False)) is not None:
             decode = functools.partial(speaker.tokenizer.decode, skip_special_tokens=True)

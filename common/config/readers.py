@@ -18,8 +18,8 @@ from typing import IO, Any, cast
 
 import zstandard
 
-from skerry.common.config.folders import FORMATS, LFS_POINTER, format_of, lfs_refusal
 from skerry.common.errors import SkerryError, first_line
+from .folders import FORMATS, LFS_POINTER, format_of, lfs_refusal
 
 MAX_ROW_CHARACTERS = 32 << 20
 _READ_CHARACTERS = 1 << 20
@@ -68,6 +68,21 @@ def read_rows(
             yield from _csv_rows(_lines(_as_text(binary, encoding)), is_header, are_text)
         else:
             yield from cut_text(enumerate(_lines(_as_text(binary, encoding)), 1))
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            yield item
+        elif isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """The file's content, decompressed."""
+    with _reading(path) as binary:
+        yield from iter(lambda: binary.read(_READ_CHARACTERS), b"")
 
 
 def kind_of(path: Path, encoding: str, is_header: Callable[[list[str]], bool]) -> str | None:

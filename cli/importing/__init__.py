@@ -1,0 +1,1 @@
+"""`skerry import`, which translates a recipe of axolotl 0.18."""
