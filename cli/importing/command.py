@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import statistics
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,6 +112,11 @@ def _set_batch(found: Translation, batch: Batch, assumed: Assumed) -> None:
         mean = assumed.tokens_per_row or _mean_tokens(found, assumed)
         rows = max(sequences, round(sequences * length / mean))
         remark += f" At {mean:,.0f} tokens a row they hold {rows:,} rows, if they are full."
+    elif "data.long_rows" in found.recipe:
+        remark += (
+            " A dropped row keeps its place in a step here, so if `skerry check` drops many,"
+            " raise this in proportion."
+        )
     if assumed.gpus is None:
         remark += " If it ran on more GPUs, import it again with --gpus."
     found.set(key, rows)
@@ -120,7 +124,10 @@ def _set_batch(found: Translation, batch: Batch, assumed: Assumed) -> None:
 
 
 def _mean_tokens(found: Translation, assumed: Assumed) -> float:
-    """Of a sample of the rows that train. It needs the tokenizer and the config, and no weights."""
+    """Of a sample of the rows. A dropped row counts as none, since it keeps its place in a step.
+
+    It needs the tokenizer and the config, and no weights.
+    """
     from skerry.learner.client.inputs import RunInputs
     from skerry.learner.data.examples import Dropped
     from skerry.learner.tasks.registry import task_for
@@ -138,7 +145,7 @@ def _mean_tokens(found: Translation, assumed: Assumed) -> float:
             f"Under sample_packing, the batch depends on the rows' length. {error} To import "
             "without reading the data, give their mean with --tokens-per-row."
         ) from None
-    return statistics.fmean(lengths)
+    return sum(lengths) / len(examples)
 
 
 def _sections(found: Translation) -> dict[str, Any]:

@@ -74,6 +74,12 @@ def _adapter(keys: Keys, into: Translation, located: Callable[[str], str]) -> No
         into.remark("tuning", "Fused experts stay in 16 bits, so they take more memory.")
     if keys.take(dict[str, Any], "bnb_config_kwargs"):
         into.remark("tuning", "The 4-bit base is NF4 with double quantization, whatever was set.")
+    if "eos_token" in into.recipe.get("model.special_tokens", ()):
+        into.remark(
+            "model.special_tokens",
+            "If the base model does not stop at this EOS, each answer ends with its own stop too. "
+            "Stock peft stops only there.",
+        )
     earlier = keys.take(str, "lora_model_dir")
     into.set("model.adapter", earlier and located(earlier))
     into.set("tuning.rank", keys.take(int, "lora_r") or _PEFT_RANK)

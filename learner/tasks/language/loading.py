@@ -6,7 +6,7 @@ import re
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from skerry.common.config.recipe import Recipe
 from skerry.common.errors import SkerryError
@@ -44,6 +44,12 @@ def _warn_of_slow_layers(model: nn.Module) -> None:
                 "on each learner, or set model.kernels: true.",
                 package,
             )
+
+
+def _ask_for_gradient(_embedding: nn.Module, _ids: object, embedded: Tensor) -> Tensor:
+    """A trained projector makes the backward pass go on below the first layer, and that changes
+    the order of FSDP's collectives. With this, it does so in a pass with no picture too."""
+    return embedded + embedded.new_zeros((), requires_grad=True)
 
 
 def place(
@@ -87,6 +93,8 @@ def place(
             fused.fuse_adapters(model)
         if dtype != torch.float32:
             head_loss.align(root.get_output_embeddings())
+    if shards and models.takes_pictures(root.config):
+        root.get_input_embeddings().register_forward_hook(_ask_for_gradient)
     units = [*models.layers(model), root]
     placed = placement.distribute(recipe, model, units, sizes, shards, ranks, device)
     if recipe.uses_hub_kernels:

@@ -36,12 +36,13 @@ def answers(
 
 def trials(scorer: Scorer, questions: Sequence[Question], tokenizer: Any) -> list[dict[str, Any]]:
     """The rewards of each row's own answer, if it has one, and of an answer that says nothing."""
-    found = []
+    found, end = [], [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     for question in questions:
         own = question.columns.get("answer")
         own = own[0] if isinstance(own, list) and own else own
-        texts = ["I do not know."] if own is None else [str(own), "I do not know."]
-        given = [Answer(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        texts = ["I do not know."] if own in (None, "") else [str(own), "I do not know."]
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        given = [Answer(text, encode(text) + end) for text in texts]
         scores = scorer.score(question, given)
         found.append(
             {"prompt": question.text, "completions": texts}
