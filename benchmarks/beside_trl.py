@@ -5,6 +5,7 @@ speed meets both alike.
 """
 
 import argparse
+import ctypes
 import statistics
 import tempfile
 import threading
@@ -29,6 +30,7 @@ from testbed.harness import Cluster
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "report_to": [], "logging_steps": 10**6}
 QUIET |= {"activation_checkpointing": False, "bf16": torch.cuda.is_available()}
 WARMING_STEPS = 2
+M_ARENA_MAX = -8
 
 
 class Turns:
@@ -155,6 +157,8 @@ def main():
     parser.add_argument("models", nargs="+", help=f"Hub ids, or {', '.join(tiny_vision.FAMILIES)}")
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
+    # glibc gives a second thread a heap of its own, which takes fewer page faults than the first.
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     tiny_vision.without_videos(pytest.MonkeyPatch())
     for name in args.models:
         with tempfile.TemporaryDirectory() as scratch:
