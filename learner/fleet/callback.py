@@ -53,6 +53,7 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._join, self._name, self._syncer = join, name, syncer
         self._fleet: PlannedFleet | None = None
+        self._member: Member | None = None
         self._may_end_run, self._first_step = False, 0
 
     def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -68,7 +69,8 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         trainer, loader, ranks = calling_trainer(), parts["train_dataloader"], Ranks()
-        if any(isinstance(other, Member) for other in trainer.callback_handler.callbacks):
+        self._member = None
+        if any(map(_has_joined, trainer.callback_handler.callbacks)):
             return  # A script that names this callback has also been given one.
         if getattr(args, "use_transformers_continuous_batching", False) and (
             args.bf16 or args.fp16
@@ -94,15 +96,33 @@ class FleetCallback(TrainerCallback):  # type: ignore[misc]
         feed = Feed(rates, updates=shape.updates if shape else 1)
         if shape and request.wants_sampler:
             feed = Feed(rates, trainer_rows.from_ledger(fleet, loader, shape, ranks), shape.updates)
-        Member(trainer, fleet, recipe, feed)
+        self._member = Member(trainer, fleet, recipe, feed)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._member:
+            self._member.on_pre_optimizer_step(**parts)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._member:
+            self._member.on_optimizer_step(**parts)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
+        if self._member:
+            self._member.on_step_end(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_parts: Any) -> None:
-        if self._fleet is None:
+        if self._fleet is None or self._member is None:
             return
+        self._member.detach()
         if self._may_end_run and state.global_step > self._first_step and not self._fleet.finished:
             log.warning("The script's trainer has stopped early, which ends the run.")
             self._fleet.end_run()
         self._fleet.close()
+
+
+def _has_joined(callback: object) -> bool:
+    member = callback._member if isinstance(callback, FleetCallback) else None
+    return member is not None and member.is_attached
 
 
 def _completed(

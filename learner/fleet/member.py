@@ -52,7 +52,7 @@ def without_end(trainer: Any) -> None:
 
 
 class Member(TrainerCallback):  # type: ignore[misc]
-    """Attaches itself to the trainer, until training ends or fails."""
+    """Takes over parts of the trainer until training ends or fails. It needs the events too."""
 
     def __init__(self, trainer: Any, fleet: Steps, recipe: Recipe, feed: Feed) -> None:
         self._trainer, self._fleet, self._feed = trainer, fleet, feed
@@ -67,13 +67,12 @@ class Member(TrainerCallback):  # type: ignore[misc]
         self._stock = {name: getattr(trainer, name) for name in overrides}
         vars(trainer).update(overrides)
         self._hook = trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
-        trainer.add_callback(self)
+        self.is_attached = True
 
     def detach(self) -> None:
         self._hook.remove()
         vars(self._trainer).update(self._stock)
-        handler = self._trainer.callback_handler
-        handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
+        self.is_attached = False
 
     # In place of the trainer's own methods
 

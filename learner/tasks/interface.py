@@ -113,6 +113,8 @@ class GeneratingTrainer(Protocol):
     def micro_batches(self, examples: Sequence[Any], most: int, first_row: int) -> list[Any]:
         """Fits the trainer to the rows of all ranks, with at most `most` sequences in a pass."""
 
+    def add_callback(self, callback: Any) -> None: ...
+
     def train(self) -> Any: ...
 
 

@@ -52,5 +52,6 @@ def train(
 
     trainer.optimizer = optimizer
     without_end(trainer)
-    Member(trainer, fleet, recipe, Feed(rates, batches(), trainer.num_iterations))
+    feed = Feed(rates, batches(), trainer.num_iterations)
+    trainer.add_callback(Member(trainer, fleet, recipe, feed))
     trainer.train()

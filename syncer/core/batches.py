@@ -126,7 +126,7 @@ def advice(
             if recipe.has_total_batch or recipe.kind.runs_script
             else "Set train.total_batch_size in place of train.batch_size"
         )
-        growth = batch.rows / recipe.batch if recipe.has_total_batch else batch.growth
+        growth = batch.growth if recipe.kind.runs_script else batch.rows / recipe.batch
         yield (
             f"{learners} learners leave too few steps: {math.ceil(steps):,}, where one learner "
             f"takes {round(steps * growth):,}. Expect a worse model. {cure}."

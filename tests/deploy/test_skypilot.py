@@ -57,6 +57,10 @@ class Cloud:
         assert isinstance(error, SkerryError), error
         return str(error)
 
+    def status(self, target=HOSTILE):
+        found = run(*self.prefix, *SKERRY, "status", target, "--json", env=self.env)
+        return json.loads(found.stdout or '{"global_step": 0}')
+
     def machines(self):
         return sorted(path.name.split("-")[-1] for path in self.root.glob("machines/*"))
 
@@ -113,38 +117,49 @@ def test_a_launched_run_trains_and_keeps_its_head_until_the_upload_succeeds(clou
     cloud.real(cloud.root / "calls.jsonl")
 
 
-def test_a_head_that_cannot_write_then_one_that_is_deleted_then_a_limit_in_dollars(cloud, cluster):
+HEAD_KEYS = "--head-secret=AWS_ACCESS_KEY_ID", "--head-secret=AWS_SECRET_ACCESS_KEY"
+
+
+@pytest.fixture
+def launch(cloud, cluster):
+    """An endless run with a mirror, on a learner that costs a dollar a second."""
     cloud.env |= start_minio(cluster, cloud.prefix) | {"HF_TOKEN": "may-write"}
     (prices := cluster.folder / "prices.csv").write_text("cloud,gpu,count,price\naws,cpu,1,3600")
-    launch = *cloud.launch, "--output=s3://bucket/m", "--gpu=aws:1xcpu", "--gpu=gcp:1xcpu@full"
-    launch += f"--prices={prices}", "--set=train.epochs=10000", "--set=mirror.every_seconds=1"
+    flags = "--output=s3://bucket/m", "--gpu=aws:1xcpu", "--gpu=gcp:1xcpu@full"
+    flags += f"--prices={prices}", "--set=train.epochs=10000", "--set=mirror.every_seconds=1"
+    return *cloud.launch, *flags
+
+
+def test_a_head_that_cannot_write_is_ended_and_one_with_keys_trains(cloud, launch):
     refused = run(*cloud.prefix, *SKERRY, *launch, env=cloud.env)
     assert "Unable to locate credentials" in refused.stdout and "--head-secret" in refused.stdout
     assert refused.returncode == 2 and "Nothing is left running" in refused.stderr
     assert not cloud.machines() and not (cloud.root / "controller.json").exists()
 
-    def status(target=HOSTILE):
-        found = run(*cloud.prefix, *SKERRY, "status", target, "--json", env=cloud.env)
-        return json.loads(found.stdout or '{"global_step": 0}')
-
-    cloud.skerry(*launch, "--head-secret=AWS_ACCESS_KEY_ID", "--head-secret=AWS_SECRET_ACCESS_KEY")
+    cloud.skerry(*launch, *HEAD_KEYS)
     given = json.loads(next(cloud.root.glob("*learner-0.given")).read_text())
     assert given == ["~/.lambda_cloud/lambda_keys", "SKERRY_JOIN"]
     assert "still up" in cloud.skerry("launch", "--resume", HOSTILE, code=2)
-    mirror = status()["mirror"]["url"]
-    wait_for(lambda: status(mirror)["global_step"] > 8)
+    wait_for(lambda: cloud.status()["global_step"])
     assert not list(cloud.root.glob("machines/*learner-0/.lambda_cloud/*"))
+
+
+@pytest.mark.long
+def test_a_head_that_is_deleted_resumes_and_ends_at_a_limit_in_dollars(cloud, cluster, launch):
+    cloud.skerry(*launch, *HEAD_KEYS)
+    mirror = cloud.status()["mirror"]["url"]
+    wait_for(lambda: cloud.status(mirror)["global_step"] > 8)
     (head,) = cloud.root.glob("machines/*head")
     call(sys.executable, "-c", f"import sky; sky.down({head.name!r})", env=cloud.env)
     assert "NO EXPORT" in cloud.skerry("status", HOSTILE, code=2)
 
-    before, resume = status(mirror), ("launch", "--resume", HOSTILE)
+    before, resume = cloud.status(mirror), ("launch", "--resume", HOSTILE)
     assert "must be above" in cloud.skerry(*resume, "--max-dollars=121", code=2)
     # The learner costs a dollar a second, and two minutes of that are kept for the end.
     limit = before["dollars"]["spent"] + 120 + 50
     cloud.skerry(*resume, f"--max-dollars={limit}")
     wait_for(lambda: not cloud.machines(), 300)
-    after = status(mirror)
+    after = cloud.status(mirror)
     assert after["ended_early"] and after["global_step"] > before["global_step"]
     assert limit - 121 < after["dollars"]["spent"] < limit and after["dollars"]["egress"] > 0
     assert (cluster.folder / "s3/bucket/m/adapter_model.safetensors").exists()
@@ -158,8 +173,10 @@ def test_a_head_that_cannot_write_then_one_that_is_deleted_then_a_limit_in_dolla
     "fails",
     [
         "jobs.launch:3",
-        "controller",
-        *(pytest.param(it, marks=pytest.mark.long) for it in ("launch", "endpoints down")),
+        *(
+            pytest.param(call, marks=pytest.mark.long)
+            for call in ("controller", "launch", "endpoints down")
+        ),
     ],
 )
 def test_a_failed_launch_leaves_no_machine_or_says_so(cloud, fails):

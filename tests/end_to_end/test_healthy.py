@@ -45,7 +45,9 @@ def put_out(cluster):
 @pytest.mark.parametrize(
     "options",
     [
-        [{"classes": it} for it in ([0], [1, 2], [3], [4, 5, 6, 7])],
+        pytest.param(
+            [{"classes": it} for it in ([0], [1, 2], [3], [4, 5, 6, 7])], marks=pytest.mark.long
+        ),
         pytest.param([{"spread": it} for it in (0.5, 0.5, 4, 8)], marks=pytest.mark.long),
         [{"step_seconds": it} for it in (0.01, 0.05, 0.15, 0.15)],
     ],

@@ -223,6 +223,7 @@ def test_a_run_that_ends_worse_than_it_began_says_so_and_keeps_its_best(cluster,
         results.export_run(cluster.directory, tmp_path / "out", moment=10**6)
 
 
+@pytest.mark.long
 def test_patience_ends_a_run_that_overfits_and_its_export_is_the_best(cluster, model, tmp_path):
     sections = tiny.sections(tmp_path, model, rows=4, tuning={"method": "full"})
     sections["train"] |= {"max_steps": 3000, "warmup_steps": 5}

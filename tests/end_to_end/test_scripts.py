@@ -37,6 +37,7 @@ def train(cluster, name, model, *settings):
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_a_reward_script_goes_from_run_to_an_adapter_that_peft_loads(model, tmp_path):
     tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(100))
     run, out = tmp_path / "run", tmp_path / "out"

@@ -29,7 +29,7 @@ def test_the_syncer_imports_no_torch():
     assert not {"torch", "transformers"} & set(call(sys.executable, "-c", script).split())
 
 
-@pytest.mark.parametrize("codec", ["int4", "bf16"])
+@pytest.mark.parametrize("codec", ["int4", pytest.param("bf16", marks=pytest.mark.long)])
 def test_all_learners_end_on_the_syncers_bits(cluster, toy, codec):
     cluster.start("--wait-for=2", train={"max_tokens": 10_000}, sync=FAST | {"codec": codec})
     learners = [toy("a", model=Toy(seed=1)), toy("b", model=Toy(seed=2), step_seconds=0.02)]

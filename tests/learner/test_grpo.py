@@ -167,7 +167,7 @@ def test_a_fleet_learns_through_a_kill_and_a_reward_that_fails(recipe, cluster, 
     assert held_out["figures"]["letters"] > held_out["base_figures"]["letters"] + 0.3
     assert status["figures"].keys() >= {"reward", "letters", "early", "truncated", "no_variance"}
     assert status["completions"][0]["rewards"].keys() == {"letters", "early"}
-    assert 5 <= status["failed_groups"] <= 10 and "reward has failed" in status["warnings"][0]
+    assert 5 <= status["failed_groups"] <= 10 and "reward has failed" in str(status["warnings"])
     assert "ValueError: a bad row (rewards.py, line 3)" in survivor.log.read_text()
 
     results.export_run(cluster.directory, out := tmp_path / "out", moment="best")

@@ -74,10 +74,10 @@ def test_a_sample_stands_for_many_rows_unless_all_are_asked_for(inputs, tmp_path
 
 
 def test_a_long_read_says_how_far_it_is(read, monkeypatch, caplog):
-    def stored(path, line, row, real=row_cache._stored):
+    def stored(path, line, row, *columns, real=row_cache._stored):
         if line == 11:
             wait_for(lambda: "Reading a.jsonl: 10 rows" in caplog.text, 10)
-        return real(path, line, row)
+        return real(path, line, row, *columns)
 
     monkeypatch.setattr(progress, "FIRST_SECONDS", 0.01)
     monkeypatch.setattr(progress, "EVERY_SECONDS", 0.01)

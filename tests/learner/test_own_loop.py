@@ -66,7 +66,8 @@ def test_a_script_joins_with_five_lines_survives_a_kill_and_exports(cluster, tmp
 def test_the_example_with_a_sampler(cluster, tmp_path):
     cluster.start(train={"epochs": 10, "total_batch_size": 48})
     example(cluster, "a", "with_sampler.py").succeeds()
-    assert cluster.status()["rows"] == {"total": 20_000, "merged": 20_000, "repeated": 0}
+    rows = cluster.status()["rows"]
+    assert (rows["total"], rows["merged"], rows["repeated"]) == (20_000, 20_000, 0)
     assert accuracy(cluster, tmp_path / "out") > 0.75
 
 

@@ -245,6 +245,7 @@ def test_a_copy_of_the_inputs_has_the_pictures_and_no_others(recipe, tmp_path, t
         assert task_of(moved).training_rows().example(2, None).seen
 
 
+@pytest.mark.long
 def test_a_fleet_far_from_the_pictures_learns_their_colours_through_a_kill(
     recipe, cluster, isolated, models, tmp_path, capsys
 ):

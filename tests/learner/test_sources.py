@@ -14,12 +14,14 @@ import pyarrow.parquet
 import pytest
 import transformers
 import zstandard
+from typer.testing import CliRunner
 
+from skerry.cli.main import app
 from skerry.common.config import readers
 from skerry.common.errors import SkerryError
 from skerry.learner.artifacts import base
 from testbed import tiny
-from testbed.harness import SKERRY, call, refusal
+from testbed.harness import SKERRY, call
 from tests.support import ROOT, only
 
 ROWS = [{"prompt": f'Zoë asks,\n"{n};"', "completion": f"答 {n}"} for n in range(4)]
@@ -255,20 +257,24 @@ def test_check_shows_targets_and_drops_without_weights(inputs, tmp_path, model):
     rows = [{"prompt": "x" * 99, "completion": "y"}, {"prompt": "[red]\x1b", "completion": "[b]"}]
     tiny.write_jsonl(tmp_path / "a.jsonl", [*rows, {"prompt": "a", "completion": " "}])
     inputs("a.jsonl", max_length=50)
-    command = [*SKERRY, "check", tmp_path / "recipe.yaml", f"--set=model.name={bare}"]
-    shown = call(*command)
+    command = ["check", str(tmp_path / "recipe.yaml"), f"--set=model.name={bare}"]
+
+    def check_in_process(*flags):
+        return CliRunner().invoke(app, [*command, *flags], env={"COLUMNS": "200"})
+
+    shown = call(*SKERRY, *command)
     assert (
         "[red]\\x1b<|im_end|>" in shown
         and "⟦[b]<|im_end|>⟧" in shown
         and "a.jsonl, line 3" in shown
     )
     assert "On one learner: a total batch of 8 rows" in shown
-    fleet = call(*command, "--learners=8", "--set=train.batch_size=1", "--set=train.epochs=80")
-    assert "8 learners leave too few steps" in fleet
-    report = json.loads(call(*command, "--json", "--examples=5"))
+    fleet = check_in_process("--learners=8", "--set=train.batch_size=1", "--set=train.epochs=80")
+    assert "8 learners leave too few steps" in fleet.stdout
+    report = json.loads(check_in_process("--json", "--examples=5").stdout)
     assert (report["rows"], report["usable"], len(report["examples"])) == (3, 1, 1)
     assert report["dropped"] == {"no target within data.max_length": 1, "no answer": 1}
-    assert "Every row is dropped" in refusal(*command, "--set=data.max_length=5")
+    assert "Every row is dropped" in str(check_in_process("--set=data.max_length=5").exception)
     with pytest.raises(SkerryError, match=r"Every row is dropped.*2 with no target"):
         inputs("a.jsonl", max_length=5).training_rows().require_targets()
 
@@ -346,6 +352,10 @@ def test_llama_factorys_demo_files(inputs, template):
     lines = (PUBLIC / "reason_tool_use_demo_50.jsonl").read_text().splitlines()
     for line, spans in zip(lines, answers("reason_tool_use_demo_50.jsonl"), strict=True):
         turns = [it for it in json.loads(line)["messages"] if it["role"] == "assistant"]
-        assert len(spans) == len(turns) and turns[-1]["content"][0]["value"].strip() in spans[-1]
+        calls = [sum(part["type"] == "tool_call" for part in turn["content"]) for turn in turns]
+        # gpt-oss's template shows one call in a turn, so each call gets a turn of its own.
+        shown = [max(1, count) if template == "gptoss" else 1 for count in calls]
+        assert len(spans) == sum(shown)
+        assert turns[-1]["content"][0]["value"].strip() in spans[-shown[-1]]
     with pytest.raises(SkerryError, match="line 2: the column label marks preference data"):
         answers("kto_en_demo.json")

@@ -36,7 +36,10 @@ def loading_link(cluster, address=None):
     return link
 
 
-@pytest.mark.parametrize(("name", "size"), [("fp32", LARGE), ("int2", 9_000_000), ("sparse", 999)])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("fp32", LARGE), pytest.param("int2", 9_000_000, marks=pytest.mark.long), ("sparse", 999)],
+)
 def test_learners_end_on_the_syncers_bits_through_cut_lanes(cluster, toy, proxy, name, size):
     sync = {"codec": name, "fragments": 1, "interval_steps": 2, "channels": 3}
     cluster.start("--wait-for=2", sync=sync, train={"max_rounds": 12})

@@ -244,7 +244,7 @@ def test_an_automatic_interval(sync, outer, latency, expected):
         latency=latency, train=ENDLESS, sync={"interval_steps": "auto"} | sync, outer=outer
     )
     world.add("a", 1.0), world.add("b", 1.0)
-    rounds = next_rounds(world, 80)[40:]
+    rounds = next_rounds(world, 240 if latency == 1 else 80)[40:]  # A long link is noisy.
     target = statistics.mean(it.target_steps for it in rounds)
     assert expected[0] <= target <= expected[1]
     assert interval(rounds, "a") == pytest.approx(target, rel=0.15)

@@ -13,7 +13,9 @@ from testbed.sim import chaos
 from testbed.sim.learner import Learner
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (100, 200, 300))]
+)
 def test_the_promises_hold(first):
     rounds = [chaos.run(seed)["rounds"] for seed in range(first, first + 100)]
     assert min(rounds) > 0

@@ -103,7 +103,7 @@ def test_a_long_history_keeps_its_spikes_and_passes_over_a_damaged_line(tmp_path
     )
     path.write_text("{oops\n" + "".join(json.dumps(it) + "\n" for it in rounds) + '{"event": "jo')
     (history := History(path)).update()
-    points = history.loss.points
+    points = history.training["loss"].points
     assert 200 <= len(points) <= 801 and points[-1][2] == 49_999
     assert {step: loss for _, loss, step in points if loss != 1} == spikes
     with path.open("a") as file:

@@ -218,7 +218,8 @@ def test_the_plots_forget_what_a_rollback_abandoned(tmp_path):
     for record in (*(Evaluated(it, 0, 1.0) for it in (4, 8)), Started(1, False, global_step=4)):
         events.write(Entry(1, 0.0, Traffic(), record))
     history.update()
-    assert [it[2] for it in history.held_out.points] == [4] and history.marks[-1][1] == "rollback"
+    assert [point.global_step for point in history.held_out["loss"].points] == [4]
+    assert history.marks[-1][1] == "rollback"
 
 
 def test_a_round_does_not_wait_while_a_joiners_copy_is_written(disk, monkeypatch):
