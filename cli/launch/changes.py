@@ -59,9 +59,9 @@ def add(name: str, advertise: str | None, **given: Any) -> None:
         flags = dataclasses.replace(flags, on=engine)
         request, scheduler = _request(asked, flags, run), SCHEDULERS[engine]
         ((learner, machines),) = request.named_learners.items()
+        head = _head_for(engine, run, advertise)
         scheduler.check(request)
         scheduler.require_tools()
-        head = _head_for(engine, run, advertise)
         price = (
             None if machines.host else requests.price_of(machines, flags, requests.offers(flags))
         )

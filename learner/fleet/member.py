@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from skerry.common.config.recipe import Recipe
@@ -140,10 +141,11 @@ class Member(TrainerCallback):  # type: ignore[misc]
         _set_rates(optimizer, rates)
         lr_scheduler._last_lr = rates  # The trainer logs these.
 
-    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
-        """Gives the rates back, since a scheduler may build on the last ones."""
+    def on_optimizer_step(self, *_: Any, optimizer: Any, lr_scheduler: Any, **__: Any) -> None:
+        """Gives the rates back to a scheduler that may build on the last ones."""
         self._keeps_state = bool(optimizer.state)
-        _set_rates(optimizer, self._own_rates)
+        if not isinstance(getattr(lr_scheduler, "scheduler", lr_scheduler), LambdaLR):
+            _set_rates(optimizer, self._own_rates)
 
     def on_step_end(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
         if not self._updates and (generated := rollouts.latest(self._trainer)):

@@ -304,22 +304,19 @@ import sys, tracemalloc
 from pathlib import Path
 from skerry.common.config.recipe_sections import Data
 from skerry.learner.data.row_cache import RowCache
-for path in sys.argv[1:]:
-    tracemalloc.start()
-    RowCache([(Path(path), path)], Data(path=path), None)[0]
-    print(tracemalloc.get_traced_memory()[1])
-    tracemalloc.stop()
+path = sys.argv[1]
+tracemalloc.start()
+RowCache([(Path(path), path)], Data(path=path), None)[0]
+print(tracemalloc.get_traced_memory()[1])
 """
 
 
 @pytest.mark.process
 @pytest.mark.long
 def test_memory_does_not_grow_with_the_rows(tmp_path):
-    for name, count in (("small.json", 4_000), ("large.json", 40_000)):
-        (tmp_path / name).write_text(json.dumps([{"text": "x" * 1000}] * count))
-    printed = call(sys.executable, "-c", GROWTH, tmp_path / "small.json", tmp_path / "large.json")
-    small, large = map(int, printed.split())
-    assert large < 1.1 * small
+    """The batches that are in flight take up to 15 MB, whatever the file's size."""
+    (path := tmp_path / "large.json").write_text(json.dumps([{"text": "x" * 1000}] * 200_000))
+    assert int(call(sys.executable, "-c", GROWTH, path)) < path.stat().st_size / 10
 
 
 PUBLIC = ROOT.parent / "shared/data/chat"

@@ -22,7 +22,7 @@ class Rates(transformers.TrainerCallback):
     def __init__(self):
         self.seen = []
 
-    def on_pre_optimizer_step(self, *_, optimizer, **__):
+    def on_optimizer_step(self, *_, optimizer, **__):
         self.seen.append(optimizer.param_groups[0]["lr"])
 
 

@@ -68,7 +68,7 @@ assert lacking == [
     ("lambda", "host_controllers"),
     ("ibm", "open_ports"),
 ]
-logins = bridge["logins"](["lambda", "vast"])
+logins = bridge["logins"](["lambda", "paperspace"])
 assert [it["has_files"] for it in logins.values()] == [True, False], logins
 config = bridge["start_controller"]("aws", "4+", "first", 10)
 for path in (it for it in sys.argv[1:] if it.endswith("learner-0.yaml")):
