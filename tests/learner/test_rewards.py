@@ -75,6 +75,12 @@ def test_the_built_in_rewards(reward, answer, right, wrong):
     assert found == [1] * len(right) + [0] * len(wrong)
 
 
+@pytest.mark.parametrize("answer", ["1234,5", "1\xa0234", "1.234,5", "3/4", "1.2E+01", "4:30"])
+def test_a_right_answer_is_not_taken_for_its_last_digits(answer):
+    with pytest.raises(ValueError, match="not one plain number"):
+        built_in.score(Reward(name="last_number"), ["5"], {"answer": [answer]})
+
+
 @pytest.mark.parametrize(
     ("row", "prompt", "answer"),
     [
