@@ -72,7 +72,11 @@ class Link:
             self._start(work)
 
     def _start(self, work: Callable[[], None]) -> None:
-        thread = threading.Thread(target=self._guard, args=(work,), name="skerry-link", daemon=True)
+        def run() -> None:
+            with self._guarded():
+                work()
+
+        thread = threading.Thread(target=run, name="skerry-link", daemon=True)
         with self._changed:
             thread.start()
             self._threads = [known for known in (*self._threads, thread) if known.is_alive()]
@@ -190,13 +194,11 @@ class Link:
             self._told_at[kind] = time.monotonic()
             log.warning("%s", message)
 
-    def _guard(self, work: Callable[[], None]) -> None:
-        """Runs a thread's work.
-
-        Its failure stops the learner, which would otherwise train for nothing.
-        """
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A failure in a thread's work stops the learner, whose steps would go nowhere."""
         try:
-            work()
+            yield
         except SkerryError as error:
             self._fail(error)
         except Exception as error:
@@ -274,7 +276,12 @@ class Link:
                 raise kind(f"The syncer dismissed this learner: {reason}.")
 
     def _outgoing(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
-        """Reports: on each change, and as a heartbeat. gRPC runs this in a thread of its own."""
+        """gRPC runs this in a thread of its own, and would take its failure for a lost syncer."""
+        with self._guarded():
+            yield from self._reports(over)
+
+    def _reports(self, over: threading.Event) -> Iterator[pb.LearnerMessage]:
+        """The hello, and then a report on each change and as a heartbeat."""
         replica, sent = self._replica, None
 
         def has_news() -> bool:

@@ -8,6 +8,7 @@ import grpc
 import numpy as np
 import pytest
 
+from skerry.common.errors import RetryableError
 from skerry.common.protocol import skerry_pb2 as pb
 from skerry.common.protocol import slabs, wire
 from skerry.common.protocol.join import load_join
@@ -16,6 +17,7 @@ from skerry.common.tensors import codec
 from skerry.common.tensors.codec import Payload
 from skerry.learner.client import bootstrap, transfers
 from skerry.learner.client.link import Link
+from skerry.learner.core.replica import Usage
 from skerry.syncer.storage import recovery
 from skerry.syncer.storage.disk import Disk
 from testbed.harness import wait_for
@@ -127,6 +129,18 @@ def test_a_transfer_that_meets_a_closed_channel_is_tried_again(cluster, toy):
     monkeypatch.setattr(transfers, "upload", once)
     toy("a").finish()
     assert transfers.upload is not once and len(cluster.events("join")) == 1
+
+
+def test_a_report_that_cannot_be_sent_stops_the_learner_and_names_the_cause(cluster, toy):
+    cluster.start()
+    first = toy("a")
+    cluster.await_rounds(1)
+    first.leave()
+    link = loading_link(cluster)
+    link._replica.usage = Usage(peak_memory="much")
+    wait_for(lambda: link._failure, 20)
+    with pytest.raises(RetryableError, match="The link to the syncer broke: TypeError"):
+        link.next_plan(False, None, None)
 
 
 def test_on_a_long_link_a_round_takes_two_trips_and_all_fragments_are_in_flight(
