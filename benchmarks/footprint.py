@@ -37,10 +37,10 @@ def anonymous_mb():
 def measure(case, recipe, *overrides):
     import peft  # noqa: F401
 
-    inputs = LanguageTask(
+    task = LanguageTask(
         RunInputs(new_run("fleet", load_recipe(Path(recipe), overrides), False), None, None, False)
     )
-    _ = inputs.encoder, transformers.LlamaForCausalLM
+    _ = task.data.encoder, transformers.LlamaForCausalLM
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     samples = [anonymous_mb()]
@@ -52,12 +52,12 @@ def measure(case, recipe, *overrides):
 
     threading.Thread(target=sample, daemon=True).start()
     if case == "corpus":
-        rows = inputs.training_rows()
+        rows = task.training_rows()
         for index in range(0, len(rows), len(rows) // 1000):
             rows[index]
         rows.longest_length()
     elif case == "load":
-        loading.place(inputs.recipe, inputs.data.base, Ranks(), DeviceMemory(torch.device("cpu")))
+        loading.place(task.recipe, task.data.base, Ranks(), DeviceMemory(torch.device("cpu")))
     else:
         run = Path(recipe).with_name("run")
         results.export_run(

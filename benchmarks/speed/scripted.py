@@ -14,6 +14,7 @@ from skerry.common.tensors import codec, layout
 from skerry.common.tensors.codec import Payload
 from skerry.learner.client import bootstrap, transfers
 from skerry.learner.client.link import Link
+from skerry.learner.core.replica import Usage
 from testbed.harness import wait_for
 from .counters import counters
 
@@ -40,7 +41,7 @@ def learn(join, description, pushes, name, step_seconds, holds=True):
     link = Link(join, description, description.spec, name, [holds] * len(pushes))
     link.loaded([holds] * len(pushes), lambda size: np.empty(size, np.uint8))
     while True:
-        link.stepped(1, step_seconds, None, True, (0, None))
+        link.stepped(1, step_seconds, None, True, Usage())
         for encode in link.next_plan(False, None, None)[0].encodes:
             link.encoded(encode, pushes[encode.fragment])
         time.sleep(step_seconds)
